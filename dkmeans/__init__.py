@@ -1,0 +1,66 @@
+"""k-means and its family on Dask, for data larger than RAM."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dkmeans.analysis.choose import choose_k as choose_k
+    from dkmeans.analysis.profiles import describe as describe
+    from dkmeans.analysis.rows import nearest_rows as nearest_rows
+    from dkmeans.analysis.rows import outliers as outliers
+    from dkmeans.estimators.bisecting import BisectingKMeans as BisectingKMeans
+    from dkmeans.estimators.kmeans import KMeans as KMeans
+    from dkmeans.estimators.kmedoids import KMedoids as KMedoids
+    from dkmeans.estimators.kmodes import KModes as KModes
+    from dkmeans.estimators.kmodes import KPrototypes as KPrototypes
+    from dkmeans.estimators.merged import merge_clusters as merge_clusters
+    from dkmeans.estimators.minibatch import MiniBatchKMeans as MiniBatchKMeans
+    from dkmeans.estimators.mixture import GaussianMixture as GaussianMixture
+    from dkmeans.estimators.pca import PCA as PCA
+    from dkmeans.estimators.scaler import StandardScaler as StandardScaler
+    from dkmeans.io.clusters import connect as connect
+    from dkmeans.io.labels import write_labels as write_labels
+    from dkmeans.io.models import load as load
+    from dkmeans.io.models import save as save
+    from dkmeans.io.sources import read as read
+
+__version__ = "0.1.0"
+
+# Names load on first use, so that `dkmeans --help` waits for none of the heavy libraries.
+_HOMES = {
+    "KMeans": "estimators.kmeans",
+    "MiniBatchKMeans": "estimators.minibatch",
+    "BisectingKMeans": "estimators.bisecting",
+    "merge_clusters": "estimators.merged",
+    "KMedoids": "estimators.kmedoids",
+    "KModes": "estimators.kmodes",
+    "KPrototypes": "estimators.kmodes",
+    "GaussianMixture": "estimators.mixture",
+    "StandardScaler": "estimators.scaler",
+    "PCA": "estimators.pca",
+    "read": "io.sources",
+    "write_labels": "io.labels",
+    "save": "io.models",
+    "load": "io.models",
+    "connect": "io.clusters",
+    "choose_k": "analysis.choose",
+    "describe": "analysis.profiles",
+    "nearest_rows": "analysis.rows",
+    "outliers": "analysis.rows",
+}
+_SUBMODULES = ("metrics", "plots")
+
+__all__ = [*_HOMES, *_SUBMODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

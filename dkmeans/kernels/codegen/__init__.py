@@ -1,0 +1,1 @@
+"""The inner loops that are written with explicit vectors, as Numba intrinsics."""

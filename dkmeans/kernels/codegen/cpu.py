@@ -1,0 +1,20 @@
+"""Vector width and tile shape for the CPU that Numba compiles for."""
+
+from numba.core import codegen, config
+
+_CHOSEN = vars(config)["CPU_FEATURES"]
+_FEATURES = set((codegen.get_host_cpu_features() if _CHOSEN is None else _CHOSEN).split(","))
+
+#: float32 values in a vector register.
+LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+#: float64 values in a vector register.
+DOUBLES = LANES // 2
+_REGISTERS = 32 if _FEATURES & {"+avx512f", "+neon"} else 16
+
+# A scan holds VECTORS x PANEL running sums in registers: TILE rows against PANEL centres.
+VECTORS = 4 if _REGISTERS == 32 else 3
+PANEL = 4
+TILE = LANES * VECTORS
+
+#: Whether the CPU has one-instruction int8 and int16 dot products (VNNI).
+INTEGER_DOTS = ("+avx512vnni" if LANES == 16 else "+avxvnni") in _FEATURES

@@ -1,0 +1,45 @@
+"""Rows scaled to unit length."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from dkmeans.kernels.jit import REORDER, inner, jit
+
+
+@inner(fastmath=REORDER)
+def _square(row: Any) -> float:
+    square = 0.0
+    for t in range(len(row)):
+        square += np.float64(row[t]) ** 2
+    return square
+
+
+@inner
+def scale_to_unit(row: Any, unit: Any) -> bool:
+    """Write `row` over its length to `unit`. Returns False for a row of zeros."""
+    square = _square(row)
+    if 1e-280 < square < 1e280:
+        factor = 1 / math.sqrt(square)
+        for t in range(len(row)):
+            unit[t] = row[t] * factor
+        return True
+    peak = 0.0  # The square may have left float64's range: divide by the largest value first.
+    for t in range(len(row)):
+        peak = max(peak, abs(row[t]))
+    for t in range(len(row)):
+        unit[t] = row[t] / peak if peak else 0.0
+    length = math.sqrt(_square(unit))
+    for t in range(len(row) if peak else 0):
+        unit[t] /= length
+    return peak > 0
+
+
+@jit
+def to_unit_length(X: Any) -> tuple[Any, Any]:
+    """Each row over its length, and a mask of the rows that have one."""
+    units, nonzero = np.empty(X.shape, X.dtype), np.empty(len(X), np.bool_)
+    for i in range(len(X)):
+        nonzero[i] = scale_to_unit(X[i], units[i])
+    return units, nonzero

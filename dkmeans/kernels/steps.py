@@ -1,0 +1,114 @@
+"""Small loops that the driver runs between passes, where NumPy's overhead would dominate."""
+
+from typing import Any
+
+import numpy as np
+
+from dkmeans.kernels.jit import REORDER, jit
+
+
+@jit(fastmath=REORDER)
+def move_centers(
+    centers: Any,
+    residuals: Any,
+    weights: Any,
+    costs: Any,
+    spherical: bool,
+    momentum: float,
+    moves: Any,
+) -> tuple[Any, float, float, bool]:
+    """Move each centre to its cluster's mean, or to that mean's direction if `spherical`.
+
+    With `momentum`, a centre that continues its last move in `moves` overshoots, and `moves` is
+    updated. Returns the new centres, the inertia that the plain step saves, its sum of squared
+    shifts, and whether every shift is mere rounding.
+    """
+    n_centers, n_features = centers.shape
+    moved, step = np.empty((n_centers, n_features)), np.empty(n_features)
+    gain = shift = 0.0
+    settled = True
+    for j in range(n_centers):
+        center, weight = centers[j], weights[j]
+        for t in range(n_features):
+            step[t] = residuals[j, t] / weight if weight > 0 else 0.0
+        length = _project(center, step) if spherical else 1.0
+        square = size = 0.0
+        for t in range(n_features):
+            square += step[t] ** 2
+            # Coordinate by coordinate, so that one huge column does not hide a move in another.
+            size += max(abs(step[t]) - 2.0**-52 * abs(center[t]), 0.0) ** 2
+        settled &= size * weight <= 1e-26 * costs[j] + (1e-30 * weight if spherical else 0.0)
+        gain += weight * length * square
+        shift += square
+        if momentum > 0:
+            along = last = 0.0
+            for t in range(n_features):
+                along += step[t] * moves[j, t]
+                last += moves[j, t] ** 2
+            boost = min(momentum, 3 * np.sqrt(square / last)) if along > 0 else 0.0
+            for t in range(n_features):
+                step[t] = moves[j, t] = step[t] + boost * moves[j, t]
+            if spherical:
+                _project(center, step)
+        for t in range(n_features):
+            moved[j, t] = center[t] + step[t]
+    return moved, gain, shift, settled
+
+
+@jit(fastmath=REORDER, no_cpython_wrapper=True)
+def _project(center: Any, step: Any) -> float:
+    """Change `step` to end on the unit sphere. Returns how far from the origin it ended before."""
+    square = 0.0
+    for t in range(len(step)):
+        square += (center[t] + step[t]) ** 2
+    length = np.sqrt(square)
+    for t in range(len(step)):
+        step[t] = (center[t] + step[t]) / length - center[t] if length > 0 else 0.0
+    return float(length)
+
+
+@jit
+def renumber(labels: Any, numbers: Any) -> None:
+    """Replace each label, except -1, by its entry in `numbers`."""
+    for i in range(len(labels)):
+        if labels[i] >= 0:
+            labels[i] = numbers[labels[i]]
+
+
+@jit(fastmath=REORDER)
+def pick_greedily(
+    reach: Any,
+    candidates: Any,
+    bars: Any,
+    weights: Any,
+    distances: Any,
+    n_trials: int,
+    n_wanted: int,
+) -> Any:
+    """Take greedy k-means++ steps from a batch of candidates, lowering `distances` as they go.
+
+    `reach[c]` holds the squared distances from row `candidates[c]` to every row. A candidate counts
+    as a trial only while its own distance is above its bar. Returns the rows taken.
+    """
+    taken = np.empty(n_wanted, np.int64)
+    n_taken = n_tried = 0
+    best, best_gain = -1, -1.0
+    for c in range(len(candidates)):
+        if distances[candidates[c]] > bars[c]:
+            gain, row = 0.0, reach[c]
+            for i in range(len(distances)):
+                saved = distances[i] - row[i]
+                gain += weights[i] * (saved if saved > 0 else 0.0)
+            # Rounding must not choose between equals, or the result would depend on the CPU.
+            if gain > best_gain * (1 + 1e-9):
+                best, best_gain = c, gain
+            n_tried += 1
+        if n_tried == n_trials:
+            row = reach[best]
+            for i in range(len(distances)):
+                distances[i] = row[i] if row[i] < distances[i] else distances[i]
+            taken[n_taken] = candidates[best]
+            n_taken, n_tried, best_gain = n_taken + 1, 0, -1.0
+            if n_taken == n_wanted:
+                break
+    return taken[:n_taken]
