@@ -1,0 +1,1 @@
+"""Any input as row blocks, and passes over them. Nothing here knows of k-means."""

@@ -1,0 +1,74 @@
+"""Decoded blocks, kept between passes within one budget for the whole process.
+
+Passes visit blocks in a cycle, so evicting the oldest would never hit. The first blocks to fit stay.
+"""
+
+import threading
+from collections import deque
+from functools import cache
+from typing import Any
+
+import dask.config
+from dask.utils import parse_bytes
+
+#: Every machine has this much to spare, so small inputs need not ask for the memory limit.
+_ALWAYS_FITS = 2**26
+
+_lock = threading.Lock()
+_shelves: dict[str, dict[int, tuple[Any, int]]] = {}
+_closed: deque[str] = deque(maxlen=1000)
+_used = 0
+
+
+def configured_budget() -> int | None:
+    """`dkmeans.cache` from Dask's config, in bytes, or None for the default."""
+    value = dask.config.get("dkmeans.cache", None)
+    try:
+        return None if value is None else parse_bytes(value)
+    except (ValueError, AttributeError):
+        raise ValueError(
+            f'dkmeans.cache is {value!r}. Set it to a size, such as "2 GB" or 0.'
+        ) from None
+
+
+@cache
+def _default_budget() -> int:
+    from distributed import get_worker
+    from distributed.system import MEMORY_LIMIT
+
+    try:
+        return int(get_worker().memory_manager.memory_limit or MEMORY_LIMIT) // 4
+    except ValueError:
+        return int(MEMORY_LIMIT) // 4
+
+
+def has_room(size: int, budget: int | None) -> bool:
+    if budget is None:
+        return _used + size <= _ALWAYS_FITS or _used + size <= _default_budget()
+    return size == 0 or _used + size <= budget
+
+
+def get(owner: str, number: int) -> Any:
+    """What `owner` stored under `number` in this process, or None."""
+    return _shelves.get(owner, {}).get(number, (None,))[0]
+
+
+def put(owner: str, number: int, value: Any, size: int, budget: int | None) -> bool:
+    """Keep `value` if its `size` in bytes fits. Returns whether it was kept."""
+    global _used
+    with _lock:
+        if owner in _closed or not has_room(size, budget):
+            return False
+        shelf = _shelves.setdefault(owner, {})
+        if number not in shelf:
+            shelf[number] = value, size
+            _used += size
+        return True
+
+
+def release(owner: str) -> None:
+    """Drop all that `owner` stored, and refuse whatever its unfinished tasks still bring."""
+    global _used
+    with _lock:
+        _closed.append(owner)
+        _used -= sum(size for _, size in _shelves.pop(owner, {}).values())

@@ -1,0 +1,172 @@
+"""Cut an input's graph into parts: self-contained reads of a useful size, one task each."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dask._task_spec import convert_legacy_graph
+from dask.task_spec import DataNode, GraphNode
+from dask.typing import Key
+
+from dkmeans.engine.blocks import Blocks
+
+#: Bounds on the values in a part: enough to repay a task, few enough to bound its memory.
+FEWEST_VALUES, MOST_VALUES = 2**15, 2**23
+#: Each row costs about as much as this many more values, in labels, distances and random keys.
+_ROW_OVERHEAD = 4
+_SHARED = -1
+
+Graph = Mapping[Key, GraphNode]
+
+
+class Piece(NamedTuple):
+    """The nodes that only one piece of the input needs, in an order in which they can run."""
+
+    number: int
+    start: int
+    nodes: Sequence[tuple[Key, GraphNode]]
+    outputs: Sequence[Key]  # the rows, then each extra
+    inputs: Sequence[Key]
+
+    def read(self, inputs: Mapping[Key, Any]) -> list[Any]:
+        values = {key: inputs[key] for key in self.inputs}
+        uses = Counter(key for _, node in self.nodes for key in node.dependencies)
+        uses.update(self.outputs)
+        for key, node in self.nodes:
+            values[key] = node(values)
+            for used in node.dependencies:
+                uses[used] -= 1
+                if not uses[used]:
+                    del values[used]
+        return [values[key] for key in self.outputs]
+
+
+class Part(NamedTuple):
+    """Several small pieces, one piece, or one share of a large piece that is already in memory."""
+
+    pieces: Sequence[Piece]
+    share: int = 0
+    n_shares: int = 1
+
+    @property
+    def inputs(self) -> list[Key]:
+        return list({key: None for piece in self.pieces for key in piece.inputs})
+
+
+class Plan(NamedTuple):
+    pieces: list[Piece]
+    graph: Graph  # the whole input's
+    held: set[
+        Key
+    ]  # inputs of the pieces to compute once and keep: data, and what every piece needs
+    repeated: set[Key]  # the other inputs, which Dask computes again in each pass
+
+
+def make_plan(blocks: Blocks, hold_pieces: bool) -> Plan:
+    """Give each piece the nodes that are its alone. With `hold_pieces`, read them all just once."""
+    graph = dict(blocks.graph) if blocks.in_memory else convert_legacy_graph(blocks.graph)
+    outputs = list(zip(blocks.keys, *blocks.extras.values(), strict=True))
+    roots = {key for keys in outputs for key in keys}
+    held = {key for key, node in graph.items() if isinstance(node, DataNode)}
+    owners: dict[Key, int]
+    if hold_pieces or blocks.in_memory:
+        held, owners = roots, {}
+    elif any(type(node).__module__.startswith("distributed.shuffle") for node in graph.values()):
+        owners = {}  # The scheduler must see every task of a peer-to-peer shuffle.
+    else:
+        owners = _owners(graph, outputs, held)
+        users = Counter(key for _, key in set(_borrowed(graph, owners)))
+        if common := {key for key, n_users in users.items() if n_users == len(outputs)} - held:
+            held |= common
+            owners = _owners(graph, outputs, held)
+
+    nodes: list[list[tuple[Key, GraphNode]]] = [[] for _ in outputs]
+    for key, owner in reversed(owners.items()):
+        if owner != _SHARED:
+            nodes[owner].append((key, graph[key]))
+    inputs = [{key for key in keys if owners.get(key) != i} for i, keys in enumerate(outputs)]
+    for owner, key in _borrowed(graph, owners):
+        inputs[owner].add(key)
+    pieces = [
+        Piece(i, start, nodes[i], outputs[i], list(inputs[i]))
+        for i, start in enumerate(blocks.starts)
+    ]
+    needed = set().union(*inputs)
+    return Plan(pieces, graph, needed & held, needed - held)
+
+
+def _owners(graph: Graph, outputs: Sequence[Sequence[Key]], held: set[Key]) -> dict[Key, int]:
+    """The one piece that needs each node, or `_SHARED`. Users come before what they use."""
+    order = _dependencies_first(graph, [key for keys in outputs for key in keys], held)
+    owners: dict[Key, int] = {}
+    for piece, keys in enumerate(outputs):
+        for key in keys:
+            owners[key] = piece if owners.get(key, piece) == piece else _SHARED
+    for key in reversed(order):
+        for used in graph[key].dependencies:
+            owners[used] = owners[key] if owners.get(used, owners[key]) == owners[key] else _SHARED
+    return {key: owners[key] for key in reversed(order)}
+
+
+def _dependencies_first(graph: Graph, roots: Sequence[Key], stops: set[Key]) -> list[Key]:
+    order, seen, stack = [], set(stops), [(key, False) for key in roots]
+    while stack:
+        key, expanded = stack.pop()
+        if expanded:
+            order.append(key)
+        elif key not in seen and key in graph:
+            seen.add(key)
+            stack.append((key, True))
+            stack.extend((used, False) for used in graph[key].dependencies)
+    return order
+
+
+def _borrowed(graph: Graph, owners: Mapping[Key, int]) -> Iterator[tuple[int, Key]]:
+    """Each piece, with each key that it uses but does not own."""
+    for key, owner in owners.items():
+        if owner != _SHARED:
+            yield from (
+                (owner, used) for used in graph[key].dependencies if owners.get(used) != owner
+            )
+
+
+def ancestors(graph: Graph, keys: Sequence[Key], stops: set[Key]) -> dict[Key, GraphNode]:
+    """The part of `graph` that computes `keys` from `stops`."""
+    return {key: graph[key] for key in _dependencies_first(graph, keys, stops)}
+
+
+def piece_size(n_rows: int, n_values: int) -> int:
+    """The memory and time that a piece costs, counted in values."""
+    return n_values + _ROW_OVERHEAD * n_rows
+
+
+def make_parts(pieces: Sequence[Piece], sizes: Sequence[int] | None, n_threads: int) -> list[Part]:
+    """Join and split pieces, so that every thread has the same amount of work in few tasks."""
+    if sizes is None:
+        step = -(-len(pieces) // (64 * n_threads))
+        return [Part(pieces[i : i + step]) for i in range(0, len(pieces), step)]
+    total = max(sum(sizes), 1)
+    n_parts = min(
+        n_threads * -(-total // (n_threads * MOST_VALUES)), max(total // FEWEST_VALUES, 1)
+    )
+    target = total / n_parts
+    # Pieces that must be read take uneven times, so leave the scheduler several for each thread.
+    joined_target = max(min(target / 4, MOST_VALUES / 2), FEWEST_VALUES)
+    parts: list[Part] = []
+    group: list[Piece] = []
+    filled = 0
+    for piece, size in zip(pieces, sizes, strict=True):
+        n_shares = 1 if piece.nodes else max(round(size / target), 1)
+        if group and (
+            n_shares > 1 or filled + size > (joined_target if piece.nodes else target * 1.01)
+        ):
+            parts.append(Part(group))
+            group, filled = [], 0
+        if n_shares > 1:
+            parts.extend(Part([piece], share, n_shares) for share in range(n_shares))
+        else:
+            group.append(piece)
+            filled += size
+    return [*parts, Part(group)] if group else parts

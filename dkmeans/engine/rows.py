@@ -1,0 +1,69 @@
+"""The few operations that differ between dense, sparse and tabular rows."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+#: A 2-D NumPy array, a SciPy CSR array, or a pandas frame of categories.
+Rows: TypeAlias = Any
+
+
+def is_sparse(rows: Rows) -> bool:
+    return not isinstance(rows, np.ndarray) and hasattr(rows, "tocsr") and not hasattr(rows, "iloc")
+
+
+def take(rows: Rows, which: np.ndarray | slice) -> Rows:
+    """The rows at some positions."""
+    if isinstance(rows, np.ndarray) and not isinstance(which, slice) and rows.flags.c_contiguous:
+        return rows.take(which, axis=0)  # Several times faster than indexing, for short rows.
+    return rows.iloc[which] if hasattr(rows, "iloc") else rows[which]
+
+
+def stack(parts: Sequence[Rows]) -> Rows:
+    """One part after another."""
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)
+    if is_sparse(parts[0]):
+        import scipy.sparse
+
+        return scipy.sparse.vstack(parts, format="csr")
+    import pandas as pd
+
+    return pd.concat(parts)
+
+
+def dense(rows: Rows) -> np.ndarray:
+    """A float64 copy of a few numeric rows."""
+    return np.array(rows.toarray() if is_sparse(rows) else rows, np.float64)
+
+
+def n_values(rows: Rows) -> int:
+    """How many values are stored."""
+    return int(rows.nnz if is_sparse(rows) else rows.size)
+
+
+def n_bytes(rows: Rows) -> int:
+    if isinstance(rows, np.ndarray) and rows.dtype != object:
+        return rows.nbytes
+    from dask.sizeof import sizeof
+
+    return int(sizeof(rows))
+
+
+def bad_cells(rows: Rows) -> tuple[np.ndarray, np.ndarray] | None:
+    """The row and column of every NaN and infinity, in row order, or None if there are none."""
+    values = rows.data if is_sparse(rows) else rows
+    if not isinstance(values, np.ndarray) or values.dtype.kind != "f":
+        return None
+    # A sum is the quickest look at every value. If it overflows, the search below finds nothing.
+    if values.itemsize > 2 and np.isfinite(np.einsum(values, range(values.ndim), [])):
+        return None
+    cells = np.nonzero(~np.isfinite(values))
+    if not len(cells[0]):
+        return None
+    if is_sparse(rows):
+        return np.searchsorted(rows.indptr, cells[0], side="right") - 1, rows.indices[cells[0]]
+    return cells[0], cells[1]

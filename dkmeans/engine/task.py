@@ -1,0 +1,152 @@
+"""What one task of a pass does: read a part, or find it in the cache, and summarise it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.typing import Key
+
+from dkmeans.engine import cache
+from dkmeans.engine.block import Block, join
+from dkmeans.engine.blocks import Recipe
+from dkmeans.engine.plan import FEWEST_VALUES, MOST_VALUES, Part, piece_size
+from dkmeans.engine.rows import n_bytes, n_values, take
+
+
+def merge(*summaries: Any) -> Any:
+    """Combine summaries in row order, changing none of them.
+
+    A summary has a `merge` method, or is a plain tuple of summaries, or is added with `+` (numbers
+    and arrays are summed, lists are joined). None stands for no rows.
+    """
+    return reduce(_merge_two, summaries)
+
+
+def _merge_two(first: Any, second: Any) -> Any:
+    if first is None or second is None:
+        return second if first is None else first
+    if type(first) is tuple:
+        return tuple(map(_merge_two, first, second))
+    return first.merge(second) if hasattr(first, "merge") else first + second
+
+
+class Receipt(NamedTuple):
+    """What a task learned of its part."""
+
+    part: int
+    lengths: Mapping[int, int]  # rows of each piece, skipped ones included
+    n_rows: int  # rows that were not skipped
+    weight: float
+    cached_at: str | None  # the worker's address, or "" outside a cluster
+
+
+class Pass(NamedTuple):
+    """All that the tasks of one pass have in common."""
+
+    summarize: Callable[[Block], Any]
+    recipe: Recipe
+    extras: Sequence[str]
+    check: bool
+    owner: str | None  # in the cache, or None to keep nothing
+    budget: int | None
+
+
+def run_part(
+    job: Pass, number: int, part: Part, inputs: Mapping[Key, Any]
+) -> tuple[Any, list[Receipt]]:
+    """Summarise one part. Safe to run twice, and the same with or without the cache."""
+    summary = None
+    if job.owner and (found := cache.get(job.owner, number)):
+        blocks, receipt = found
+        for block in blocks:
+            summary = merge(summary, job.summarize(block))
+        return summary, [receipt]
+
+    lengths: dict[int, int] = {}
+    kept: list[Block] | None = [] if job.owner else None
+    n_rows, weight, size = 0, 0.0, 0
+    held = [inputs[key] for key in part.inputs if isinstance(inputs[key], np.ndarray)]
+    for block in _joined(_read(job, part, inputs, lengths)):
+        if kept is not None:
+            block, cost = _compact(block, held, job.budget)
+            size += cost
+            kept = [*kept, block] if cache.has_room(size, job.budget) else None
+        n_rows += block.n_rows
+        weight += block.n_rows if block.weights is None else float(block.weights.sum())
+        summary = merge(summary, job.summarize(block))
+    receipt = Receipt(number, lengths, n_rows, weight, _address())
+    if not (
+        job.owner
+        and kept is not None
+        and cache.put(job.owner, number, (kept, receipt), size, job.budget)
+    ):
+        receipt = receipt._replace(cached_at=None)
+    return summary, [receipt]
+
+
+def _read(
+    job: Pass, part: Part, inputs: Mapping[Key, Any], lengths: dict[int, int]
+) -> Iterator[Block]:
+    for piece in part.pieces:
+        values = piece.read(inputs)
+        length = lengths[piece.number] = values[0].shape[0]
+        first, last = (length * share // part.n_shares for share in (part.share, part.share + 1))
+        # A large piece is decoded a stretch at a time, which bounds every per-row array.
+        n_stretches = round(piece_size(length, n_values(values[0])) / part.n_shares / MOST_VALUES)
+        step = max(-(-(last - first) // max(n_stretches, 1)), 1)
+        for start in range(first, last, step):
+            stop = min(start + step, last)
+            whole = stop - start == length or any(len(extra) != length for extra in values[1:])
+            rows, *extras = (
+                values if whole else (take(value, slice(start, stop)) for value in values)
+            )
+            block = job.recipe.make(
+                rows, piece.start + start, dict(zip(job.extras, extras, strict=True)), job.check
+            )
+            if block.n_rows:
+                yield block
+
+
+def _joined(blocks: Iterator[Block]) -> Iterator[Block]:
+    """Join runs of tiny blocks, whose summaries would cost more than their rows."""
+    run: list[Block] = []
+    size = 0
+    for block in blocks:
+        run.append(block)
+        size += piece_size(block.n_rows, n_values(block.X))
+        if size >= 4 * FEWEST_VALUES:
+            yield join(run)
+            run, size = [], 0
+    if run:
+        yield join(run)
+
+
+def _compact(block: Block, held: Sequence[np.ndarray], budget: int | None) -> tuple[Block, int]:
+    """The block as it is best kept, and the bytes that keeping it would add."""
+
+    def cost(values: Any) -> int:
+        if isinstance(values, np.ndarray) and any(
+            np.may_share_memory(values, value) for value in held
+        ):
+            return 0
+        return n_bytes(values)
+
+    X = block.X
+    if isinstance(X, np.ndarray) and not X.flags.c_contiguous and cache.has_room(X.nbytes, budget):
+        block = block._replace(X=np.ascontiguousarray(X))
+    return block, sum(
+        cost(v) for v in (block.X, block.offsets, *block.extras.values()) if v is not None
+    )
+
+
+def _address() -> str:
+    if "distributed" in sys.modules:
+        try:
+            return str(sys.modules["distributed"].get_worker().address)
+        except ValueError:
+            pass
+    return ""

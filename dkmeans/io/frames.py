@@ -1,0 +1,99 @@
+"""pandas and Dask frames as `Blocks`, and per-row results on their index."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dkmeans.engine.block import PIECE_SPAN
+from dkmeans.engine.blocks import Blocks, Recipe, find_columns
+from dkmeans.engine.outputs import RowFunction, row_array
+from dkmeans.io.arrays import check_matrix
+
+
+def from_frame(frame: Any, columns: Sequence[Any] | None, numeric: bool) -> Blocks:
+    """Describe a pandas or Dask frame, or some of its columns."""
+    if len(repeated := frame.columns[frame.columns.duplicated()]):
+        raise ValueError(
+            f"The columns {list(repeated)} appear twice. Give each column its own name."
+        )
+    # A frame made from an array has only the numbers 0, 1, ... which are positions, not names.
+    named = list(frame.columns) != list(range(len(frame.columns)))
+    if named and columns is not None and list(columns) != list(frame.columns):
+        find_columns(columns, list(frame.columns))
+        frame = frame[list(columns)]
+    dtype = common_dtype(frame.dtypes) if numeric else np.dtype(object)
+    recipe = Recipe(names=list(frame.columns) if named else None)
+    if numeric:
+        check_matrix((0, len(frame.columns)), dtype)
+        recipe = replace(recipe, decode=partial(_values, dtype))
+    if isinstance(frame, pd.DataFrame):
+        return replace(
+            Blocks.of(frame), dtype=dtype, recipe=recipe, present=partial(_on_index, frame.index)
+        )
+    optimized = frame.optimize()
+    graph, keys = dict(optimized.__dask_graph__()), optimized.__dask_keys__()
+    return Blocks(
+        graph, keys, None, len(frame.columns), dtype, recipe, present=partial(_on_partitions, frame)
+    )
+
+
+def common_dtype(dtypes: pd.Series) -> np.dtype:
+    """A dtype for all columns together, with room for NaN if any of them can be missing."""
+    if text := [str(name) for name, dtype in dtypes.items() if dtype.kind not in "biuf"]:
+        raise ValueError(
+            f"The columns {text} hold text or other values that are not numbers. "
+            "Drop or encode them, or select the numeric columns."
+        )
+    plain = [
+        getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in set(dtypes)
+    ]
+    nullable = any(not isinstance(dtype, np.dtype) for dtype in dtypes)
+    return np.result_type(*plain, np.float32 if nullable else bool)
+
+
+def _values(dtype: np.dtype, frame: pd.DataFrame) -> np.ndarray:
+    # A partition may not have the types that its frame declares: whole numbers, then a decimal.
+    if any(declared != dtype for declared in frame.dtypes):
+        dtype = np.result_type(dtype, common_dtype(frame.dtypes))
+        if dtype.kind == "f":
+            return frame.to_numpy(dtype, na_value=np.nan)
+    return frame.to_numpy(dtype)
+
+
+def _labelled(
+    values: np.ndarray, index: pd.Index, function: RowFunction
+) -> pd.Series | pd.DataFrame:
+    if isinstance(function.name, str):
+        return pd.Series(values, index, name=function.name, copy=False)
+    return pd.DataFrame(values, index, list(function.name), copy=False)
+
+
+def _on_index(index: pd.Index, blocks: Blocks, function: RowFunction) -> pd.Series | pd.DataFrame:
+    return _labelled(row_array(blocks, function), index, function)
+
+
+class _OnPartition:
+    """A class rather than arguments, which Dask would search for collections and keys."""
+
+    def __init__(self, recipe: Recipe, function: RowFunction) -> None:
+        self.recipe, self.function = recipe, function
+
+    def __call__(
+        self, partition: pd.DataFrame, partition_info: Any = None
+    ) -> pd.Series | pd.DataFrame:
+        start = PIECE_SPAN * (partition_info["number"] + 1)
+        return _labelled(
+            self.function.on_piece(self.recipe, partition, start), partition.index, self.function
+        )
+
+
+def _on_partitions(frame: Any, blocks: Blocks, function: RowFunction) -> Any:
+    # Built on the user's own frame, so that assigning the result to it needs no shuffle.
+    meta = _labelled(function.blank(0), frame._meta.index, function)
+    return frame.map_partitions(
+        _OnPartition(blocks.recipe, function), meta=meta, enforce_metadata=False
+    )
