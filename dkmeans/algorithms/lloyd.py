@@ -1,0 +1,129 @@
+"""Lloyd's algorithm as map-reduce: each read sums the rows by nearest centre."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dkmeans.algorithms.iteration import iterate
+from dkmeans.algorithms.refill import refill
+from dkmeans.engine.block import Block
+from dkmeans.engine.runner import Runner
+from dkmeans.kernels.nearest import Centers, Totals
+from dkmeans.kernels.steps import move_centers, renumber
+
+_NOTHING, _NO_MOVES = np.empty(0), np.empty((0, 0))
+
+
+class Fit(NamedTuple):
+    """One run. Once `done`, the other fields describe `centers` exactly."""
+
+    centers: np.ndarray
+    weights: np.ndarray = _NOTHING  # of each cluster, in the last pass
+    costs: np.ndarray = _NOTHING  # each cluster's weighted sum of squares, in the last pass
+    history: np.ndarray = _NOTHING  # the inertia that each pass measured
+    moves: np.ndarray = _NO_MOVES  # each centre's last step, under momentum
+    last: bool = False  # the next pass only measures
+    done: bool = False
+
+    @property
+    def inertia(self) -> float:
+        return float(self.history[-1])
+
+
+def block_totals(centers: Centers, labels: np.ndarray | None, block: Block) -> Totals:
+    """One block's totals. Also writes its part of `labels`, an array for all rows, if given."""
+    if labels is None:
+        return centers.totals(block.X, block.weights)
+    if block.offsets is None:
+        return centers.totals(block.X, block.weights, labels[block.place])
+    found = np.empty(block.n_rows, np.int32)
+    totals = centers.totals(block.X, block.weights, found)
+    labels[block.place] = found
+    return totals
+
+
+@dataclass(frozen=True)
+class Lloyd:
+    """How to step and when to stop. The defaults run to convergence."""
+
+    max_iter: int = 300
+    tol: float = 0.0  # as in scikit-learn: squared shifts, over the mean variance of the columns
+    min_gain: float = 0.0  # stop when a step would save less than this share of the inertia
+    spherical: bool = False  # keep the centres at unit length
+    momentum: float = 0.0  # fewer passes, but the inertia may rise in some
+    by_size: bool = False  # number the final clusters largest first
+    labels: np.ndarray | None = None  # receives the final labels: one run, on rows in memory
+
+    def run(self, runner: Runner, starts: Sequence[np.ndarray]) -> list[Fit]:
+        """Refine each set of starting centres, all in the same reads."""
+        return iterate(
+            runner, self, [Fit(np.array(centers, np.float64, order="C")) for centers in starts]
+        )
+
+    def summarizer(self, state: Fit) -> Callable[[Block], Totals]:
+        return partial(block_totals, Centers(state.centers), self.labels)
+
+    def advance(self, runner: Runner, state: Fit, summary: Totals) -> Fit:
+        centers, inertia = state.centers, summary.inertia
+        if not math.isfinite(inertia):
+            raise ValueError(
+                "The squared distances overflow float64. Scale the data or the weights down."
+            )
+        fit = Fit(
+            centers, summary.weights.copy(), summary.costs.copy(), np.append(state.history, inertia)
+        )
+        final = state.last or len(fit.history) > self.max_iter
+        moves = (
+            np.zeros(centers.shape)
+            if self.momentum and not state.moves.size
+            else state.moves.copy()
+        )
+        moved, gain, shift, settled = move_centers(
+            centers, summary.table, fit.weights, fit.costs, self.spherical, self.momentum, moves
+        )
+        # Each refill lowers the inertia. A limit on them only guards against rounding.
+        if (
+            inertia > 0
+            and not fit.weights.all()
+            and len(fit.history) <= self.max_iter + len(centers)
+        ):
+            return fit._replace(
+                centers=refill(runner, centers, summary, self.spherical, not final), last=final
+            )
+        if final or settled or gain < self.min_gain * inertia:
+            return self._finish(fit, summary.ties)
+        last = self.tol > 0 and shift <= self.tol * _mean_variance(centers, summary)
+        return fit._replace(centers=moved, moves=moves, last=last)
+
+    def _finish(self, fit: Fit, n_ties: int) -> Fit:
+        if not self.by_size or (np.diff(fit.weights) <= 0).all():
+            return fit._replace(done=True)
+        order = np.argsort(-fit.weights, kind="stable")
+        fit = fit._replace(
+            centers=fit.centers[order], weights=fit.weights[order], costs=fit.costs[order]
+        )
+        if n_ties and fit.inertia > 0:
+            # A tie goes to the lowest number, so renumbering may move rows: measure once more.
+            return fit._replace(history=fit.history[:-1], last=True)
+        if self.labels is not None:
+            renumber(self.labels, np.argsort(order))
+        return fit._replace(done=True)
+
+
+def _mean_variance(centers: np.ndarray, totals: Totals) -> float:
+    """The mean variance of the columns, recovered from one pass's totals."""
+    weight = totals.weights.sum()
+    offsets = centers - totals.weights @ centers / weight
+    drift = totals.residuals.sum(axis=0) / weight
+    squares = (
+        totals.inertia
+        + 2 * np.sum(offsets * totals.residuals)
+        + totals.weights @ (offsets**2).sum(axis=1)
+    )
+    return float(squares / weight - drift @ drift) / centers.shape[1]

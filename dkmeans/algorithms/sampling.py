@@ -1,0 +1,136 @@
+"""Weighted samples in one read, the same however the rows are chunked.
+
+Priority sampling (Duffield, Lund and Thorup, 2007): each row gets the key `uniform / importance`,
+and the lowest keys stay. Dividing a row's weight by its chance of staying keeps every sum unbiased.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dkmeans.engine.block import Block
+from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.rows import Rows, stack, take
+from dkmeans.engine.runner import Runner
+from dkmeans.kernels.draws import uniforms
+
+_CONSECUTIVE = np.empty(0, np.int64)
+
+
+def new_seed(rng: np.random.Generator) -> int:
+    """A seed for `row_uniforms`."""
+    return int(rng.integers(2**63))
+
+
+def row_uniforms(block: Block, seed: int) -> np.ndarray:
+    """A number in (0, 1) for each row, fixed by `seed` and the row's position."""
+    offsets = _CONSECUTIVE if block.offsets is None else np.array(block.offsets, np.int64)
+    return uniforms(seed, block.start, offsets, block.n_rows)
+
+
+class Sample(NamedTuple):
+    """Rows in memory, in the input's order, weighted to stand for all of it."""
+
+    rows: Rows
+    weights: np.ndarray
+    positions: np.ndarray
+    complete: bool  # whether these are all the rows that could be drawn
+
+    def runner(self) -> Runner:
+        return Runner(Blocks.of(self.rows, self.weights))
+
+
+class _Drawn(NamedTuple):
+    rows: Rows
+    weights: np.ndarray
+    positions: np.ndarray
+    keys: np.ndarray
+    importances: np.ndarray
+
+    def below(self, cutoff: float) -> _Drawn:
+        kept = np.flatnonzero(self.keys < cutoff)
+        return (
+            self if len(kept) == len(self.keys) else _Drawn(*(take(field, kept) for field in self))
+        )
+
+
+class Draw(NamedTuple):
+    """A sample in the making: every row so far whose key is below `cutoff`."""
+
+    size: int
+    cutoff: float
+    runs: list[_Drawn]
+
+    def merge(self, other: Draw) -> Draw:
+        merged = Draw(self.size, min(self.cutoff, other.cutoff), self.runs + other.runs)
+        return (
+            merged._trimmed()
+            if sum(len(run.keys) for run in merged.runs) > 1.25 * self.size
+            else merged
+        )
+
+    def _trimmed(self) -> Draw:
+        cutoff = _cutoff(np.concatenate([run.keys for run in self.runs]), self.size, self.cutoff)
+        runs = [run.below(cutoff) for run in self.runs]
+        return Draw(self.size, cutoff, [run for run in runs if len(run.keys)] or runs[:1])
+
+    def sample(self) -> Sample:
+        _, cutoff, runs = self._trimmed()
+        rows, weights, positions, _, importances = (
+            stack(field) for field in zip(*runs, strict=True)
+        )
+        return Sample(
+            rows, weights / np.minimum(importances * cutoff, 1), positions, cutoff == math.inf
+        )
+
+
+def _cutoff(keys: np.ndarray, size: int, ceiling: float) -> float:
+    return ceiling if len(keys) <= size else min(ceiling, float(np.partition(keys, size)[size]))
+
+
+def draw(
+    block: Block, seed: int, size: int, importances: np.ndarray | None = None, total: float = 0.0
+) -> Draw:
+    """A block's share of a sample of at most `size` rows, drawn in proportion to `importances`.
+
+    `importances` default to the weights. A `total` of theirs over the whole input, even a rough one,
+    saves carrying rows that cannot stay. An overestimate makes the sample smaller.
+    """
+    if importances is None:
+        importances = block.weights
+    keys = row_uniforms(block, seed)
+    if importances is not None:
+        with np.errstate(divide="ignore", over="ignore"):
+            keys /= importances
+    ceiling = (size + 8 * math.sqrt(size) + 32) / total if total > 0 else math.inf
+    kept = np.flatnonzero(keys < ceiling)
+    cutoff = _cutoff(keys[kept], size, ceiling)
+    if cutoff < ceiling:
+        kept = kept[keys[kept] < cutoff]
+    chosen = block if len(kept) == block.n_rows else block.take(kept)
+    ones = np.ones(len(kept))
+    weights = ones if chosen.weights is None else chosen.weights
+    drawn = _Drawn(
+        chosen.X,
+        weights,
+        chosen.positions,
+        keys[kept],
+        ones if importances is None else importances[kept],
+    )
+    return Draw(size, cutoff, [drawn])
+
+
+def known_total(blocks: Blocks, size: int) -> float:
+    """The `total` for a `draw` by weight, where it is known before any read and makes no difference."""
+    plain = not (blocks.recipe.skip_missing or blocks.recipe.steps or "weights" in blocks.extras)
+    return blocks.n_rows if plain and blocks.n_rows and blocks.n_rows > size else 0.0
+
+
+def sample_rows(runner: Runner, size: int, rng: np.random.Generator) -> Sample:
+    """Draw `size` rows in proportion to their weights, or all rows if there are no more. One read."""
+    summarize = partial(draw, seed=new_seed(rng), size=size, total=known_total(runner.blocks, size))
+    return runner.reduce(summarize, "Sampling").sample()

@@ -1,0 +1,170 @@
+"""Starting centres. Each function makes `n_runs` sets of them in the same reads."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from dkmeans.algorithms.iteration import summarize_each
+from dkmeans.algorithms.lloyd import Lloyd, block_totals
+from dkmeans.algorithms.sampling import Draw, Sample, draw, known_total, new_seed, sample_rows
+from dkmeans.engine.block import Block
+from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.rows import dense, take
+from dkmeans.engine.runner import Runner
+from dkmeans.kernels.nearest import Centers, Totals
+from dkmeans.kernels.pairwise import squared_distances
+from dkmeans.kernels.steps import pick_greedily
+
+#: k-means|| draws OVERSAMPLING * k rows in each round, as its paper recommends.
+ROUNDS, OVERSAMPLING = 5, 2
+#: The most distances that greedy k-means++ holds at once.
+_BATCH_VALUES = 2**22
+
+
+def sample_size(blocks: Blocks, n_clusters: int) -> int:
+    """How many rows to hold in memory: about a thousand per cluster, within 2**27 values."""
+    width = min(blocks.n_features, 256) if blocks.sparse else blocks.n_features
+    wanted = max(1024 * n_clusters, min(2**17, 2**23 // width))
+    return max(min(wanted, 2**27 // (width + 8), max(2**18, 64 * n_clusters)), 8 * n_clusters)
+
+
+def _fill_up(centers: np.ndarray, n_clusters: int) -> np.ndarray:
+    """Repeat centres where too few distinct rows were found. Lloyd refills the repeats."""
+    return centers[np.arange(n_clusters) % len(centers)]
+
+
+def _draw_each(runner: Runner, summarizers: list[Callable[[Block], Draw]]) -> list[np.ndarray]:
+    return [
+        dense(drawn.sample().rows)
+        for drawn in runner.reduce(partial(summarize_each, summarizers), "Seeding")
+    ]
+
+
+def random_rows(
+    runner: Runner, n_clusters: int, n_runs: int, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Rows drawn in proportion to their weights. One read."""
+    total = known_total(runner.blocks, n_clusters)
+    draws = [partial(draw, seed=new_seed(rng), size=n_clusters, total=total) for _ in range(n_runs)]
+    return [_fill_up(rows, n_clusters) for rows in _draw_each(runner, list(draws))]
+
+
+def _write_reach(points: np.ndarray, reach: np.ndarray, block: Block) -> None:
+    squared_distances(block.X, points, reach[:, block.place].T)
+
+
+def greedy_centers(
+    sample: Sample, n_clusters: int, rng: np.random.Generator, n_trials: int | None = None
+) -> np.ndarray:
+    """Greedy k-means++ (Arthur and Vassilvitskii, 2007) on weighted rows in memory.
+
+    Candidates for several steps are drawn and measured together. Rejecting each with the share by
+    which its distance has since fallen leaves exactly the distribution of one step at a time.
+    """
+    rows, weights, n_rows = sample.rows, np.array(sample.weights), len(sample.weights)
+    n_trials = n_trials or 2 + int(math.log(n_clusters))
+
+    def draw_by(mass: np.ndarray, size: int) -> np.ndarray:
+        edges = np.cumsum(mass)
+        return np.minimum(
+            edges.searchsorted(rng.random(size) * edges[-1], side="right"), n_rows - 1
+        )
+
+    taken = list(draw_by(weights, 1))
+    distances = squared_distances(rows, dense(take(rows, np.array(taken))))[:, 0]
+    space = np.empty(
+        (min(max(_BATCH_VALUES // n_rows, 2 * n_trials), n_clusters * n_trials), n_rows)
+    )
+    with sample.runner() as runner:
+        while len(taken) < n_clusters and 0 < (mass := weights * distances).sum() < math.inf:
+            n_wanted = min(n_clusters - len(taken), len(taken) // 4 + 1)
+            candidates = draw_by(mass, min(n_wanted * n_trials, len(space)))
+            bars, reach = (
+                rng.random(len(candidates)) * distances[candidates],
+                space[: len(candidates)],
+            )
+            runner.reduce(partial(_write_reach, dense(take(rows, candidates)), reach))
+            taken.extend(
+                pick_greedily(reach, candidates, bars, weights, distances, n_trials, n_wanted)
+            )
+    return _fill_up(dense(take(rows, np.array(taken))), n_clusters)
+
+
+def kmeans_plus_plus(
+    runner: Runner, n_clusters: int, n_runs: int, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """Greedy k-means++ on all rows if they are few (one read), or else on a weighted sample (two)."""
+    size = sample_size(runner.blocks, n_clusters)
+    sample = sample_rows(runner, size, rng)
+    if not sample.complete:
+        # A second draw, by distance from the first, holds the remote rows that k-means++ would seek out.
+        with sample.runner() as rows:
+            centers = greedy_centers(sample_rows(rows, 32 * n_clusters, rng), n_clusters, rng)
+            totals = rows.reduce(partial(block_totals, Centers(centers), None))
+        del sample
+        sample, _ = sample_by_error(runner, centers, totals.weights, totals.inertia, size, rng)
+    return [greedy_centers(sample, n_clusters, rng) for _ in range(n_runs)]
+
+
+def _draw_by_error(
+    centers: Centers, floors: np.ndarray, seed: int, size: int, total: float, block: Block
+) -> tuple[Draw, Totals]:
+    labels, distances = np.empty(block.n_rows, np.int32), np.empty(block.n_rows)
+    totals = centers.totals(block.X, block.weights, labels, distances)
+    distances += floors.take(labels)
+    return draw(block, seed, size, block.weigh(distances), total), totals
+
+
+def sample_by_error(
+    runner: Runner,
+    centers: np.ndarray,
+    weights: np.ndarray,
+    inertia: float,
+    size: int,
+    rng: np.random.Generator,
+) -> tuple[Sample, Totals]:
+    """Draw half the rows by squared distance to `centers` and half evenly by cluster. One read.
+
+    `weights` and `inertia` are estimates for the centres. Returns the sample and the exact totals.
+    """
+    inertia = max(inertia, 1e-200)
+    floors = inertia / (np.count_nonzero(weights) * np.maximum(weights, weights[weights > 0].min()))
+    summarize = partial(_draw_by_error, Centers(centers), floors, new_seed(rng), size, 2 * inertia)
+    drawn, totals = runner.reduce(summarize, "Sampling by error")
+    return drawn.sample(), totals
+
+
+def _draw_by_distance(centers: Centers, seed: int, size: int, block: Block) -> Draw:
+    return draw(block, seed, size, block.weigh(centers.nearest(block.X).distances))
+
+
+def kmeans_parallel(
+    runner: Runner, n_clusters: int, n_runs: int, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """k-means|| (Bahmani et al., 2012), in ROUNDS + 2 reads.
+
+    A round takes exactly its quota of rows by priority, so it needs no read to learn the total cost.
+    """
+    pools = random_rows(runner, 1, n_runs, rng)
+    for _ in range(ROUNDS):
+        size = OVERSAMPLING * n_clusters
+        drawn = _draw_each(
+            runner,
+            [partial(_draw_by_distance, Centers(pool), new_seed(rng), size) for pool in pools],
+        )
+        pools = [np.concatenate(pair) for pair in zip(pools, drawn, strict=True)]
+    weigh = [partial(block_totals, Centers(pool), None) for pool in pools]
+    starts = []
+    for pool, totals in zip(
+        pools, runner.reduce(partial(summarize_each, weigh), "Seeding"), strict=True
+    ):
+        candidates = Sample(pool, totals.weights.copy(), np.arange(len(pool)), complete=False)
+        with candidates.runner() as rows:
+            starts.append(
+                Lloyd(min_gain=1e-4)
+                .run(rows, [greedy_centers(candidates, n_clusters, rng)])[0]
+                .centers
+            )
+    return starts

@@ -1,0 +1,182 @@
+"""What every estimator shares: opening inputs, matching columns, and outputs from centres."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+from sklearn.base import (
+    BaseEstimator,
+    ClassNamePrefixFeaturesOutMixin,
+    ClusterMixin,
+    TransformerMixin,
+)
+from sklearn.exceptions import NotFittedError
+
+from dkmeans.algorithms.cosine import unit_rows
+from dkmeans.algorithms.lloyd import block_totals
+from dkmeans.engine.block import Block
+from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.outputs import RowFunction, map_rows, row_array
+from dkmeans.engine.runner import Runner
+from dkmeans.estimators.params import check_choice, draw_seed
+from dkmeans.io.inputs import as_blocks
+from dkmeans.kernels.jit import working_dtype
+from dkmeans.kernels.nearest import Centers
+from dkmeans.kernels.pairwise import distances
+
+
+def in_metric(blocks: Blocks, metric: str) -> Blocks:
+    """The rows as the kernels must see them for `metric`."""
+    return blocks.then(unit_rows) if metric == "cosine" else blocks
+
+
+class Estimator(BaseEstimator):
+    """An estimator that takes every kind of input.
+
+    It honours the parameters `missing`, `metric`, `verbose` and `random_state`, where a subclass has them.
+    """
+
+    n_features_in_: int
+    #: False where a table's blocks may hold text.
+    _numeric = True
+
+    def _blocks(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Blocks:
+        missing = getattr(self, "missing", "raise")
+        check_choice("missing", missing, ("raise", "skip"))
+        blocks = as_blocks(X, sample_weight, columns, self._numeric)
+        return in_metric(
+            blocks.skipping() if missing == "skip" else blocks, getattr(self, "metric", "euclidean")
+        )
+
+    @contextmanager
+    def _fitting(
+        self, X: Any, sample_weight: Any = None
+    ) -> Iterator[tuple[Runner, np.random.Generator]]:
+        """Open `X` for a fit. Its columns are recorded only if the fit succeeds."""
+        blocks = self._blocks(X, sample_weight)
+        rng = np.random.default_rng(draw_seed(getattr(self, "random_state", 0)))
+        with Runner(blocks, bool(getattr(self, "verbose", 0))) as runner:
+            yield runner, rng
+        self._record_columns(blocks)
+
+    def _record_columns(self, blocks: Blocks) -> None:
+        self.n_features_in_ = blocks.n_features
+        self.__dict__.pop("feature_names_in_", None)
+        if blocks.names is not None:
+            self.feature_names_in_ = np.fromiter(blocks.names, object)
+
+    def _fitted_blocks(self, X: Any, sample_weight: Any = None) -> Blocks:
+        """Open `X` for a fitted model, with its columns matched by name."""
+        name = type(self).__name__
+        if not hasattr(self, "n_features_in_"):
+            raise NotFittedError(f"This {name} is not fitted yet. Call fit first.")
+        blocks = self._blocks(X, sample_weight, getattr(self, "feature_names_in_", None))
+        if blocks.n_features != self.n_features_in_:
+            raise ValueError(
+                f"X has {blocks.n_features} features, but {name} is expecting {self.n_features_in_} "
+                "features as input. Pass the columns that it was fitted on."
+            )
+        return blocks
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(super().__getstate__())
+        if not isinstance(state.get("labels_"), np.ndarray):
+            state.pop("labels_", None)  # Lazy labels would drag the whole input along.
+        return state
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = getattr(self, "missing", "raise") == "skip"
+        return tags
+
+
+def _stored_labels(labels: np.ndarray, block: Block) -> np.ndarray:
+    return labels[block.place]
+
+
+class Clusterer(ClusterMixin, Estimator):
+    """An estimator that gives each row a label."""
+
+    labels_: Any
+
+    def _labeller(self) -> RowFunction:
+        """The fitted model's assignment rule."""
+        raise NotImplementedError
+
+    def _set_labels(self, blocks: Blocks) -> None:
+        self.labels_ = row_array(blocks, self._labeller())
+
+    def predict(self, X: Any) -> Any:
+        """Label each row, with -1 for a skipped one.
+
+        Returns
+        -------
+        labels : array or Series of shape (n_samples,)
+            Lazy if `X` is lazy or a path. A frame keeps its index.
+        """
+        return map_rows(self._fitted_blocks(X), self._labeller())
+
+    def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """Fit, then label each row as `predict` would."""
+        blocks = as_blocks(X, numeric=self._numeric)
+        self.fit(blocks, sample_weight=sample_weight)
+        if not blocks.in_memory:
+            return self.predict(blocks)
+        if blocks.present is None:
+            return self.labels_
+        stored = self._labeller()._replace(compute=partial(_stored_labels, self.labels_))
+        return map_rows(blocks.skipping(), stored)
+
+
+def _nearest_labels(centers: Centers, block: Block) -> np.ndarray:
+    return centers.labels(block.X)
+
+
+def _distances(centers: np.ndarray, dtype: np.dtype, block: Block) -> np.ndarray:
+    return distances(block.X, centers, np.empty((block.n_rows, len(centers)), dtype))
+
+
+class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clusterer):
+    """A clusterer whose label is the nearest of `cluster_centers_`."""
+
+    cluster_centers_: np.ndarray
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.cluster_centers_)
+
+    def _labeller(self) -> RowFunction:
+        return RowFunction(
+            partial(_nearest_labels, Centers(self.cluster_centers_)), np.int32, "cluster"
+        )
+
+    def transform(self, X: Any) -> Any:
+        """The distance from each row to each centre, with NaN for a skipped row.
+
+        Returns
+        -------
+        distances : array or frame of shape (n_samples, n_clusters)
+            Lazy if `X` is lazy or a path.
+        """
+        blocks = self._fitted_blocks(X)
+        dtype = working_dtype(blocks.dtype) if blocks.dtype.kind == "f" else np.dtype(np.float64)
+        compute = partial(_distances, self.cluster_centers_, dtype)
+        return map_rows(blocks, RowFunction(compute, dtype, list(self.get_feature_names_out())))
+
+    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
+        """Fit, then `transform`."""
+        return self.fit(X, sample_weight=sample_weight).transform(X)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Minus the weighted sum of squared distances from the rows to their centres. One read."""
+        with Runner(self._fitted_blocks(X, sample_weight), keep=False) as runner:
+            return -runner.reduce(
+                partial(block_totals, Centers(self.cluster_centers_), None)
+            ).inertia
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

@@ -1,0 +1,185 @@
+"""The `KMeans` estimator."""
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+from dkmeans.algorithms.kmeans import SEEDINGS, fit_kmeans
+from dkmeans.algorithms.lloyd import Fit, Lloyd
+from dkmeans.engine.blocks import Blocks, find_columns
+from dkmeans.estimators.base import CenterClusterer
+from dkmeans.estimators.params import check_choice, check_integer, check_number, is_auto
+from dkmeans.io.inputs import is_instance
+
+
+class KMeans(CenterClusterer):
+    """K-means clustering for data that need not fit in memory.
+
+    Parameters
+    ----------
+    n_clusters : int, default=8
+        How many centres to find. Cannot exceed the number of rows.
+    init : {"auto", "k-means||", "k-means++", "random"} or array, default="auto"
+        "auto" searches on weighted samples in memory, in two reads. The others seed as their names
+        say. Lloyd's algorithm on all rows follows either way.
+    n_init : int or "auto", default="auto"
+        Restarts, which share their reads. "auto" is 10 for "random" and otherwise 1.
+    max_iter : int, default=300
+        The most Lloyd steps on all rows.
+    tol : float or "auto", default="auto"
+        A float bounds the centres' last shift, as in scikit-learn, and 0 runs to convergence.
+        "auto" converges on small data, and otherwise stops once a pass would gain little inertia.
+    metric : {"euclidean", "cosine"}, default="euclidean"
+        With "cosine", rows and centres are scaled to unit length, and distances and inertia are
+        those of the scaled rows. A row of zeros is skipped.
+    missing : {"raise", "skip"}, default="raise"
+        What to do with a row that has NaN. A skipped row gets the label -1.
+    checkpoint : path, optional
+        A folder in which to save progress, so that the same call resumes after a crash.
+    verbose : int, default=0
+        Above 0, show a progress bar for each read on stderr.
+    random_state : int, RandomState, Generator or None, default=None
+        Pass an int to repeat a fit, on any number of threads or workers.
+
+    Attributes
+    ----------
+    cluster_centers_ : ndarray of shape (n_clusters, n_features)
+        In float64. Largest cluster first, unless `init` is an array.
+    cluster_sizes_ : ndarray of shape (n_clusters,)
+        The number of rows in each cluster, or their total weight if weights were given.
+    labels_ : array of shape (n_samples,)
+        A Dask array if `X` is lazy or a path, and then left out of pickles.
+    inertia_ : float
+        The weighted sum of squared distances from all rows to `cluster_centers_`.
+    n_iter_ : int
+        Lloyd steps on all rows.
+    history_ : ndarray of shape (n_passes,)
+        The inertia that each Lloyd pass measured. The last is `inertia_`.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> from dkmeans import KMeans
+    >>> X = da.from_array([[0.0], [1.0], [2.0], [50.0], [54.0]], chunks=2)
+    >>> model = KMeans(2, random_state=0).fit(X)
+    >>> model.cluster_centers_.ravel().tolist()
+    [1.0, 52.0]
+    >>> model.predict(X).compute().tolist()
+    [0, 0, 0, 1, 1]
+    """
+
+    def __init__(
+        self,
+        n_clusters: int = 8,
+        *,
+        init: Any = "auto",
+        n_init: Any = "auto",
+        max_iter: int = 300,
+        tol: Any = "auto",
+        metric: str = "euclidean",
+        missing: str = "raise",
+        checkpoint: Any = None,
+        verbose: int = 0,
+        random_state: Any = None,
+    ) -> None:
+        self.n_clusters = n_clusters
+        self.init = init
+        self.n_init = n_init
+        self.max_iter = max_iter
+        self.tol = tol
+        self.metric = metric
+        self.missing = missing
+        self.checkpoint = checkpoint
+        self.verbose = verbose
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Find the centres.
+
+        Parameters
+        ----------
+        X : array, frame or path, of shape (n_samples, n_features)
+            In memory, lazy or on disk. It is never changed.
+        y : ignored
+        sample_weight : array of shape (n_samples,), optional
+            Not negative. May be lazy, and chunked differently from `X`.
+        """
+        check_integer("n_clusters", self.n_clusters)
+        check_integer("n_init", self.n_init, auto=True)
+        check_integer("max_iter", self.max_iter)
+        check_number("tol", self.tol, auto=True)
+        check_choice("metric", self.metric, ("euclidean", "cosine"))
+        with self._fitting(X, sample_weight) as (runner, rng):
+            blocks = runner.blocks
+            init = checked_init(self.init, self.n_clusters, blocks, self.metric)
+            given = isinstance(init, np.ndarray)
+            n_runs = (
+                (10 if not given and init == "random" else 1)
+                if is_auto(self.n_init)
+                else self.n_init
+            )
+            # Where one run reads rows in memory, its last pass has already labelled them.
+            one_run = given or n_runs == 1 or init == "auto"
+            labels = (
+                np.full(blocks.n_rows or 0, -1, np.int32) if blocks.in_memory and one_run else None
+            )
+            lloyd = Lloyd(
+                self.max_iter, spherical=self.metric == "cosine", by_size=not given, labels=labels
+            )
+            fit = fit_kmeans(runner, int(self.n_clusters), init, int(n_runs), self.tol, lloyd, rng)
+        return self._set_fit(fit, blocks, labels)
+
+    def _set_fit(self, fit: Fit, blocks: Blocks, labels: np.ndarray | None = None) -> Self:
+        self._record_columns(blocks)
+        self.cluster_centers_ = fit.centers
+        self.cluster_sizes_ = (
+            fit.weights if "weights" in blocks.extras else fit.weights.astype(np.int64)
+        )
+        self.inertia_ = fit.inertia
+        self.history_ = fit.history
+        self.n_iter_ = min(len(fit.history), self.max_iter)
+        if labels is None:
+            self._set_labels(blocks)
+        else:
+            self.labels_ = labels
+        warn_of_empty_clusters(fit.weights)
+        return self
+
+
+def warn_of_empty_clusters(sizes: np.ndarray) -> None:
+    if not sizes.all():
+        warnings.warn(
+            f"Found only {np.count_nonzero(sizes)} distinct clusters for n_clusters={len(sizes)}, "
+            "because the data has no more distinct rows. The other clusters are empty: ask for fewer.",
+            ConvergenceWarning,
+            stacklevel=4,
+        )
+
+
+def checked_init(init: Any, n_clusters: int, blocks: Blocks, metric: str) -> str | np.ndarray:
+    """The name of a seeding, or a float64 copy of the given centres in the input's column order."""
+    if isinstance(init, str) or callable(init):
+        check_choice("init", init, ("auto", *SEEDINGS))
+        return str(init)
+    if (
+        is_instance(init, "pandas", "DataFrame")
+        and blocks.names is not None
+        and init.columns.dtype.kind == "O"
+    ):
+        init = init.iloc[:, find_columns(blocks.names, list(init.columns))]
+    centers = np.array(init, np.float64)
+    if centers.shape != (n_clusters, blocks.n_features):
+        raise ValueError(
+            f"init has shape {centers.shape}, but n_clusters and X call for "
+            f"{(n_clusters, blocks.n_features)}. "
+            "Give one row for each cluster."
+        )
+    if not np.isfinite(centers).all():
+        raise ValueError("init has NaN or infinity. Give finite starting centres.")
+    if metric == "cosine" and not centers.any(axis=1).all():
+        raise ValueError(
+            'init has a row of zeros, which has no direction for metric="cosine". Replace it.'
+        )
+    return centers

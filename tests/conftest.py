@@ -1,0 +1,24 @@
+import dask
+import pytest
+from distributed import Client, LocalCluster
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """Two worker processes on loopback, shared by the tests that leave them running."""
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    with LocalCluster(n_workers=2, **options) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(cluster):
+    with Client(cluster) as client:
+        yield client
+
+
+@pytest.fixture
+def no_cache():
+    """Make every pass read its input again."""
+    with dask.config.set({"dkmeans.cache": 0}):
+        yield
