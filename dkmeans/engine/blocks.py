@@ -72,6 +72,12 @@ class Blocks:
     extras: Mapping[str, Sequence[Key]] = field(default_factory=dict)
     #: Makes per-row results in the input's own kind, where that is not an array. See `outputs.py`.
     present: Callable[[Blocks, Any], Any] | None = None
+    #: For files: raises a clear error if the process that calls it cannot see them.
+    probe: Callable[[], None] | None = None
+    #: For files: the same in every process, and different once they change.
+    identity: str | None = None
+    #: For tables: the columns that are not among the features.
+    left_out: Sequence[Any] = ()
 
     @classmethod
     def of(cls, rows: Rows, weights: np.ndarray | None = None) -> Blocks:

@@ -1,6 +1,6 @@
 """What every estimator shares: opening inputs, matching columns, and outputs from centres."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -105,6 +105,10 @@ class Clusterer(ClusterMixin, Estimator):
         """The fitted model's assignment rule."""
         raise NotImplementedError
 
+    def _assigner(self) -> Callable[[Block], tuple[np.ndarray, np.ndarray]]:
+        """Each row's label, and its distance in the model's own measure."""
+        raise NotImplementedError
+
     def _set_labels(self, blocks: Blocks) -> None:
         self.labels_ = row_array(blocks, self._labeller())
 
@@ -134,6 +138,11 @@ def _nearest_labels(centers: Centers, block: Block) -> np.ndarray:
     return centers.labels(block.X)
 
 
+def _assign_nearest(centers: Centers, block: Block) -> tuple[np.ndarray, np.ndarray]:
+    labels, squares = centers.nearest(block.X)
+    return labels, np.sqrt(squares)
+
+
 def _distances(centers: np.ndarray, dtype: np.dtype, block: Block) -> np.ndarray:
     return distances(block.X, centers, np.empty((block.n_rows, len(centers)), dtype))
 
@@ -151,6 +160,9 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
         return RowFunction(
             partial(_nearest_labels, Centers(self.cluster_centers_)), np.int32, "cluster"
         )
+
+    def _assigner(self) -> Callable[[Block], tuple[np.ndarray, np.ndarray]]:
+        return partial(_assign_nearest, Centers(self.cluster_centers_))
 
     def transform(self, X: Any) -> Any:
         """The distance from each row to each centre, with NaN for a skipped row.
