@@ -1,15 +1,25 @@
 """Cosine distance, as Euclidean distance between rows of unit length."""
 
+from copy import copy
+
 import numpy as np
 
 from dkmeans.engine.block import Block
+from dkmeans.engine.rows import Rows, is_sparse
 from dkmeans.kernels.jit import frozen, working_dtype
-from dkmeans.kernels.lengths import to_unit_length
+from dkmeans.kernels.lengths import sparse_to_unit_length, to_unit_length
 
 
-def unit_length(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def unit_length(rows: Rows) -> tuple[Rows, np.ndarray]:
     """Each row over its length, and a mask of the rows that have one."""
-    return to_unit_length(frozen(rows, working_dtype(rows.dtype)))
+    dtype = working_dtype(rows.dtype)
+    if not is_sparse(rows):
+        return to_unit_length(frozen(rows, dtype))
+    units = copy(rows)  # Shallow: the indices are shared.
+    units.data, nonzero = sparse_to_unit_length(
+        frozen(rows.data, dtype), frozen(rows.indptr, np.int64)
+    )
+    return units, nonzero
 
 
 def unit_rows(block: Block) -> Block:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from dask.task_spec import List, Task, TaskRef
 
-from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.blocks import Blocks, Recipe
+from dkmeans.engine.rows import Rows
 
 
 def check_matrix(shape: tuple[Any, ...], dtype: np.dtype) -> None:
@@ -28,10 +29,59 @@ def check_matrix(shape: tuple[Any, ...], dtype: np.dtype) -> None:
         )
 
 
+def _holds_sparse(X: Any) -> bool:
+    return hasattr(type(X), "tocsr") or hasattr(type(X), "to_scipy_sparse")
+
+
+def as_csr(X: Any) -> Rows:
+    """Any sparse matrix as a CSR array with 32-bit indices, none repeated within a row.
+
+    It shares what memory it can with `X`, read-only, since SciPy sorts indices in place.
+    """
+    from scipy.sparse import csr_array
+
+    from dkmeans.kernels.jit import frozen
+    from dkmeans.kernels.sparse import has_repeats
+
+    if X.shape[1] >= 2**31:
+        raise ValueError(
+            f"X has {X.shape[1]:,} features, and centres are dense. Drop the unused columns, or hash "
+            "into fewer than 2**31."
+        )
+    rows = csr_array(X.to_scipy_sparse() if hasattr(X, "to_scipy_sparse") else X)
+    indices = frozen(rows.indices, np.int32)
+    if has_repeats(indices.view(np.uint32), frozen(rows.indptr, np.int64), rows.shape[1]):
+        rows = rows.copy()
+        rows.sum_duplicates()
+        return as_csr(rows)
+    if rows.nnz < 2**31:
+        rows.indices, rows.indptr = indices, rows.indptr.astype(np.int32, copy=False)
+    rows.data, rows.indices, rows.indptr = (
+        frozen(array, array.dtype) for array in (rows.data, rows.indices, rows.indptr)
+    )
+    return rows
+
+
+def _whole_rows(chunks: list[Any], sparse: bool) -> Rows:
+    """One row of chunks, side by side."""
+    if not (sparse or any(map(_holds_sparse, chunks))):
+        return np.concatenate(chunks, axis=1)
+    from scipy.sparse import hstack
+
+    parts = [as_csr(chunk) for chunk in chunks]
+    return parts[0] if len(parts) == 1 else hstack(parts, format="csr")
+
+
+def _dense_or_csr(piece: Any) -> Rows:
+    """A Dask array that was built without `meta` may hold sparse chunks unannounced."""
+    return as_csr(piece) if _holds_sparse(piece) else piece
+
+
 def from_memory(X: Any) -> Blocks:
-    """Anything that NumPy can view as a matrix. Arrays of numbers are not copied."""
-    if hasattr(type(X), "tocsr"):
-        raise TypeError("Sparse input is not supported. Call X.toarray() first.")
+    """A sparse matrix, or anything that NumPy can view as a matrix. Arrays of numbers are not copied."""
+    if _holds_sparse(X):
+        check_matrix(X.shape, X.dtype)
+        return Blocks.of(as_csr(X))
     if not isinstance(X, np.ma.MaskedArray):
         X = np.asarray(X)
     if X.dtype == object:
@@ -53,9 +103,11 @@ def from_dask_array(X: Any) -> Blocks:
     chunk_rows = X.__dask_keys__()
     graph = dict(X.__dask_optimize__(X.__dask_graph__(), chunk_rows))
     keys = [row[0] for row in chunk_rows]
-    if X.numblocks[1] > 1:
+    sparse = _holds_sparse(X._meta)
+    if sparse or X.numblocks[1] > 1:
         keys = [(f"dkmeans-whole-rows-{X.name}", number) for number in range(len(keys))]
         for key, row in zip(keys, chunk_rows, strict=True):
-            graph[key] = Task(key, np.concatenate, List(*map(TaskRef, row)), axis=1)
+            graph[key] = Task(key, _whole_rows, List(*map(TaskRef, row)), sparse)
     lengths = None if np.isnan(X.shape[0]) else list(X.chunks[0])
-    return Blocks(graph, keys, lengths, int(X.shape[1]), X.dtype)
+    recipe = Recipe() if sparse else Recipe(_dense_or_csr)
+    return Blocks(graph, keys, lengths, int(X.shape[1]), X.dtype, recipe, sparse=sparse)

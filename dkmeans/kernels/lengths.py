@@ -9,7 +9,7 @@ from dkmeans.kernels.jit import REORDER, inner, jit
 
 
 @inner(fastmath=REORDER)
-def _square(row: Any) -> float:
+def square_length(row: Any) -> float:
     square = 0.0
     for t in range(len(row)):
         square += np.float64(row[t]) ** 2
@@ -19,7 +19,7 @@ def _square(row: Any) -> float:
 @inner
 def scale_to_unit(row: Any, unit: Any) -> bool:
     """Write `row` over its length to `unit`. Returns False for a row of zeros."""
-    square = _square(row)
+    square = square_length(row)
     if 1e-280 < square < 1e280:
         factor = 1 / math.sqrt(square)
         for t in range(len(row)):
@@ -30,7 +30,7 @@ def scale_to_unit(row: Any, unit: Any) -> bool:
         peak = max(peak, abs(row[t]))
     for t in range(len(row)):
         unit[t] = row[t] / peak if peak else 0.0
-    length = math.sqrt(_square(unit))
+    length = math.sqrt(square_length(unit))
     for t in range(len(row) if peak else 0):
         unit[t] /= length
     return peak > 0
@@ -42,4 +42,14 @@ def to_unit_length(X: Any) -> tuple[Any, Any]:
     units, nonzero = np.empty(X.shape, X.dtype), np.empty(len(X), np.bool_)
     for i in range(len(X)):
         nonzero[i] = scale_to_unit(X[i], units[i])
+    return units, nonzero
+
+
+@jit
+def sparse_to_unit_length(data: Any, indptr: Any) -> tuple[Any, Any]:
+    """As `to_unit_length`, for the stored values of CSR rows."""
+    units, nonzero = np.empty(len(data), data.dtype), np.empty(len(indptr) - 1, np.bool_)
+    for i in range(len(nonzero)):
+        stored = slice(indptr[i], indptr[i + 1])
+        nonzero[i] = scale_to_unit(data[stored], units[stored])
     return units, nonzero
