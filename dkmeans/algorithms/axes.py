@@ -1,0 +1,184 @@
+"""Principal axes: exactly in one read, or the leading few by a randomised iteration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+
+from dkmeans.algorithms.iteration import iterate
+from dkmeans.algorithms.moments import Moments, block_covariance, block_moments, centered_slabs
+from dkmeans.engine.block import Block
+from dkmeans.engine.rows import is_sparse
+from dkmeans.engine.runner import Runner
+
+_EPSILON = np.finfo(np.float64).eps
+
+
+class Axes(NamedTuple):
+    """The leading eigenvectors of the scatter matrix, largest first."""
+
+    moments: Moments
+    squares: np.ndarray  # (n_axes,): the weighted sum of squares along each
+    directions: np.ndarray  # (n_axes, n_features), orthonormal
+
+    def leading(self, n_axes: int) -> Axes:
+        """Exactly `n_axes` of them, each with its largest entry positive.
+
+        Axes that the rows do not span are filled in the same way however the rows were read.
+        """
+        directions = self.directions[:n_axes]
+        if n_absent := n_axes - len(directions):
+            extra = np.random.default_rng(0).standard_normal((n_absent, directions.shape[1]))
+            whole = np.linalg.qr(np.vstack([directions, extra]).T)[0].T
+            directions = np.vstack([directions, whole[-n_absent:]])
+        peaks = directions[np.arange(n_axes), np.abs(directions).argmax(axis=1)]
+        squares = np.pad(np.maximum(self.squares[:n_axes], 0), (0, n_absent))
+        return Axes(
+            self.moments, squares, np.ascontiguousarray(directions * np.sign(peaks)[:, None])
+        )
+
+
+def axes_by_covariance(runner: Runner, n_axes: int | None) -> Axes:
+    """The eigenvectors of the covariance matrix. One read."""
+    moments = runner.reduce(block_covariance, "Covariance")
+    assert moments is not None
+    size = len(moments.checked().mean)
+    if n_axes and n_axes < size / 8:
+        squares, vectors = scipy.linalg.eigh(
+            moments.scatter, subset_by_index=(size - n_axes, size - 1), check_finite=False
+        )
+    else:
+        squares, vectors = np.linalg.eigh(moments.scatter)
+    return Axes(moments, squares[::-1], vectors.T[::-1])
+
+
+class _Factor(NamedTuple):
+    """A few rows with the same scatter matrix as the many that they stand for."""
+
+    moments: Moments
+    rows: np.ndarray
+
+    def merge(self, other: _Factor) -> _Factor:
+        rows = _stacked(self.rows, other.rows, self.moments.between(other.moments))
+        return _Factor(self.moments.merge(other.moments), rows)
+
+
+def _stacked(*parts: np.ndarray) -> np.ndarray:
+    rows = np.vstack(parts)
+    return np.linalg.qr(rows, mode="r") if len(rows) > rows.shape[1] else rows
+
+
+def _block_factor(block: Block) -> _Factor | None:
+    moments = block_moments(block)
+    if moments is None:
+        return None
+    factor = np.empty((0, len(moments.mean)))
+    for _, rows in centered_slabs(block, moments.mean, fewest_rows=8 * len(moments.mean)):
+        factor = _stacked(factor, rows)
+    return _Factor(moments, factor)
+
+
+def axes_by_svd(runner: Runner) -> Axes:
+    """The singular vectors of the centred rows, by a tree of QR factorisations. One read.
+
+    Slower than the covariance, but it keeps twice the digits of the smallest axes, and holds no
+    more values than the rows have.
+    """
+    factor = runner.reduce(_block_factor, "Factorising")
+    assert factor is not None
+    moments = factor.moments.checked()
+    vectors, values, _ = np.linalg.svd(factor.rows.T, full_matrices=False)
+    rank = min(np.count_nonzero(values > 8 * _EPSILON * values[0]), moments.n_rows - 1)
+    return Axes(moments, values[:rank] ** 2, vectors.T[:rank])
+
+
+class _Search(NamedTuple):
+    """Columns are directions. `images` is the scatter matrix times `basis`."""
+
+    probes: np.ndarray  # for the next read
+    basis: np.ndarray
+    images: np.ndarray
+    squares: np.ndarray
+    n_reads: int = 0
+    done: bool = False
+
+
+def _scatter_times(mean: np.ndarray, probes: np.ndarray, block: Block) -> np.ndarray:
+    if is_sparse(block.X):
+        scores = block.X @ probes
+        scores -= mean @ probes
+        if block.weights is not None:
+            scores *= block.weights[:, None]
+        images = block.X.T @ scores
+        images -= np.outer(mean, scores.sum(axis=0))
+        return images
+    images = np.zeros(probes.shape[::-1])
+    for _, rows in centered_slabs(block, mean):
+        images += (rows @ probes).T @ rows
+    return images.T
+
+
+def _new_directions(vectors: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """An orthonormal basis for what `vectors` add to `basis`."""
+    vectors = vectors / np.maximum(np.linalg.norm(vectors, axis=0), 1e-300)
+    for _ in range(2):  # The second round removes the rounding errors of the first.
+        vectors -= basis @ (basis.T @ vectors)
+        squares, turn = np.linalg.eigh(vectors.T @ vectors)
+        kept = squares > 1e-12
+        vectors = vectors @ (turn[:, kept] / np.sqrt(squares[kept]))
+    return vectors
+
+
+@dataclass(frozen=True)
+class _BlockKrylov:
+    """Each read extends the basis by the residuals of its best directions. The worst are dropped.
+
+    For the same reads this is never behind power iteration, and far ahead on a flat spectrum.
+    """
+
+    mean: np.ndarray
+    n_axes: int
+    width: int
+    most_reads: int
+    tol: float
+
+    def summarizer(self, state: _Search) -> Callable[[Block], np.ndarray]:
+        return partial(_scatter_times, self.mean, state.probes)
+
+    def advance(self, runner: Runner, state: _Search, summary: np.ndarray) -> _Search:
+        basis, images = np.hstack([state.basis, state.probes]), np.hstack([state.images, summary])
+        squares, turn = np.linalg.eigh(basis.T @ images)
+        squares, turn = squares[::-1][: 2 * self.width], turn[:, ::-1][:, : 2 * self.width].copy()
+        basis, images = basis @ turn, images @ turn
+        best = slice(self.width)
+        residuals = images[:, best] - basis[:, best] * squares[best]
+        rough = np.linalg.norm(residuals, axis=0) > self.tol * squares[best] + 1e-13 * squares[0]
+        found = _Search(basis[:, :0], basis, images, squares, state.n_reads + 1, done=True)
+        if found.n_reads == self.most_reads or not rough[: self.n_axes].any():
+            return found
+        probes = _new_directions(residuals[:, rough], basis)
+        return found._replace(probes=probes, done=not probes.size)
+
+
+def axes_by_iteration(
+    runner: Runner, n_axes: int, n_extra: int, n_steps: int | None, rng: np.random.Generator
+) -> Axes:
+    """The leading axes, from `n_axes + n_extra` random directions.
+
+    One read takes the moments, one tries the directions and `n_steps` improve them. With None,
+    they improve until every axis has a residual below a thousandth of its eigenvalue.
+    """
+    moments = runner.reduce(block_moments, "Moments")
+    assert moments is not None
+    size = len(moments.checked().mean)
+    width, nothing = min(n_axes + n_extra, size), np.empty((size, 0))
+    most_reads, tol = (30, 1e-3) if n_steps is None else (n_steps + 1, 0.0)
+    probes = _new_directions(rng.standard_normal((size, width)), nothing)
+    method = _BlockKrylov(moments.mean, n_axes, width, most_reads, tol)
+    [found] = iterate(runner, method, [_Search(probes, nothing, nothing, np.empty(0))])
+    return Axes(moments, found.squares, found.basis.T)

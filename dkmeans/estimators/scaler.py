@@ -1,0 +1,170 @@
+"""The `StandardScaler` estimator."""
+
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import OneToOneFeatureMixin
+
+from dkmeans.algorithms.moments import Moments, block_moments
+from dkmeans.engine.block import Block
+from dkmeans.engine.blocks import Blocks, Recipe
+from dkmeans.engine.outputs import RowFunction, row_array
+from dkmeans.engine.rows import Rows, is_sparse, stack
+from dkmeans.engine.runner import Runner
+from dkmeans.estimators.transformer import Transformer, check_flag, result_dtype
+from dkmeans.kernels.columns import Affine
+
+#: A column whose spread is below this share of its mean differs only by rounding.
+_ROUNDING = 4 * np.finfo(np.float64).eps
+_STAY_SPARSE = "Cannot center sparse input: it would become dense. Pass with_mean=False."
+
+
+class StandardScaler(OneToOneFeatureMixin, Transformer):
+    """Give each column mean 0 and variance 1. Fits in one read, and transforms lazily.
+
+    Parameters
+    ----------
+    with_mean : bool, default=True
+        Subtract the mean. Must be False for sparse input, which then stays sparse.
+    with_std : bool, default=True
+        Divide by the standard deviation. A constant column is not divided.
+    missing : {"raise", "skip"}, default="raise"
+        What to do with a row that has NaN. A skipped row counts in no column's statistics, and
+        transforms to NaN, so that a later step can skip it too.
+    checkpoint : path, optional
+        A folder in which to save progress, so that the same call resumes after a crash.
+    verbose : int, default=0
+        Above 0, show a progress bar on stderr.
+
+    Attributes
+    ----------
+    mean_, var_, scale_ : ndarray of shape (n_features,)
+        In float64. `var_` and `scale_` are None without `with_std`, and `mean_` too without either.
+    n_samples_seen_ : int or float
+        The number of rows that were not skipped, or their total weight if weights were given.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> from dkmeans import StandardScaler
+    >>> X = da.from_array([[1.0, 7.0], [5.0, 7.0]], chunks=(1, 2))
+    >>> StandardScaler().fit_transform(X).compute().tolist()
+    [[-1.0, 0.0], [1.0, 0.0]]
+    """
+
+    def __init__(
+        self,
+        *,
+        with_mean: bool = True,
+        with_std: bool = True,
+        missing: str = "raise",
+        checkpoint: Any = None,
+        verbose: int = 0,
+    ) -> None:
+        self.with_mean = with_mean
+        self.with_std = with_std
+        self.missing = missing
+        self.checkpoint = checkpoint
+        self.verbose = verbose
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Measure each column.
+
+        Parameters
+        ----------
+        X : array, frame or path, of shape (n_samples, n_features)
+        y : ignored
+        sample_weight : array of shape (n_samples,), optional
+        """
+        check_flag("with_mean", self.with_mean)
+        check_flag("with_std", self.with_std)
+        with self._fitting(X, sample_weight) as (runner, _):
+            self._check_sparsity(runner.blocks.sparse)
+            moments = runner.reduce(block_moments, "Moments")
+            assert moments is not None
+            self._set_moments(moments, whole=sample_weight is None)
+        return self
+
+    def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Add more rows to the statistics, as if one `fit` had seen them all."""
+        if not hasattr(self, "n_samples_seen_"):
+            return self.fit(X, sample_weight=sample_weight)
+        blocks = self._fitted_blocks(X, sample_weight)
+        self._check_sparsity(blocks.sparse)
+        with Runner(blocks, bool(self.verbose), keep=False) as runner:
+            moments = runner.visit(block_moments, "Moments")
+        if moments is not None:
+            seen, zeros = self.n_samples_seen_, np.zeros(self.n_features_in_)
+            mean, variance = (
+                zeros if known is None else known for known in (self.mean_, self.var_)
+            )
+            whole = sample_weight is None and isinstance(seen, int | np.integer)
+            self._set_moments(Moments(0, seen, mean, variance * seen).merge(moments), whole)
+        return self
+
+    def _set_moments(self, moments: Moments, whole: bool) -> None:
+        spread = np.sqrt(moments.checked().variance)
+        scale = np.where(spread > _ROUNDING * np.abs(moments.mean), spread, 1.0)
+        self.mean_: Any = moments.mean if self.with_mean or self.with_std else None
+        self.var_: Any = moments.variance if self.with_std else None
+        self.scale_: Any = scale if self.with_std else None
+        self.n_samples_seen_: float = int(moments.weight) if whole else moments.weight
+
+    def _check_sparsity(self, sparse: bool) -> None:
+        if sparse and self.with_mean:
+            raise ValueError(_STAY_SPARSE)
+
+    def _terms(self) -> tuple[Any, np.ndarray]:
+        scale = self.scale_ if self.with_std else np.ones(self.n_features_in_)
+        return self.mean_ if self.with_mean else 0.0, scale
+
+    def _transformer(self) -> RowFunction:
+        mean, scale = self._terms()
+        affine = Affine(len(scale), shift=mean, factor=1 / scale)
+        return RowFunction(partial(_rescale, affine), np.float64, self._input_names())
+
+    def _inverter(self) -> RowFunction:
+        mean, scale = self._terms()
+        affine = Affine(len(scale), factor=scale, offset=mean)
+        return RowFunction(partial(_rescale, affine), np.float64, self._input_names())
+
+    def _map(self, blocks: Blocks, function: RowFunction) -> Any:
+        self._check_sparsity(blocks.sparse)
+        if not blocks.sparse:
+            return super()._map(blocks, function._replace(name=blocks.names or function.name))
+        sparse = _SparseRowFunction(function.compute, result_dtype(blocks.dtype), function.name)
+        if not blocks.in_memory:
+            return row_array(blocks, sparse)
+        pieces = zip(blocks.keys, blocks.starts, strict=True)
+        return stack([sparse.on_piece(blocks.recipe, blocks.graph[k](), at) for k, at in pieces])
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = not self.with_mean
+        return tags
+
+
+def _rescale(affine: Affine, block: Block) -> Rows:
+    X, dtype = block.X, result_dtype(block.X.dtype)
+    if not is_sparse(X):
+        return affine(X, np.empty(X.shape, dtype))
+    if affine.shift.any() or affine.offset.any():
+        raise ValueError(_STAY_SPARSE)
+    values = (X.data * affine.factor.take(X.indices)).astype(dtype, copy=False)
+    return type(X)((values, X.indices.copy(), X.indptr.copy()), X.shape)
+
+
+class _SparseRowFunction(RowFunction):
+    """For a function of each stored value. A skipped row keeps its NaN, and is not filled."""
+
+    def blank(self, n_rows: int) -> Any:
+        from scipy.sparse import csr_array
+
+        return csr_array((n_rows, len(self.name)), dtype=self.dtype)
+
+    def on_piece(self, recipe: Recipe, piece: Any, start: int) -> Any:
+        block = recipe.make(piece, start, {})
+        if block.n_rows < piece.shape[0]:
+            block = recipe.make(piece, start, {}, check=False)
+        return self.compute(block).astype(self.dtype, copy=False)
