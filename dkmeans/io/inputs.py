@@ -10,11 +10,18 @@ import numpy as np
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.extras import attach
 from dkmeans.io.arrays import from_dask_array, from_memory
+from dkmeans.io.columns import Request
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
     """`isinstance`, without importing a library that the user has not."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def is_paths(value: Any) -> bool:
+    """Whether `value` is a path, or a list of them."""
+    paths = value if isinstance(value, list | tuple) else [value]
+    return bool(paths) and all(isinstance(path, str | os.PathLike) for path in paths)
 
 
 def as_blocks(
@@ -46,8 +53,8 @@ def _describe(X: Any, columns: Sequence[Any] | None, numeric: bool) -> Blocks:
         from dkmeans.io.frames import from_frame
 
         return from_frame(X, columns, numeric)
-    if isinstance(X, str | os.PathLike):
-        from dkmeans.io.sources import read
+    if is_paths(X):
+        from dkmeans.io.sources import open_paths
 
-        return read(X, columns)
+        return open_paths(X, Request(columns, numeric=numeric))
     return from_memory(X)

@@ -1,0 +1,86 @@
+"""Which columns of a table are features, and finding a column by a name typed loosely."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+
+class Request(NamedTuple):
+    """What the user asked of a table. See `read`."""
+
+    columns: Sequence[Any] | None = None
+    id: Any = None
+    weight: Any = None
+    numeric: bool = True
+
+
+class Choice(NamedTuple):
+    """A request in the table's own spelling."""
+
+    features: list[Any]
+    id: Any
+    weight: Any
+    left_out: tuple[Any, ...]
+
+    @property
+    def used(self) -> list[Any]:
+        names = [*self.features, self.id, self.weight]
+        return list(dict.fromkeys(name for name in names if name is not None))
+
+
+def loose(name: Any) -> str:
+    """A name without its letter case and stray spaces."""
+    return " ".join(str(name).split()).casefold()
+
+
+def match(wanted: Sequence[Any], names: Sequence[Any], where: Any = "The input") -> list[Any]:
+    """The table's own name for each wanted column. An exact match wins over a loose one."""
+    exact = set(names)
+    alike: dict[str, list[Any]] = {}
+    if not exact.issuperset(wanted):
+        for name in names:
+            alike.setdefault(loose(name), []).append(name)
+    found = [[name] if name in exact else alike.get(loose(name), []) for name in wanted]
+    if absent := [name for name, own in zip(wanted, found, strict=True) if not own]:
+        raise ValueError(
+            f"{where} lacks the columns {absent}. It has {list(names)[:50]}. Add or rename them."
+        )
+    for name, own in zip(wanted, found, strict=True):
+        if len(own) > 1:
+            raise ValueError(f"{where} has {own}, and {name!r} could be any. Spell it exactly.")
+    matched = [own[0] for own in found]
+    check_unique(matched, "The choice of columns")
+    return matched
+
+
+def check_unique(names: Sequence[Any], where: Any) -> None:
+    if len(set(names)) < len(names):
+        twice = next(name for place, name in enumerate(names) if name in names[:place])
+        raise ValueError(f"{where} has {twice!r} twice. Give each column once, by its own name.")
+
+
+def is_saved_index(name: Any) -> bool:
+    """Whether this is what pandas calls a nameless index that was saved as a column."""
+    return bool(re.fullmatch(r"Unnamed: \d+|__index_level_\d+__|__null_dask_index__", str(name)))
+
+
+def choose(
+    names: Sequence[Any], request: Request, usable: Callable[[list[Any]], list[Any]], where: Any
+) -> Choice:
+    """Settle a request. If it names no columns, `usable` picks among those that have no role."""
+    id, weight = (
+        None if name is None else match([name], names, where)[0]
+        for name in (request.id, request.weight)
+    )
+    if request.columns is not None:
+        features = match(request.columns, names, where)
+    else:
+        features = usable([n for n in names if n not in (id, weight) and not is_saved_index(n)])
+    if not features:
+        kind = "numeric columns" if request.numeric else "columns"
+        raise ValueError(
+            f"{where} has no {kind} to cluster among {list(names)[:50]}. "
+            "For categories, use KModes or KPrototypes."
+        )
+    chosen = set(features)
+    return Choice(features, id, weight, tuple(name for name in names if name not in chosen))

@@ -1,0 +1,259 @@
+"""CSV files, parsed once: into memory if they are small, and otherwise into temporary Parquet."""
+
+import io
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from dkmeans.engine.blocks import Blocks
+from dkmeans.io import scratch
+from dkmeans.io.columns import Choice, Request, choose, loose, match
+from dkmeans.io.csv_layout import CsvLayout, CsvOptions, find_layout, not_text, open_text
+from dkmeans.io.files import PIECE_BYTES, File, Probe, reading, writing
+from dkmeans.io.numbers import NumberColumn
+from dkmeans.io.tables import Fragment, Table
+
+#: Text is parsed this much at a time, so no row may be longer.
+BATCH_BYTES = 2**22
+
+
+class _InMemory(NamedTuple):
+    table: pa.Table
+
+    @property
+    def n_rows(self) -> int:
+        return int(self.table.num_rows)
+
+    def read(self, columns: Sequence[str]) -> pa.Table:
+        return self.table
+
+    def stream(self, columns: Sequence[str], n_rows: int) -> Iterator[pa.Table]:
+        yield self.table
+
+
+class _Spool:
+    """Collects parsed batches, and writes them out a piece at a time once they outgrow one."""
+
+    def __init__(self) -> None:
+        self.waiting: list[pa.Table] = []
+        self.n_bytes = 0
+        self.written: list[Any] = []
+        self.scratch: scratch.Scratch | None = None
+
+    def add(self, table: pa.Table) -> None:
+        if self.waiting and self.n_bytes + table.nbytes > PIECE_BYTES:
+            self._write()
+        self.waiting.append(table)
+        self.n_bytes += table.nbytes
+
+    def finish(self) -> list[Fragment]:
+        if not self.written:
+            return [_InMemory(pa.concat_tables(self.waiting))]
+        self._write()
+        return self.written
+
+    def _write(self) -> None:
+        import pyarrow.parquet as pq
+
+        from dkmeans.io.parquet import RowGroups
+
+        self.scratch = self.scratch or scratch.Scratch()
+        table = pa.concat_tables(self.waiting)
+        file = self.scratch.folder.child(f"{len(self.written)}.parquet")
+        with writing(file), file.fs.open(file.path, "wb") as stream:
+            plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+            pq.write_table(table, stream, row_group_size=max(table.num_rows, 1), **plain)
+        self.written.append(RowGroups(file, [0], table.num_rows, {}, {}, self.scratch))
+        self.waiting, self.n_bytes = [], 0
+
+
+class _Utf8(io.RawIOBase):
+    """A stream of text and one last line, as the bytes that Arrow parses."""
+
+    def __init__(self, text: Any, last_line: str) -> None:
+        self.text, self.rest = text, f"\n{last_line}\n"
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1) -> bytes:
+        text = self.text.read(size // 4)
+        if not text:
+            text, self.rest = self.rest, ""
+        return bytes(text.encode())
+
+
+def _batches(file: File, layout: CsvLayout, encoding: str) -> Iterator[pa.RecordBatch]:
+    """The rows of a file as text, with null for an empty cell, less the rows that are empty."""
+    dialect, ragged, ended = layout.dialect, [], []
+    # Arrow takes all that follows an unclosed quote for one cell. This line shows if it did.
+    last_line = "\x03" + dialect.separator * len(layout.names)
+
+    def on_ragged_row(row: Any) -> str:
+        if row.text == last_line:
+            ended.append(row)
+        if ended or not row.text.replace(dialect.separator, "").strip():
+            return "skip"
+        ragged.append(row)
+        return "error"
+
+    parsing = pyarrow.csv.ParseOptions(
+        delimiter=dialect.separator,
+        quote_char=dialect.quote,
+        escape_char=dialect.escape or False,
+        newlines_in_values=True,
+        invalid_row_handler=on_ragged_row,
+    )
+    as_text = pyarrow.csv.ConvertOptions(
+        column_types=dict.fromkeys(layout.names, pa.string()),
+        null_values=[""],
+        strings_can_be_null=True,
+        check_utf8=False,
+    )
+    try:
+        with reading(file), open_text(file, encoding) as text:
+            for _ in range(layout.n_lines):
+                text.readline()
+            options = pyarrow.csv.ReadOptions(
+                use_threads=False, block_size=4 * BATCH_BYTES, column_names=layout.names
+            )
+            for batch in pyarrow.csv.open_csv(_Utf8(text, last_line), options, parsing, as_text):
+                yield _without_empty_rows(batch)
+    except OSError as error:
+        if isinstance(error.__cause__, UnicodeError):
+            raise not_text(file, encoding) from None
+        if not ragged:
+            raise
+        raise ValueError(
+            f"{file} has a row of {ragged[0].actual_columns} cells in a table of "
+            f"{len(layout.names)} columns: {ragged[0].text[:200]!r}. Correct or remove it. If the "
+            "whole table is misread, give separator or skip_rows (--separator, --skip-rows)."
+        ) from None
+    if not ended:
+        raise ValueError(f"{file} has a quote ({dialect.quote}) that is never closed. Correct it.")
+
+
+def _without_empty_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
+    if not all(column.null_count for column in batch.columns):
+        return batch
+    filled = batch.column(0).is_valid()
+    for column in batch.columns[1:]:
+        filled = pc.or_(filled, column.is_valid())
+    return batch.filter(filled)
+
+
+def _number(name: str) -> str:
+    return f"number {name}"
+
+
+def _text(name: str) -> str:
+    return f"text {name}"
+
+
+class _Parser:
+    """Turns the files' text into the columns that a request may need."""
+
+    def __init__(self, request: Request, options: CsvOptions, candidates: Choice) -> None:
+        self.request, self.options, self.candidates = request, options, candidates
+        roles = [*candidates.features, candidates.weight]
+        self.numbers = [name for name in dict.fromkeys(roles) if name is not None]
+        self.texts = [
+            name
+            for name in candidates.used
+            if name == candidates.id or (not request.numeric and name in candidates.features)
+        ]
+        self.first_numbers: dict[str, File] = {}
+        self.first_text: dict[str, File] = {}
+
+    def tables(self, file: File, layout: CsvLayout) -> Iterator[pa.Table]:
+        request, candidates = self.request, self.candidates
+        needed = [
+            name for name in candidates.used if name in self.texts or name not in self.first_text
+        ]
+        own = dict(zip(needed, match(needed, layout.names, file), strict=True))
+        columns = {
+            name: NumberColumn(
+                name,
+                file,
+                self.options.decimal,
+                layout.likely_mark,
+                required=name == candidates.weight
+                or name in self.first_numbers
+                or (request.numeric and request.columns is not None),
+                categories=not request.numeric and name != candidates.weight,
+            )
+            for name in self.numbers
+            if name not in self.first_text
+        }
+        n_rows = 0
+        for batch in _batches(file, layout, self.options.encoding):
+            parsed = {_text(name): batch.column(own[name]) for name in self.texts}
+            for name in self.numbers:
+                values = (
+                    columns[name].parse(batch.column(own[name]), n_rows)
+                    if name in columns
+                    else None
+                )
+                parsed[_number(name)] = (
+                    pa.nulls(len(batch), pa.float64()) if values is None else values
+                )
+            n_rows += len(batch)
+            yield pa.Table.from_arrays(list(parsed.values()), list(parsed))
+        for name, column in columns.items():
+            if column.is_text:
+                self.first_text[name] = file
+            elif column.has_numbers:
+                self.first_numbers.setdefault(name, file)
+
+    def usable(self, names: list[str]) -> list[str]:
+        texts = {} if self.request.numeric else self.first_text
+        return [name for name in names if name in self.first_numbers or name in texts]
+
+
+def open_csv(files: Sequence[File], request: Request, options: CsvOptions) -> Blocks:
+    """Parse CSV files that have the same columns, in any order."""
+    options.check()
+    spool, parser, first, names = _Spool(), None, files[0], []
+    try:
+        for file in files:
+            if (layout := find_layout(file, options)) is None:
+                continue
+            if parser is None:
+                first, names = file, layout.names
+                parser = _Parser(request, options, choose(names, request, list, file))
+            known = set(map(loose, names))
+            if request.columns is None and (
+                extra := [n for n in layout.names if loose(n) not in known]
+            ):
+                raise ValueError(
+                    f"{file} has the columns {extra}, which {first} lacks. Choose the columns "
+                    "that they share with columns (--columns)."
+                )
+            for table in parser.tables(file, layout):
+                spool.add(table)
+        if parser is None or not (spool.written or any(map(len, spool.waiting))):
+            raise ValueError(f"{first} has no rows of data. Check that it is the right file.")
+        choice = choose(names, request, parser.usable, first)
+        fragments = spool.finish()
+    except BaseException:
+        if spool.scratch:
+            spool.scratch.remove()
+        raise
+
+    stored = Choice(
+        [(_text if name in parser.first_text else _number)(name) for name in choice.features],
+        None if choice.id is None else _text(choice.id),
+        None if choice.weight is None else _number(choice.weight),
+        choice.left_out,
+    )
+    kinds = {_number(name): pa.float64() for name in parser.numbers}
+    kinds |= {_text(name): pa.string() for name in parser.texts}
+    table = Table(fragments, stored, kinds, [1] * len(choice.features), not spool.written)
+    blocks = table.blocks(choice.features, request.numeric)
+    if spool.written:
+        return replace(blocks, probe=Probe([spool.written[0].file], scratch.REMEDY))
+    return blocks
