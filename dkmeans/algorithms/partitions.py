@@ -1,0 +1,25 @@
+"""What k-medoids and k-modes share: samples without repeats, and the order of clusters."""
+
+import numpy as np
+
+
+def distinct(rows: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The first of each set of equal rows, and the set's weight.
+
+    Their order depends only on their values, so a weight and a repeated row give the same fit.
+    """
+    rows = np.ascontiguousarray(rows + 0)  # Adding zero turns -0.0 into 0.0.
+    keys = rows.view(np.dtype((np.void, rows.shape[1] * rows.itemsize))).ravel()
+    order = keys.argsort(kind="stable")
+    keys = keys[order]
+    starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+    return order[starts], np.add.reduceat(weights[order], starts)
+
+
+def by_size(weights: np.ndarray) -> np.ndarray | None:
+    """The order that puts the largest cluster first, or None if it is first already.
+
+    A row equally near to two centres joins the lower number, so a new order can move rows, and must
+    be measured again. Rows only ever move to larger clusters that way, so the repeats end.
+    """
+    return None if (np.diff(weights) <= 0).all() else np.argsort(-weights, kind="stable")

@@ -1,0 +1,59 @@
+"""The base of clusterers whose measure is not the squared Euclidean distance."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dkmeans.engine.block import Block
+from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.outputs import RowFunction, map_rows
+from dkmeans.engine.runner import Runner
+from dkmeans.estimators.base import CenterClusterer
+from dkmeans.estimators.kmeans import warn_of_empty_clusters
+
+Assign = Callable[[Block], tuple[np.ndarray, np.ndarray]]
+
+
+def _labels(assign: Assign, block: Block) -> np.ndarray:
+    return assign(block)[0]
+
+
+def _cost(assign: Assign, block: Block) -> float:
+    return float(block.weigh(assign(block)[1]).sum())
+
+
+class MeasuredClusterer(CenterClusterer):
+    """A clusterer that minimises the sum of the distances that its `_assigner` gives."""
+
+    def _measurer(self, dtype: np.dtype) -> Callable[[Block], np.ndarray]:
+        """The distance from each row to each centre."""
+        raise NotImplementedError
+
+    def _labeller(self) -> RowFunction:
+        return RowFunction(partial(_labels, self._assigner()), np.int32, "cluster")
+
+    def _set_clusters(self, blocks: Blocks, weights: np.ndarray, inertia: float) -> None:
+        self.cluster_sizes_ = weights if "weights" in blocks.extras else weights.astype(np.int64)
+        self.inertia_ = inertia
+        self._set_labels(blocks)
+        warn_of_empty_clusters(weights)
+
+    def transform(self, X: Any) -> Any:
+        """The distance from each row to each centre in the model's measure, or NaN if it is skipped.
+
+        Returns
+        -------
+        distances : array or frame of shape (n_samples, n_clusters)
+            Lazy if `X` is lazy or a path.
+        """
+        blocks = self._fitted_blocks(X)
+        dtype = np.dtype(np.float32 if blocks.dtype == np.float32 else np.float64)
+        names = list(self.get_feature_names_out())
+        return map_rows(blocks, RowFunction(self._measurer(dtype), dtype, names))
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """Minus the weighted sum of the distances from the rows to their centres. One read."""
+        with Runner(self._fitted_blocks(X, sample_weight), keep=False) as runner:
+            return -runner.reduce(partial(_cost, self._assigner()))
