@@ -1,0 +1,99 @@
+"""How many rows have each pair of labels, in one read of two labellings."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.base import is_dask_collection
+from dask.core import flatten
+
+from dkmeans.engine.block import Block
+from dkmeans.engine.blocks import Blocks, Recipe
+from dkmeans.engine.extras import attach
+from dkmeans.engine.runner import Runner
+from dkmeans.metrics.labelled import encode, is_skipped, present_labels, weighty_rows
+
+
+class Table(NamedTuple):
+    """The cells that are not empty."""
+
+    true: np.ndarray  # each cell's two labels
+    pred: np.ndarray
+    weights: np.ndarray  # float64, so counts are exact up to 2**53
+    observations: np.ndarray  # a row counts as its weight, or as 1 if that is more
+    selves: np.ndarray  # the weight of the pairs that join an observation with itself
+
+    def merge(self, other: Table) -> Table:
+        return _tabulate(*(np.concatenate(pair) for pair in zip(self, other, strict=True)))
+
+
+def _tabulate(true: np.ndarray, pred: np.ndarray, *values: np.ndarray) -> Table:
+    """Sum `values` by pair of labels, or count the rows if there are none."""
+    (rows, row_labels), (columns, column_labels) = encode(true), encode(pred)
+    codes, cells = encode(rows.astype(np.int64) * len(column_labels) + columns)
+    sums = [np.bincount(codes, v) for v in values] or [np.bincount(codes).astype(np.float64)] * 3
+    rows, columns = np.divmod(cells, len(column_labels))
+    return Table(row_labels[rows], column_labels[columns], *sums)
+
+
+def _block_table(block: Block) -> Table:
+    labels = present_labels(block, "labels_true"), present_labels(block, "labels_pred")
+    if (weights := block.weights) is None:
+        return _tabulate(*labels)
+    return _tabulate(*labels, weights, np.maximum(weights, 1), weights * np.minimum(weights, 1))
+
+
+def _no_features(piece: Any) -> np.ndarray:
+    return np.empty((len(piece), 0))
+
+
+def _as_blocks(name: str, labels: Any) -> Blocks:
+    """Rows without features, in the pieces of `labels`."""
+    if labels.ndim != 1:
+        raise ValueError(f"{name} has {labels.ndim} dimensions. Give one value for each row.")
+    if isinstance(labels, np.ndarray):
+        blocks = Blocks.of(labels[:, None])
+        blocks = attach(blocks, name, labels, name)
+    else:
+        labels = labels.optimize() if hasattr(labels, "optimize") else labels
+        keys, chunks = (
+            list(flatten(labels.__dask_keys__())),
+            getattr(labels, "chunks", [[np.nan]])[0],
+        )
+        lengths = None if np.isnan(chunks).any() else list(chunks)
+        graph = dict(labels.__dask_graph__())
+        blocks = Blocks(graph, keys, lengths, 1, np.dtype(float), extras={name: keys})
+    return replace(blocks, recipe=Recipe(_no_features, steps=(weighty_rows,)))
+
+
+def _skipped(labels: np.ndarray) -> np.ndarray:
+    # No clusterer gives just -1 and +1, which are the usual names of two classes.
+    return is_skipped(labels) & (set(labels.tolist()) != {-1, 1})
+
+
+def read_table(labels_true: Any, labels_pred: Any, sample_weight: Any) -> Table:
+    """The table of the rows that neither labelling skips."""
+    given = [
+        (name, labels if is_dask_collection(labels) else np.asarray(labels))
+        for name, labels in (("labels_true", labels_true), ("labels_pred", labels_pred))
+    ]
+    # A lazy labelling leads, so that it is never loaded whole.
+    first, (name, second) = sorted(given, key=lambda pair: not is_dask_collection(pair[1]))
+    lengths = [getattr(labels, "shape", ())[:1] for _, labels in given]
+    if all(n and isinstance(n[0], int) for n in lengths) and lengths[0] != lengths[1]:
+        raise ValueError(
+            f"labels_true has {lengths[0][0]:,} values, but labels_pred has {lengths[1][0]:,}. "
+            "Give both one label for each row."
+        )
+    blocks = attach(_as_blocks(*first), name, second, name)
+    if sample_weight is not None:
+        blocks = attach(blocks, "weights", sample_weight, "sample_weight")
+    with Runner(blocks, keep=False) as runner:
+        table = runner.visit(_block_table, "Counting")
+    if table is None or not (kept := ~(_skipped(table.true) | _skipped(table.pred))).any():
+        raise ValueError(
+            "There are no rows to compare: the labels are empty, or all are -1 or without weight."
+        )
+    return Table(*(field[kept] for field in table))

@@ -1,0 +1,90 @@
+"""Scores that compare the spread within clusters with the distances between their means."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dkmeans.engine.block import Block
+from dkmeans.engine.runner import Runner
+from dkmeans.estimators.params import check_choice
+from dkmeans.kernels.labelled import own_distances
+from dkmeans.kernels.pairwise import distances
+from dkmeans.metrics.labelled import codes_among, labelled_blocks
+from dkmeans.metrics.moments import Moments, read_moments
+from dkmeans.metrics.widths import ratio
+
+_METRICS = ("euclidean", "cosine")
+
+
+def calinski_harabasz_score(
+    X: Any, labels: Any, *, metric: str = "euclidean", sample_weight: Any = None
+) -> float:
+    """The variance between clusters over the variance within them. Higher is better. One read.
+
+    Parameters
+    ----------
+    X : array, frame or path, of shape (n_samples, n_features)
+    labels : array of shape (n_samples,)
+        Numbers or text. May be lazy, and chunked differently from `X`. -1 leaves a row out.
+    metric : {"euclidean", "cosine"}, default="euclidean"
+        "cosine" scores the rows scaled to unit length.
+    sample_weight : array of shape (n_samples,), optional
+        A whole weight counts as that many equal rows.
+
+    Examples
+    --------
+    >>> calinski_harabasz_score([[0.0], [2.0], [10.0], [12.0]], [0, 0, 1, 1])
+    50.0
+    """
+    check_choice("metric", metric, _METRICS)
+    with Runner(labelled_blocks(X, labels, sample_weight, metric), keep=False) as runner:
+        return calinski_harabasz(read_moments(runner))
+
+
+def davies_bouldin_score(
+    X: Any, labels: Any, *, metric: str = "euclidean", sample_weight: Any = None
+) -> float:
+    """How much each cluster overlaps the one most like it, on average. Lower is better. Two reads.
+
+    The parameters are those of `calinski_harabasz_score`.
+
+    Examples
+    --------
+    >>> davies_bouldin_score([[0.0], [2.0], [10.0], [12.0]], [0, 0, 1, 1])
+    0.2
+    """
+    check_choice("metric", metric, _METRICS)
+    with Runner(labelled_blocks(X, labels, sample_weight, metric)) as runner:
+        moments = read_moments(runner)
+        summarize = partial(_labelled_sums, moments.labels, moments.means)
+        return davies_bouldin(moments, runner.reduce(summarize, "Scoring"))
+
+
+def _labelled_sums(labels: np.ndarray, means: np.ndarray, block: Block) -> np.ndarray:
+    return sums_of_distances(block, codes_among(labels, block.extras["labels"]), means)
+
+
+def sums_of_distances(block: Block, codes: np.ndarray, means: np.ndarray) -> np.ndarray:
+    """Each cluster's weighted sum of distances to its mean."""
+    return np.bincount(codes, block.weigh(own_distances(block.X, codes, means)), len(means))
+
+
+def calinski_harabasz(moments: Moments) -> float:
+    """The score, from the moments of two clusters or more."""
+    within, n_clusters = moments.squares.sum(), len(moments.labels)
+    between = moments.weights @ ((moments.means - moments.overall().means) ** 2).sum(axis=1)
+    if not within:
+        return 1.0  # As in scikit-learn.
+    return float(between / within * (moments.n_observations - n_clusters) / (n_clusters - 1))
+
+
+def davies_bouldin(moments: Moments, sums: np.ndarray) -> float:
+    """The score, from the moments of two clusters or more and their `sums_of_distances`."""
+    radii, means = sums / moments.weights, moments.means
+    step = max(2**22 // len(means), 1)
+    worst = [
+        ratio(radii[i : i + step, None] + radii, distances(means[i : i + step], means)).max(axis=1)
+        for i in range(0, len(means), step)
+    ]
+    return float(np.concatenate(worst).mean())

@@ -1,0 +1,84 @@
+"""Each cluster's size, mean and spread, in one read."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dkmeans.engine.block import Block
+from dkmeans.engine.runner import Runner
+from dkmeans.kernels.labelled import means_and_squares
+from dkmeans.metrics.labelled import encode, row_weights
+
+
+class Moments(NamedTuple):
+    """One entry for each label that has weight, in the labels' order."""
+
+    labels: np.ndarray
+    counts: np.ndarray  # of rows
+    weights: np.ndarray
+    means: np.ndarray  # (n_clusters, n_features)
+    squares: np.ndarray  # weighted, about the means: a column per feature, or one for them all
+
+    @property
+    def n_observations(self) -> float:
+        """Weights count as repeats, unless they average less than one for a row."""
+        return float(max(self.weights.sum(), self.counts.sum()))
+
+    @property
+    def variances(self) -> np.ndarray:
+        """Each cluster's mean squared distance to its mean."""
+        return np.asarray(self.squares.sum(axis=1) / self.weights)
+
+    def merge(self, other: Moments) -> Moments:
+        both = Moments(*(np.concatenate(pair) for pair in zip(self, other, strict=True)))
+        return both.pooled(both.labels)
+
+    def pooled(self, labels: np.ndarray) -> Moments:
+        """Give the entries new labels, and join those that then share one."""
+        codes, distinct = encode(labels)
+        weights = np.bincount(codes, self.weights)
+        means, between = means_and_squares(self.means, codes, self.weights, weights)
+        squares = between if self.squares.shape[1] > 1 else between.sum(axis=1, keepdims=True)
+        np.add.at(squares, codes, self.squares)
+        counts = np.bincount(codes, self.counts).astype(np.int64)
+        return Moments(distinct, counts, weights, means, squares)
+
+    def overall(self) -> Moments:
+        """All the rows as one cluster."""
+        return self.pooled(np.zeros(len(self.labels), np.int64))
+
+
+def block_moments(block: Block) -> Moments:
+    """For a block with labels, whose weights are all above zero."""
+    codes, labels = encode(block.extras["labels"])
+    counts = np.bincount(codes)
+    totals = (
+        counts.astype(np.float64) if block.weights is None else np.bincount(codes, block.weights)
+    )
+    return Moments(
+        labels, counts, totals, *means_and_squares(block.X, codes, row_weights(block), totals)
+    )
+
+
+def read_moments(runner: Runner) -> Moments:
+    """The moments of a clustering that can be scored."""
+    moments = runner.visit(block_moments, "Measuring clusters")
+    if moments is None:
+        raise ValueError(
+            "There are no rows to score: X is empty, or every row has the label -1 or no weight."
+        )
+    if not can_be_scored(moments):
+        raise ValueError(
+            f"Number of labels is {len(moments.labels)}. Valid values are 2 to n_samples - 1 "
+            f"(inclusive), and n_samples is {moments.n_observations:.0f}. A score needs two clusters "
+            "or more, and one with several rows."
+        )
+    if not np.isfinite(moments.overall().squares).all():
+        raise ValueError("The squared distances overflow float64. Scale the data down.")
+    return moments
+
+
+def can_be_scored(moments: Moments) -> bool:
+    return 1 < len(moments.labels) < moments.n_observations

@@ -1,0 +1,223 @@
+"""The silhouette: how much nearer rows are to their own cluster than to the next."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dkmeans.algorithms.sampling import new_seed
+from dkmeans.engine.block import Block, join
+from dkmeans.engine.runner import Runner
+from dkmeans.estimators.params import check_choice, check_integer, draw_seed, is_auto
+from dkmeans.metrics.labelled import codes_among, labelled_blocks
+from dkmeans.metrics.moments import Moments, read_moments
+from dkmeans.metrics.strata import Strata, estimate, row_keys
+from dkmeans.metrics.widths import Probes, reduce_widths
+
+_EXACT_UP_TO, _AUTO_SIZE = 20_000, 8_000
+_N_BINS = 200
+_METRICS = {"euclidean": "euclidean", "l2": "euclidean", "cosine": "cosine"} | dict.fromkeys(
+    ("manhattan", "cityblock", "l1"), "manhattan"
+)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Silhouette:
+    """What `silhouette` found.
+
+    Attributes
+    ----------
+    score : float
+        The mean width of all rows, from -1 to 1. Higher is better.
+    low, high : float
+        A 95% interval for the exact score. Both equal `score` if every row was scored.
+    per_cluster : pandas.Series
+        The mean width in each cluster, indexed by label.
+    histogram : pandas.DataFrame
+        The weight of each cluster (rows) at each width (columns, the middles of equal bins).
+    n_scored, n_rows : int
+        How many rows were scored, and how many they stand for.
+    """
+
+    score: float
+    low: float
+    high: float
+    per_cluster: pd.Series
+    histogram: pd.DataFrame
+    n_scored: int
+    n_rows: int
+
+    def plot(self, ax: Any = None) -> Any:
+        """Draw the widths of each cluster on a matplotlib Axes, and return it."""
+        from dkmeans import plots
+
+        return plots.silhouette(self, ax)
+
+    def __repr__(self) -> str:
+        if self.n_scored == self.n_rows:
+            return f"Silhouette {self.score:.4f} (exact, {self.n_rows:,} rows)"
+        return (
+            f"Silhouette {self.score:.4f} (95% interval {self.low:.4f} to {self.high:.4f}, "
+            f"from {self.n_scored:,} of {self.n_rows:,} rows)"
+        )
+
+    def _repr_html_(self) -> str:
+        return f"<p>{self!r}</p>{self.per_cluster.to_frame()._repr_html_() or ''}"
+
+
+def silhouette(
+    X: Any,
+    labels: Any,
+    sample_size: Any = "auto",
+    random_state: Any = None,
+    *,
+    metric: str = "euclidean",
+    sample_weight: Any = None,
+) -> Silhouette:
+    """The mean silhouette width, overall and by cluster, with a 95% interval. Two reads if sampled.
+
+    Parameters
+    ----------
+    X : array, frame or path, of shape (n_samples, n_features)
+    labels : array of shape (n_samples,)
+        Numbers or text. May be lazy, and chunked differently from `X`. -1 leaves a row out.
+    sample_size : int, "auto" or None, default="auto"
+        About how many rows to score. Small clusters get more than their share, and are weighted
+        back. "auto" is exact up to 20,000 rows and 8,000 above. None is always exact.
+    random_state : int, RandomState, Generator or None, default=None
+    metric : {"euclidean", "cosine", "manhattan"}, default="euclidean"
+        "cosine" is 1 - cos, and leaves out rows of zeros.
+    sample_weight : array of shape (n_samples,), optional
+        A whole weight counts as that many equal rows.
+
+    Examples
+    --------
+    >>> result = silhouette([[0.0], [1.0], [10.0], [12.0]], ["a", "a", "b", "b"])
+    >>> result
+    Silhouette 0.8562 (exact, 4 rows)
+    >>> result.per_cluster.round(2).to_dict()
+    {'a': 0.9, 'b': 0.81}
+    """
+    metric = _checked_metric(metric)
+    if sample_size is not None:
+        check_integer("sample_size", sample_size, auto=True)
+    seed = new_seed(np.random.default_rng(draw_seed(random_state)))
+    with Runner(labelled_blocks(X, labels, sample_weight, metric)) as runner:
+        moments = read_moments(runner)
+        if is_auto(sample_size):
+            sample_size = _AUTO_SIZE if runner.n_rows > _EXACT_UP_TO else _EXACT_UP_TO
+        if sample_size is None or sample_size >= runner.n_rows > _EXACT_UP_TO:
+            tally = partial(_tally, len(moments.labels))
+            sums, histogram = reduce_widths(runner, moments, metric, tally)
+            return _result(moments, sums / moments.weights, histogram, runner.n_rows, 0.0, 0.0)
+        strata = Strata.of(moments, sample_size, metric)
+        sample = join(runner.reduce(partial(_draw, moments.labels, strata, seed), "Sampling"))
+    codes = codes_among(moments.labels, sample.extras["labels"])
+    return sampled_silhouette(sample, codes, seed, strata, moments, metric)
+
+
+def silhouette_score(
+    X: Any,
+    labels: Any,
+    *,
+    metric: str = "euclidean",
+    sample_size: Any = "auto",
+    random_state: Any = None,
+    sample_weight: Any = None,
+) -> float:
+    """The `score` of `silhouette`, which describes the parameters.
+
+    Examples
+    --------
+    >>> round(silhouette_score([[0.0], [1.0], [10.0], [12.0]], [0, 0, 1, 1]), 3)
+    0.856
+    """
+    return silhouette(
+        X, labels, sample_size, random_state, metric=metric, sample_weight=sample_weight
+    ).score
+
+
+def silhouette_samples(
+    X: Any, labels: Any, *, metric: str = "euclidean", sample_weight: Any = None
+) -> np.ndarray:
+    """Every row's exact width, or NaN for a row left out. See `silhouette` for the parameters.
+
+    Examples
+    --------
+    >>> silhouette_samples([[0.0], [1.0], [10.0], [np.nan]], [0, 0, 1, -1]).round(2).tolist()
+    [0.9, 0.89, 0.0, nan]
+    """
+    metric = _checked_metric(metric)
+    with Runner(labelled_blocks(X, labels, sample_weight, metric)) as runner:
+        found = reduce_widths(runner, read_moments(runner), metric, _placed)
+    positions, widths = (np.concatenate(field) for field in zip(*found, strict=True))
+    result = np.full(sum(runner.lengths or ()), np.nan)
+    result[runner.row_numbers(positions)] = widths
+    return result
+
+
+def sampled_silhouette(
+    sample: Block, codes: np.ndarray, seed: int, strata: Strata, moments: Moments, metric: str
+) -> Silhouette:
+    """The result for rows in memory, which include all that `strata` draws with `seed`."""
+    found = estimate(sample, codes, seed, strata, moments, metric)
+    histogram = _histogram(len(moments.labels), found.codes, found.widths, found.weights)
+    return _result(
+        moments, found.per_cluster, histogram, len(found.codes), found.below, found.above
+    )
+
+
+def _checked_metric(metric: str) -> str:
+    check_choice("metric", metric, _METRICS)
+    return _METRICS[metric]
+
+
+def _draw(labels: np.ndarray, strata: Strata, seed: int, block: Block) -> list[Block]:
+    rates = strata.member_rates[codes_among(labels, block.extras["labels"])]
+    return [block.take(np.flatnonzero(row_keys(block, seed) < rates))]
+
+
+def _placed(block: Block, _: Probes, widths: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    return [(block.positions, widths)]
+
+
+def _tally(
+    n_clusters: int, _: Block, probes: Probes, widths: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    sums = np.bincount(probes.codes, probes.weights * widths, n_clusters)
+    return sums, _histogram(n_clusters, probes.codes, widths, probes.weights)
+
+
+def _histogram(
+    n_clusters: int, codes: np.ndarray, widths: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    bins = np.clip(((widths + 1) * (_N_BINS / 2)).astype(np.int64), 0, _N_BINS - 1)
+    cells = codes.astype(np.int64) * _N_BINS + bins
+    return np.bincount(cells, weights, n_clusters * _N_BINS).reshape(n_clusters, _N_BINS)
+
+
+def _result(
+    moments: Moments,
+    per_cluster: np.ndarray,
+    histogram: np.ndarray,
+    n_scored: int,
+    below: float,
+    above: float,
+) -> Silhouette:
+    score = float(np.average(per_cluster, weights=moments.weights))
+    index = pd.Index(moments.labels, name="cluster")
+    scales = moments.weights / np.maximum(histogram.sum(axis=1), np.finfo(float).tiny)
+    middles = (np.arange(_N_BINS) + 0.5) * (2 / _N_BINS) - 1
+    return Silhouette(
+        score,
+        max(score - float(below), -1.0),
+        min(score + float(above), 1.0),
+        pd.Series(per_cluster, index, name="silhouette"),
+        pd.DataFrame(histogram * scales[:, None], index, middles),
+        n_scored,
+        int(moments.counts.sum()),
+    )
