@@ -35,11 +35,6 @@ def fill_distances(X: np.ndarray, points: np.ndarray, metric: str, out: np.ndarr
     return np.multiply(pairwise.squared_distances(X, points, out), 0.5, out=out)
 
 
-def check_cost(cost: float) -> None:
-    if not np.isfinite(cost):
-        raise ValueError("The distances overflow float64. Scale the data or the weights down.")
-
-
 class Points:
     """Medoids, ready to be searched."""
 

@@ -15,14 +15,13 @@ from dkmeans.algorithms.measures import (
     MEASURES,
     Points,
     Pull,
-    check_cost,
     find_middles,
     most_central,
     prepared,
     pull,
 )
 from dkmeans.algorithms.pam import swap_search
-from dkmeans.algorithms.partitions import by_size, distinct
+from dkmeans.algorithms.partitions import by_size, check_cost, distinct
 from dkmeans.algorithms.sampling import Draw, Sample, draw, new_seed, sample_rows
 from dkmeans.algorithms.seeding import greedy_centers
 from dkmeans.engine.block import Block

@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from dkmeans.algorithms.measures import check_cost, fill_distances, find_middles, most_central
+from dkmeans.algorithms.measures import fill_distances, find_middles, most_central
+from dkmeans.algorithms.partitions import check_cost
 from dkmeans.algorithms.sampling import Sample
 from dkmeans.algorithms.seeding import greedy_centers
 from dkmeans.engine.block import Block

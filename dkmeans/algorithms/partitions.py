@@ -16,6 +16,11 @@ def distinct(rows: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndar
     return order[starts], np.add.reduceat(weights[order], starts)
 
 
+def check_cost(cost: float) -> None:
+    if not np.isfinite(cost):
+        raise ValueError("The distances overflow float64. Scale the data or the weights down.")
+
+
 def by_size(weights: np.ndarray) -> np.ndarray | None:
     """The order that puts the largest cluster first, or None if it is first already.
 

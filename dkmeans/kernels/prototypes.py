@@ -1,0 +1,144 @@
+"""Huang's dissimilarity: squared distance in the numbers, plus `gamma` for each differing category."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dkmeans.kernels.jit import inner, jit
+
+_TILE = 512
+
+
+class Coded(NamedTuple):
+    """Rows of categories and numbers. Both arrays are C-ordered, with a row's values in a column."""
+
+    codes: np.ndarray  # (n_categorical, n_rows) int32
+    numbers: np.ndarray  # (n_numeric, n_rows) float64
+
+    @property
+    def n_rows(self) -> int:
+        return self.codes.shape[1]
+
+    def take(self, rows: Any) -> "Coded":
+        return Coded(self.codes.take(rows, axis=1), self.numbers.take(rows, axis=1))
+
+    def replacing(self, place: int, row: "Coded") -> "Coded":
+        """A copy with another row at `place`."""
+        codes, numbers = self.codes.copy(), self.numbers.copy()
+        codes[:, place], numbers[:, place] = row.codes[:, 0], row.numbers[:, 0]
+        return Coded(codes, numbers)
+
+
+class Found(NamedTuple):
+    """For each row: its nearest centre (the first among equals) and its two least distances."""
+
+    labels: np.ndarray
+    distances: np.ndarray
+    seconds: np.ndarray
+
+
+def nearest(rows: Coded, centers: Coded, gamma: float) -> Found:
+    n_rows = rows.n_rows
+    found = Found(np.zeros(n_rows, np.int32), np.empty(n_rows), np.empty(n_rows))
+    _nearest(*rows, *centers, float(gamma), *found, np.empty(_TILE, np.int32), np.empty(_TILE))
+    return found
+
+
+@jit(_nrt=False)
+def _nearest(
+    codes: Any, numbers: Any, modes: Any, means: Any, gamma: float, labels: Any, firsts: Any,
+    seconds: Any, misses: Any, squares: Any,
+) -> None:  # fmt: skip
+    for start in range(0, len(labels), _TILE):
+        tile = slice(start, start + _TILE)
+        label, first, second = labels[tile], firsts[tile], seconds[tile]
+        for i in range(len(label)):
+            first[i] = second[i] = np.inf
+        for j in range(modes.shape[1]):
+            for i in range(len(label)):
+                misses[i], squares[i] = 0, 0.0
+            for t in range(len(codes)):
+                _add_misses(codes[t][tile], modes[t, j], misses)
+            for t in range(len(numbers)):
+                _add_squares(numbers[t][tile], means[t, j], squares)
+            for i in range(len(label)):
+                distance, least = squares[i] + gamma * misses[i], first[i]
+                loser = least if distance < least else distance
+                label[i] = j if distance < least else label[i]
+                first[i] = distance if distance < least else least
+                second[i] = loser if loser < second[i] else second[i]
+
+
+@inner(inline="always")
+def _add_misses(codes: Any, mode: int, misses: Any) -> None:
+    for i in range(len(codes)):
+        misses[i] += codes[i] != mode
+
+
+@inner(inline="always")
+def _add_squares(numbers: Any, mean: float, squares: Any) -> None:
+    for i in range(len(numbers)):
+        squares[i] += (numbers[i] - mean) ** 2
+
+
+class Tally(NamedTuple):
+    """What a set of rows contributes to one step."""
+
+    counts: np.ndarray  # (n_clusters, n_categories): the weight of every column's categories
+    residuals: np.ndarray  # (n_clusters, n_numeric): weighted sums of row less anchor
+    weights: np.ndarray  # (n_clusters,)
+
+    @classmethod
+    def empty(cls, centers: Coded, starts: np.ndarray) -> "Tally":
+        n_numeric, k = centers.numbers.shape
+        return cls(np.zeros((k, starts[-1])), np.zeros((k, n_numeric)), np.zeros(k))
+
+    def merge(self, other: "Tally") -> "Tally":
+        return Tally(*(first + second for first, second in zip(self, other, strict=True)))
+
+
+@jit(_nrt=False)
+def retally(
+    codes: Any, numbers: Any, weights: Any, old: Any, new: Any, starts: Any, anchors: Any,
+    counts: Any, residuals: Any, sizes: Any,
+) -> None:  # fmt: skip
+    """Move each row, in a `Tally`, from its `old` cluster (or none, for -1) to its `new` one.
+
+    Column t's categories are counted from `starts[t]` on.
+    """
+    for i in range(len(new)):
+        if old[i] == new[i]:
+            continue
+        for side in range(1 if old[i] < 0 else 2):
+            j, weight = (old[i], -weights[i]) if side else (new[i], weights[i])
+            count, residual = counts[j], residuals[j]
+            sizes[j] += weight
+            for t in range(len(codes)):
+                count[np.uint64(starts[t] + codes[t, i])] += weight
+            for t in range(len(numbers)):
+                residual[t] += weight * (numbers[t, i] - anchors[t, j])
+
+
+@jit(_nrt=False)
+def recenter(
+    counts: Any, residuals: Any, sizes: Any, starts: Any, anchors: Any, gamma: float, least: float,
+    modes: Any, means: Any,
+) -> float:  # fmt: skip
+    """Move the centres of more than `least` weight to their modes and means. Returns the gain."""
+    gain = 0.0
+    for j in range(len(sizes)):
+        if sizes[j] <= least:
+            continue
+        for t in range(len(modes)):
+            count = counts[j][starts[t] : starts[t + 1]]
+            before = count[modes[t, j]]
+            for code in range(len(count)):
+                # Rounding must not choose between equals, or the result would depend on chunking.
+                if count[code] > count[modes[t, j]] + 1e-11 * sizes[j]:
+                    modes[t, j] = code
+            gain += gamma * (count[modes[t, j]] - before)
+        for t in range(len(means)):
+            mean = anchors[t, j] + residuals[j, t] / sizes[j]
+            gain += sizes[j] * (mean - means[t, j]) ** 2
+            means[t, j] = mean
+    return gain
