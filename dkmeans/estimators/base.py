@@ -35,7 +35,8 @@ def in_metric(blocks: Blocks, metric: str) -> Blocks:
 class Estimator(BaseEstimator):
     """An estimator that takes every kind of input.
 
-    It honours the parameters `missing`, `metric`, `verbose` and `random_state`, where a subclass has them.
+    It honours the parameters `missing`, `metric`, `checkpoint`, `verbose` and `random_state`, where
+    a subclass has them.
     """
 
     n_features_in_: int
@@ -43,23 +44,44 @@ class Estimator(BaseEstimator):
     _numeric = True
 
     def _blocks(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Blocks:
+        return self._prepared(as_blocks(X, sample_weight, columns, self._numeric))
+
+    def _prepared(self, blocks: Blocks) -> Blocks:
+        """The rows as this estimator's algorithms must see them."""
         missing = getattr(self, "missing", "raise")
         check_choice("missing", missing, ("raise", "skip"))
-        blocks = as_blocks(X, sample_weight, columns, self._numeric)
         return in_metric(
             blocks.skipping() if missing == "skip" else blocks, getattr(self, "metric", "euclidean")
         )
 
     @contextmanager
     def _fitting(
-        self, X: Any, sample_weight: Any = None
+        self, X: Any, sample_weight: Any = None, keep: bool = True
     ) -> Iterator[tuple[Runner, np.random.Generator]]:
-        """Open `X` for a fit. Its columns are recorded only if the fit succeeds."""
+        """Open `X` for a fit. Its columns are recorded only if the fit succeeds.
+
+        A fit that reads just once need not `keep` blocks in the cache.
+        """
         blocks = self._blocks(X, sample_weight)
-        rng = np.random.default_rng(draw_seed(getattr(self, "random_state", 0)))
-        with Runner(blocks, bool(getattr(self, "verbose", 0))) as runner:
-            yield runner, rng
+        seed = draw_seed(getattr(self, "random_state", 0))
+        verbose, folder = bool(getattr(self, "verbose", 0)), getattr(self, "checkpoint", None)
+        if folder is None:
+            runner = Runner(blocks, verbose, keep)
+        else:
+            from dkmeans.engine.checkpoint import ResumingRunner
+
+            runner = ResumingRunner(blocks, verbose, keep, folder, self._settings(), seed)
+            seed = runner.seed
+        with runner:
+            yield runner, np.random.default_rng(seed)
         self._record_columns(blocks)
+
+    def _settings(self) -> dict[str, Any]:
+        """What must be the same for a fit to resume from a checkpoint."""
+        settings = {"the estimator": type(self).__name__, **self.get_params(deep=False)}
+        if isinstance(settings.get("random_state"), np.random.Generator | np.random.RandomState):
+            settings["random_state"] = None  # It has moved on, and the checkpoint has what it drew.
+        return {name: settings[name] for name in settings if name not in ("verbose", "checkpoint")}
 
     def _record_columns(self, blocks: Blocks) -> None:
         self.n_features_in_ = blocks.n_features
@@ -190,5 +212,6 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags

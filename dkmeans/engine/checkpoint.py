@@ -1,0 +1,239 @@
+"""Resume a fit by replaying what its passes returned.
+
+A fit follows from its seed and from what each pass returns, so these are all that a checkpoint holds.
+An answer is filed under a digest of its question: where a fit asks anything else, the pass is run.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+from zipfile import BadZipFile
+
+import dkmeans
+from dkmeans.engine.block import Block
+from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.checksum import Checksum, checksum
+from dkmeans.engine.records import digest, read_record, write_record
+from dkmeans.engine.runner import Runner
+
+FORMAT = 1
+HEADER = "dkmeans-checkpoint.json"
+_OURS = re.compile(r"dkmeans-(pass-[0-9a-f]{32}\.npz|unfinished-\w+\.tmp)")
+_HEADER_FIELDS = {"seed", "settings", "input", "contents", "lengths", "weight", "made_folder"}
+
+
+class Checkpoint:
+    """The files of one fit in a folder, which may hold other files too."""
+
+    def __init__(self, folder: Any) -> None:
+        if not isinstance(folder, str | os.PathLike) or not str(folder) or "://" in str(folder):
+            raise ValueError(f"checkpoint must be the path of a local folder, not {folder!r}.")
+        self.folder = Path(folder).expanduser().absolute()
+        with self._writing(self.folder):  # Fail now, not after the first pass.
+            nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
+            tempfile.TemporaryFile(dir=nearest).close()
+        self.header = self._read_header()
+
+    def refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"The checkpoint in {self.folder} {reason}. To start afresh, give another folder or "
+            f"delete {HEADER} from this one."
+        )
+
+    def begin(self, header: dict[str, Any]) -> None:
+        self.header = {"format": FORMAT, **header, "made_folder": not self.folder.exists()}
+        with self._replacing(self.folder / HEADER) as file:
+            file.write(json.dumps(self.header).encode())
+
+    def load(self, question: str) -> list[Any]:
+        """The answer in a list, or an empty list if there is none that can be used."""
+        if self.header:
+            unusable = FileNotFoundError, BadZipFile, EOFError, KeyError, ValueError
+            with suppress(*unusable), self._path(question).open("rb") as file:
+                return [read_record(file)]
+        return []
+
+    def save(self, question: str, answer: Any) -> None:
+        with self._replacing(self._path(question)) as file:
+            write_record(file, answer)
+
+    def remove(self) -> None:
+        with suppress(FileNotFoundError):
+            for path in self.folder.iterdir():
+                if _OURS.fullmatch(path.name):
+                    path.unlink(missing_ok=True)
+            (self.folder / HEADER).unlink()  # Last, so that a fit killed here still has its seed.
+        if self.header.get("made_folder"):
+            with suppress(OSError):  # Someone else has put a file in it.
+                self.folder.rmdir()
+
+    def _path(self, question: str) -> Path:
+        # With the contents in the name, no answer about other data can ever be found.
+        name = digest((dkmeans.__version__, self.header["contents"], question))
+        return self.folder / f"dkmeans-pass-{name}.npz"
+
+    def _read_header(self) -> dict[str, Any]:
+        try:
+            header = json.loads((self.folder / HEADER).read_bytes())
+        except FileNotFoundError:
+            return {}
+        except ValueError:
+            header = None
+        if isinstance(header, dict) and header.get("format", FORMAT) != FORMAT:
+            raise self.refusal(f"has format {header['format']}, and this dkmeans reads {FORMAT}")
+        if not isinstance(header, dict) or not header.keys() >= _HEADER_FIELDS:
+            raise self.refusal("is damaged")
+        return header
+
+    @contextmanager
+    def _replacing(self, path: Path) -> Iterator[IO[bytes]]:
+        """A file that appears whole or not at all."""
+        with self._writing(path):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            handle, unfinished = tempfile.mkstemp(".tmp", "dkmeans-unfinished-", self.folder)
+            try:
+                with open(handle, "wb") as file:
+                    yield file
+                    file.flush()
+                    os.fsync(handle)
+                os.replace(unfinished, path)
+            finally:
+                Path(unfinished).unlink(missing_ok=True)
+
+    @contextmanager
+    def _writing(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"Cannot write the checkpoint {path}: {error.strerror or error}. It needs a writable "
+                "folder with free space. Any passes saved so far are kept",
+            ) from error
+
+
+class ResumingRunner(Runner):
+    """A Runner that saves each pass, and answers from the checkpoint where it can.
+
+    Its first real pass also takes a checksum, so proving that the data is the same costs no read.
+
+    Attributes
+    ----------
+    seed : int
+        The checkpoint's, or the given one if there is no checkpoint yet.
+    """
+
+    def __init__(
+        self,
+        blocks: Blocks,
+        verbose: bool,
+        keep: bool,
+        folder: Any,
+        settings: Mapping[str, Any],
+        seed: int,
+    ) -> None:
+        super().__init__(blocks, verbose, keep)
+        self._checkpoint = Checkpoint(folder)
+        self._verified = False
+        self._described = {
+            "settings": {name: _describe(value) for name, value in settings.items()},
+            "input": {
+                "the number of columns": blocks.n_features,
+                "the list of columns": None
+                if blocks.names is None
+                else list(map(str, blocks.names)),
+                "the number of rows": blocks.n_rows,
+                "the digest of the files' paths, sizes and times": blocks.identity,
+            },
+        }
+        header = self._checkpoint.header
+        self.seed = header.get("seed", seed)
+        if header:
+            self._compare("settings", header["settings"], self._described["settings"])
+            self._compare("data", header["input"], self._described["input"])
+            self.lengths = blocks.lengths or header["lengths"]
+            self.n_rows, self.weight = header["contents"]["n_rows"], header["weight"]
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            if error[0] is None:
+                if self.n_reads and not self._verified:
+                    self._verify(None, "Checking the data")
+                self._checkpoint.remove()
+        finally:
+            super().__exit__(*error)
+
+    def visit(self, summarize: Callable[[Block], Any], task: str = "Reading") -> Any:
+        question = digest(summarize)
+        if found := self._checkpoint.load(question):
+            self.n_reads += 1
+            if self.verbose:
+                print(f"Pass {self.n_reads}: {task}: from the checkpoint", file=sys.stderr)
+            return found[0]
+        answer = super().visit(summarize, task) if self._verified else self._verify(summarize, task)
+        # A pass that wrote into one of its arguments, such as an array of labels, cannot be replayed.
+        if self._checkpoint.header and digest(summarize) == question:
+            self._checkpoint.save(question, answer)
+        return answer
+
+    def _verify(self, summarize: Callable[[Block], Any] | None, task: str) -> Any:
+        """Run a pass, and start the checkpoint or prove that it is of these rows."""
+        answer, sums = super().visit(partial(_with_checksum, summarize), task) or (
+            None,
+            Checksum(0, 0),
+        )
+        self._verified = True
+        contents = {"n_rows": self.n_rows, "rows": sums.rows, "weights": sums.weights}
+        if header := self._checkpoint.header:
+            saved = header["contents"]
+            name = "the number of rows in use"
+            self._compare("data", {name: saved["n_rows"]}, {name: self.n_rows})
+            if saved["rows"] != sums.rows:
+                partitions = " or partitions" if self.blocks.lengths is None else ""
+                raise self._checkpoint.refusal(
+                    f"is from other data: X has other values{partitions}"
+                )
+            if saved["weights"] != sums.weights:
+                raise self._checkpoint.refusal("is from other data: sample_weight has other values")
+        elif self.weight:
+            facts = {"lengths": self.lengths, "weight": self.weight, "contents": contents}
+            self._checkpoint.begin({"seed": self.seed, **self._described, **facts})
+        return answer
+
+    def _compare(self, kind: str, saved: Mapping[str, Any], given: Mapping[str, Any]) -> None:
+        """Names that only one side has belong to another release, and are no difference."""
+        differences = [
+            f"{name} was {saved[name]} and is now {value}"
+            for name, value in given.items()
+            if saved.get(name, value) != value
+        ]
+        if differences:
+            raise self._checkpoint.refusal(f"is from other {kind}: {'; '.join(differences)}")
+
+
+def _with_checksum(summarize: Callable[[Block], Any] | None, block: Block) -> tuple[Any, Checksum]:
+    return summarize(block) if summarize else None, checksum(block)
+
+
+def _describe(setting: Any) -> str:
+    """A parameter's value in words that differ when the value does, and only then."""
+    if getattr(setting, "shape", None) == ():
+        setting = setting.item()
+    if isinstance(setting, float) and setting.is_integer():
+        setting = int(setting)
+    if setting is None or isinstance(setting, int | float | str):
+        return repr(setting)
+    if callable(setting):
+        return f"the function {getattr(setting, '__qualname__', type(setting).__name__)}"
+    if isinstance(setting, set | frozenset):
+        setting = sorted(setting, key=repr)
+    return f"a {type(setting).__name__} with the digest {digest(setting)[:8]}"
