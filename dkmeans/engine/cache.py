@@ -5,14 +5,13 @@ Passes visit blocks in a cycle, so evicting the oldest would never hit. The firs
 
 import threading
 from collections import deque
-from functools import cache
 from typing import Any
 
 import dask.config
 from dask.utils import parse_bytes
 
 #: Every machine has this much to spare, so small inputs need not ask for the memory limit.
-_ALWAYS_FITS = 2**26
+_ALWAYS_FITS = 2**25
 
 _lock = threading.Lock()
 _shelves: dict[str, dict[int, tuple[Any, int]]] = {}
@@ -24,22 +23,23 @@ def configured_budget() -> int | None:
     """`dkmeans.cache` from Dask's config, in bytes, or None for the default."""
     value = dask.config.get("dkmeans.cache", None)
     try:
-        return None if value is None else parse_bytes(value)
-    except (ValueError, AttributeError):
-        raise ValueError(
-            f'dkmeans.cache is {value!r}. Set it to a size, such as "2 GB" or 0.'
-        ) from None
+        budget = None if value is None else parse_bytes(value)
+    except (ValueError, AttributeError, OverflowError):
+        budget = -1
+    if isinstance(value, bool) or (budget is not None and budget < 0):
+        raise ValueError(f'dkmeans.cache is {value!r}. Set it to a size, such as "2 GB" or 0.')
+    return budget
 
 
-@cache
 def _default_budget() -> int:
-    from distributed import get_worker
     from distributed.system import MEMORY_LIMIT
 
-    try:
-        return int(get_worker().memory_manager.memory_limit or MEMORY_LIMIT) // 4
-    except ValueError:
-        return int(MEMORY_LIMIT) // 4
+    return int(MEMORY_LIMIT) // 4
+
+
+def used() -> int:
+    """The bytes that this process has cached."""
+    return _used
 
 
 def has_room(size: int, budget: int | None) -> bool:
@@ -54,15 +54,20 @@ def get(owner: str, number: int) -> Any:
 
 
 def put(owner: str, number: int, value: Any, size: int, budget: int | None) -> bool:
-    """Keep `value` if its `size` in bytes fits. Returns whether it was kept."""
+    """Keep `value` if its `size` in bytes fits. Returns whether it was kept.
+
+    A value of None reserves room for one that is still being read. A later `put` takes over that
+    room, or gives it up if it does not fit.
+    """
     global _used
     with _lock:
+        if get(owner, number) is not None:
+            return True
+        _used -= _shelves.get(owner, {}).pop(number, (None, 0))[1]
         if owner in _closed or not has_room(size, budget):
             return False
-        shelf = _shelves.setdefault(owner, {})
-        if number not in shelf:
-            shelf[number] = value, size
-            _used += size
+        _shelves.setdefault(owner, {})[number] = value, size
+        _used += size
         return True
 
 
@@ -72,3 +77,8 @@ def release(owner: str) -> None:
     with _lock:
         _closed.append(owner)
         _used -= sum(size for _, size in _shelves.pop(owner, {}).values())
+
+
+def is_released(owner: str) -> bool:
+    with _lock:
+        return owner in _closed

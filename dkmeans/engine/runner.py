@@ -2,26 +2,55 @@
 
 from __future__ import annotations
 
+import sys
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+import dask.config
 import numpy as np
-from dask.task_spec import DataNode
-from dask.typing import Key
 
 from dkmeans.engine import cache
 from dkmeans.engine.block import PIECE_SPAN, Block, RowError
 from dkmeans.engine.blocks import Blocks, Recipe
-from dkmeans.engine.graphs import configured_scheduler, pass_graph, run_on_cluster
-from dkmeans.engine.plan import ancestors, make_parts, make_plan, piece_size
+from dkmeans.engine.graphs import Tick, unless_stopped
+from dkmeans.engine.local import Local
+from dkmeans.engine.plan import make_parts, piece_size
 from dkmeans.engine.rows import n_values
-from dkmeans.engine.task import Pass, Receipt, run_part
-from dkmeans.engine.threads import Threads, thread_count
+from dkmeans.engine.task import Pass, Receipt
+
+if TYPE_CHECKING:
+    from dkmeans.engine.cluster import Cluster
 
 Summary = TypeVar("Summary")
+
+
+def configured_scheduler() -> Callable[..., Any] | None:
+    """The `get` of the current Client, or of another scheduler that the user chose."""
+    if dask.config.get("scheduler", None) in (None, "threads", "threading"):
+        return None
+    from dask.base import get_scheduler
+
+    return get_scheduler()
+
+
+def client_of(get: Callable[..., Any] | None) -> Any:
+    """The Client behind a scheduler's `get`, or None."""
+    client, distributed = getattr(get, "__self__", None), sys.modules.get("distributed")
+    return client if distributed and isinstance(client, distributed.Client) else None
+
+
+def _executor(blocks: Blocks) -> Local | Cluster:
+    name = f"dkmeans-lease-{uuid.uuid4().hex}"
+    get = None if blocks.in_memory else configured_scheduler()
+    if client := client_of(get):
+        from dkmeans.engine.cluster import Cluster
+
+        return Cluster(name, blocks, client)
+    return Local(name, blocks, get)
 
 
 class Runner:
@@ -50,54 +79,24 @@ class Runner:
     def __init__(self, blocks: Blocks, verbose: bool = False, keep: bool = True) -> None:
         self.blocks, self.verbose, self.n_reads = blocks, verbose, 0
         self.lengths = blocks.lengths
-        self._get = None if blocks.in_memory else configured_scheduler()
-        self._client = getattr(self._get, "__self__", None)
-        self._threads = Threads(thread_count())
-        # Other schedulers may run tasks in processes that no one could tell to release them.
-        caching = keep and (self._get is None or self._client is not None)
-        self._owner = uuid.uuid4().hex if caching else None
-        self._budget = cache.configured_budget() if caching else None
-        self._check = True
+        self._executor = executor = _executor(blocks)
+        self._owner = executor.name if keep and executor.can_cache else None
+        self._budget = cache.configured_budget() if self._owner else None
+        self._check = self._unread = True
         self._homes: dict[int, str] = {}
-        self._held: dict[Key, Any] = {}
 
     def __enter__(self) -> Self:
-        blocks, client = self.blocks, self._client
-        n_threads = max(sum(client.nthreads().values()), 1) if client else self._threads.n_threads
-        # With fewer pieces than threads, all are in memory at once anyway: keep them, and share them out.
-        self._plan = plan = make_plan(
-            blocks, hold_pieces=not self._get and len(blocks.keys) < n_threads
-        )
-        keys = list(plan.held)
-        if client:
-            futures = (
-                client.get(ancestors(plan.graph, keys, set()), keys, sync=False) if keys else []
-            )
-            self._held = dict(zip(keys, futures, strict=True))
-        elif all(isinstance(plan.graph.get(key), DataNode) for key in keys):
-            self._held = {key: plan.graph[key]({}) for key in keys}
-        else:
-            self._held = dict(
-                zip(keys, self._compute(ancestors(plan.graph, keys, set()), keys), strict=True)
-            )
-
-        sizes = None
-        if not client and all(key in self._held for key in blocks.keys):
-            pieces = [self._held[key] for key in blocks.keys]
-            sizes = [piece_size(piece.shape[0], n_values(piece)) for piece in pieces]
-        elif blocks.lengths is not None:
-            width = min(blocks.n_features, 100) if blocks.sparse else blocks.n_features
-            sizes = [piece_size(length, length * width) for length in blocks.lengths]
-        self._parts = make_parts(plan.pieces, sizes, n_threads)
+        executor = self._executor
+        try:
+            executor.open()
+            self._parts = make_parts(executor.plan.pieces, self._sizes(), executor.n_threads)
+        except BaseException:
+            executor.close()
+            raise
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._threads.close()
-        self._held = {}
-        if self._owner:
-            cache.release(self._owner)
-            if self._client and self._client.status == "running":
-                self._client.run(cache.release, self._owner, on_error="ignore")
+        self._executor.close()
 
     def reduce(self, summarize: Callable[[Block], Summary], task: str = "Reading") -> Summary:
         """Read every row once. `task.merge` says what a summary may be.
@@ -118,16 +117,18 @@ class Runner:
 
     def visit(self, summarize: Callable[[Block], Summary], task: str = "Reading") -> Summary | None:
         """As `reduce`, but an input without rows is no error, and gives None."""
-        blocks = self.blocks
+        blocks, executor = self.blocks, self._executor
+        if not blocks.in_memory:
+            summarize = partial(unless_stopped, executor.name, summarize)
         job = Pass(
             summarize, blocks.recipe, list(blocks.extras), self._check, self._owner, self._budget
         )
         try:
             if self.verbose:
                 with self._progress(task) as tick:
-                    summary, receipts = self._run(job, tick)
+                    summary, receipts = executor.run(job, self._parts, self._homes, tick)
             else:
-                summary, receipts = self._run(job, None)
+                summary, receipts = executor.run(job, self._parts, self._homes, None)
         except RowError as error:
             raise self._with_row_number(error) from None
         self._record(receipts)
@@ -141,41 +142,28 @@ class Runner:
         pieces, rows = np.divmod(positions, PIECE_SPAN)
         return np.cumsum([0, *self.lengths])[pieces - 1] + rows
 
-    def _run(self, job: Pass, tick: Callable[[], Any] | None) -> tuple[Any, list[Receipt]]:
-        plan, parts = self._plan, self._parts
-        if not self._get and (not plan.repeated or len(self._homes) == len(parts)):
-
-            def task(number: int) -> Any:
-                result = run_part(job, number, parts[number], self._held)
-                if tick:
-                    tick()
-                return result
-
-            return self._threads.reduce(task, len(parts))
-
-        graph, leaves, root = pass_graph(job, parts)
-        graph |= ancestors(plan.graph, list(plan.repeated), plan.held)
-        if self._client:
-            return run_on_cluster(self._client, graph, leaves, root, self._homes, tick)
-        graph |= {key: DataNode(key, value) for key, value in self._held.items()}
-        return self._compute(graph, [root])[0]
-
-    def _compute(self, graph: dict[Key, Any], keys: list[Key]) -> Any:
-        from dask.threaded import get
-
-        return (self._get or get)(graph, keys)
+    def _sizes(self) -> list[int] | None:
+        """What each piece costs, where that is known before a read."""
+        blocks, held = self.blocks, self._executor.held
+        if all(key in held for key in blocks.keys):
+            return [piece_size(held[key].shape[0], n_values(held[key])) for key in blocks.keys]
+        if blocks.lengths is None:
+            return None
+        width = min(blocks.n_features, 100) if blocks.sparse else blocks.n_features
+        return [piece_size(length, length * width) for length in blocks.lengths]
 
     def _record(self, receipts: list[Receipt]) -> None:
         self._homes = {r.part: r.cached_at for r in receipts if r.cached_at is not None}
         n_rows = sum(receipt.n_rows for receipt in receipts)
         self.n_reads += 1
-        if self.n_reads > 1:
+        if not self._unread:
             if n_rows != self.n_rows:
                 raise ValueError(
                     f"The input had {self.n_rows:,} rows and now has {n_rows:,}. "
                     "It must not change while it is being read."
                 )
             return
+        self._unread = False
         lengths = {
             piece: length for receipt in receipts for piece, length in receipt.lengths.items()
         }
@@ -197,7 +185,7 @@ class Runner:
         return RowError(sum(count_rows(before)) + row, error.args[1])
 
     @contextmanager
-    def _progress(self, task: str) -> Iterator[Callable[[], Any]]:
+    def _progress(self, task: str) -> Iterator[Tick]:
         from tqdm.auto import tqdm
 
         with tqdm(

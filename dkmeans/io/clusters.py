@@ -130,6 +130,8 @@ def _on_loopback(kwargs: dict[str, Any]) -> dict[str, Any]:
     if kwargs.get("host") or kwargs.get("interface"):
         return kwargs
     kwargs = {"dashboard_address": ":8787", **kwargs, "host": "127.0.0.1"}
+    if not kwargs.get("security"):
+        kwargs.setdefault("protocol", "tcp")  # Without processes, Dask's choice takes no host.
     for name in ("dashboard_address", "worker_dashboard_address"):
         if port := re.fullmatch(r":?(\d+)", str(kwargs.get(name))):
             kwargs[name] = f"127.0.0.1:{port[1]}"
