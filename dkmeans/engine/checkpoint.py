@@ -144,7 +144,7 @@ class ResumingRunner(Runner):
         super().__init__(blocks, verbose, keep)
         self._checkpoint = Checkpoint(folder)
         self._verified = False
-        self._described = {
+        self._described: dict[str, dict[str, Any]] = {
             "settings": {name: _describe(value) for name, value in settings.items()},
             "input": {
                 "the number of columns": blocks.n_features,

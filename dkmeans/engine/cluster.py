@@ -57,9 +57,7 @@ class Cluster:
         self._cleanup.callback(lease.release)
         self.n_threads = sum(client.nthreads().values())
         if not self.n_threads:
-            logger.warning(
-                "Waiting for a worker to join the cluster at %s.", client.scheduler.address
-            )
+            logger.warning("Waiting for a worker to join the cluster.")
             lease.result()  # Unlike wait_for_workers, a task makes an adaptive cluster grow.
             self.n_threads = max(sum(client.nthreads().values()), _GROWING_THREADS)
         check_cluster(client, self._blocks.probe)

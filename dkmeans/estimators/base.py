@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,6 +31,13 @@ from dkmeans.kernels.pairwise import distances
 def in_metric(blocks: Blocks, metric: str) -> Blocks:
     """The rows as the kernels must see them for `metric`."""
     return blocks.then(unit_rows) if metric == "cosine" else blocks
+
+
+def _without_ids(blocks: Blocks) -> Blocks:
+    """Ids matter only to outputs, so other passes need not read or cache them."""
+    if "id" not in blocks.extras:
+        return blocks
+    return replace(blocks, extras={k: keys for k, keys in blocks.extras.items() if k != "id"})
 
 
 class Estimator(BaseEstimator):
@@ -62,7 +70,7 @@ class Estimator(BaseEstimator):
 
         A fit that reads just once need not `keep` blocks in the cache.
         """
-        blocks = self._blocks(X, sample_weight)
+        blocks = _without_ids(self._blocks(X, sample_weight))
         seed = draw_seed(getattr(self, "random_state", 0))
         verbose, folder = bool(getattr(self, "verbose", 0)), getattr(self, "checkpoint", None)
         if folder is None:
@@ -205,7 +213,7 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the weighted sum of squared distances from the rows to their centres. One read."""
-        with Runner(self._fitted_blocks(X, sample_weight), keep=False) as runner:
+        with Runner(_without_ids(self._fitted_blocks(X, sample_weight)), keep=False) as runner:
             return -runner.reduce(
                 partial(block_totals, Centers(self.cluster_centers_), None)
             ).inertia
