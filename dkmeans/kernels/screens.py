@@ -19,10 +19,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkmeans.kernels.codegen.bounds import INT16_LENGTH, LENGTH, OFFSET, SQUARE, STEP, TINY_LENGTH
-from dkmeans.kernels.codegen.cpu import INTEGER_DOTS, LANES, PANEL
-from dkmeans.kernels.jit import REORDER, jit
+from dkmeans.kernels.codegen.cpu import INTEGER_DOTS, LANES, TILE
+from dkmeans.kernels.jit import REORDER, inner, jit
 
 _MOST_INTEGER_FEATURES = 2**16
+_FEWEST_SHORTLISTED_CENTERS, _MOST_SHORTLISTED_FEATURES = 24, 256
 
 
 class Screen(NamedTuple):
@@ -32,8 +33,9 @@ class Screen(NamedTuple):
     origin: np.ndarray  # in the rows' dtype, padded to whole vectors
     scale: float
     keep: float
-    panels: np.ndarray
+    centers: np.ndarray
     terms: np.ndarray
+    columns: np.ndarray  # the moved centres transposed, or empty where shortlists cannot pay
     center_error: float  # the largest |c - c'|, in steps
 
 
@@ -61,59 +63,82 @@ def build_screen(centers: np.ndarray, dtype: np.dtype, bits: int) -> Screen:
     n_centers, n_features = centers.shape
     origin = np.zeros(n_features + LANES, dtype)
     # Any point amid the centres will do, so a few of them give the median.
-    few = centers[:: 1 + n_centers // 32]
+    few = centers[:: 1 + n_centers // 16]
     origin[:n_features] = np.sort(few, axis=0)[len(few) // 2]
-    n_words = -(-n_features * bits // 32)
-    n_padded = n_centers + -n_centers % PANEL
-    panels, terms = np.zeros(n_padded * n_words, np.int32), np.zeros((n_padded, 4), np.float32)
+    words = np.zeros((n_centers + 1, -(-n_features * bits // 32)), np.int32)
+    terms = np.zeros((n_centers + 1, 4), np.float32)
+    listed = n_centers >= _FEWEST_SHORTLISTED_CENTERS and n_features <= _MOST_SHORTLISTED_FEATURES
+    columns = np.empty((n_features, n_centers + -n_centers % TILE if listed else 0), np.float32)
     keep = 1 - math.expm1((2 * n_features + 32) * 2.0**-24)
-    scale, error = _fill(centers, origin.astype(np.float64), keep, bits, n_words, panels, terms)
-    return Screen(bits, origin, scale, keep, panels, terms, error)
+    scale, error = _fill(centers, origin.astype(np.float64), keep, bits, words, terms, columns)
+    return Screen(bits, origin, scale, keep, words, terms, columns, error)
 
 
-@jit(fastmath=REORDER - {"reassoc"})
+@jit(_nrt=False)
 def _fill(
-    centers: Any, origin: Any, keep: float, bits: int, n_words: int, panels: Any, terms: Any
+    centers: Any, origin: Any, keep: float, bits: int, words: Any, terms: Any, columns: Any
 ) -> tuple[float, float]:
     n_centers, n_features = centers.shape
     spread = 0.0
     for j in range(n_centers):
-        for t in range(n_features):
-            spread = max(spread, abs(centers[j, t] - origin[t]))
+        spread = max(spread, math.sqrt(_square(centers[j], origin)))
     scale = math.ldexp(1.0, min(max(20 - math.frexp(spread)[1], -120), 120))
-    floats, offsets = panels.view(np.float32), terms.view(np.int32)
-    moved, worst = np.empty(n_features), 0.0
+    for t in range(n_features):
+        for j in range(columns.shape[1]):
+            columns[t, j] = (centers[j, t] - origin[t]) * scale if j < n_centers else np.inf
+    worst = 0.0
     for j in range(n_centers):
-        square, peak = 0.0, TINY_LENGTH
-        for t in range(n_features):
-            moved[t] = (centers[j, t] - origin[t]) * scale
-            square += moved[t] ** 2
-            peak = max(peak, abs(moved[t]))
-        first = (j - j % PANEL) * n_words + j % PANEL
-        # A centre too remote for float32 is never ruled out.
-        terms[j, SQUARE] = square * keep if square < 1e30 else -np.inf
-        if square >= 1e30:
-            continue
-        if bits == 32:
+        center = centers[j]
+        square = _square(center, origin) * scale**2
+        terms[j, SQUARE] = square * keep
+        if not square < 1e30:  # Too remote for float32, so never ruled out.
+            terms[j, SQUARE] = -np.inf
+        elif bits == 32:
+            floats = words[j].view(np.float32)
             for t in range(n_features):
-                floats[first + t * PANEL] = -2 * moved[t]
-            continue
-        step = np.float32(
-            peak / 127 if bits == 8 else (math.sqrt(square) + TINY_LENGTH) / INT16_LENGTH
-        )
-        inverse, shift = 1 / np.float64(step), 2 if bits == 8 else 1
-        error = length = total = 0.0
-        for t in range(n_features):
-            whole = np.rint(moved[t] * inverse)
-            error += (moved[t] * inverse - whole) ** 2
-            length += whole**2
-            total += whole
-            panels[first + (t >> shift) * PANEL] |= (int(whole) & (1 << bits) - 1) << (
-                t * bits & 31
+                floats[t] = -2 * scale * (center[t] - origin[t])
+        elif bits == 16:
+            step = (math.sqrt(square) + TINY_LENGTH) / INT16_LENGTH
+            worst = max(
+                worst, _round(center, origin, scale, step, words[j].view(np.int16), terms[j])
             )
-        terms[j, STEP], terms[j, LENGTH] = step, math.sqrt(length) * step
-        offsets[j, OFFSET] = -128 * int(total) if bits == 8 else 0
-        worst = max(worst, math.sqrt(error))
-    for j in range(n_centers, len(terms)):
-        terms[j, SQUARE] = np.inf
+        else:
+            step = (_peak(center, origin) * scale + TINY_LENGTH) / 127
+            worst = max(
+                worst, _round(center, origin, scale, step, words[j].view(np.int8), terms[j])
+            )
+    terms[n_centers, SQUARE] = np.inf
     return scale, worst
+
+
+@inner(fastmath=REORDER)
+def _square(center: Any, origin: Any) -> float:
+    square = 0.0
+    for t in range(len(center)):
+        square += (center[t] - origin[t]) ** 2
+    return square
+
+
+@inner
+def _peak(center: Any, origin: Any) -> float:
+    peak = 0.0
+    for t in range(len(center)):
+        peak = max(peak, abs(center[t] - origin[t]))
+    return peak
+
+
+@inner(fastmath=REORDER)
+def _round(center: Any, origin: Any, scale: float, step: float, wholes: Any, terms: Any) -> float:
+    """Write a centre in whole steps. Returns the length of its rounding error, in steps."""
+    terms[STEP] = step
+    factor = scale / terms[STEP]
+    error = square = total = 0.0
+    for t in range(len(center)):
+        steps = (center[t] - origin[t]) * factor
+        wholes[t] = whole = np.rint(steps)
+        error += (steps - whole) ** 2
+        square += whole**2
+        total += whole
+    terms[LENGTH] = math.sqrt(square) * terms[STEP]
+    terms.view(np.int32)[OFFSET] = -128 * total if wholes.itemsize == 1 else 0
+    return math.sqrt(error)

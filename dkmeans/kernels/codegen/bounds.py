@@ -5,20 +5,23 @@ lanes. `kernels/screens.py` prepares the centres and proves the bounds.
 
 Layouts
 -------
-tile    (n_features, TILE) float32, or (n_words, TILE) with 2 or 4 integers in each word
-panels  (n_panels, n_words, PANEL) words: the centres, PANEL at a time
-terms   (n_centers, 4) float32 for each centre, named in `CenterTerm`
-stats   (n_stats, TILE) float32 for each row, named in `RowStat`
-scores  (VECTORS, n_centers, LANES) float32: the bounds, less the row's own FLOOR
+strip      (n_features, LANES) float32, or (n_words, LANES) with 2 or 4 integers in each word
+tile       VECTORS strips, `strip_size` apart
+centers    (n_centers + 1, n_words) words. The last centre pads shortlists, and never wins.
+terms      (n_centers + 1, 4) float32: SQUARE, STEP, LENGTH and OFFSET of each centre
+shortlist  the centres to scan, padded to a multiple of PANEL
+stats      TILE float32 values for each of FLOOR, SECOND, ...
+scores     (VECTORS, len(shortlist), LANES) float32: the bounds, less the row's own FLOOR
 """
 
 import math
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from numba import types
 
-from dkmeans.kernels.codegen.cpu import LANES, PANEL, TILE, VECTORS
+from dkmeans.kernels.codegen.cpu import INTEGER_DOTS, LANES, PANEL, TILE, VECTORS
 from dkmeans.kernels.codegen.vectors import (
     F32,
     F64,
@@ -27,13 +30,13 @@ from dkmeans.kernels.codegen.vectors import (
     Memory,
     Value,
     Variable,
+    lane_sums,
     transpose,
+    unreachable,
     vector_code,
 )
 
-# CenterTerm
 SQUARE, STEP, LENGTH, OFFSET = range(4)
-# RowStat, as offsets into `stats`
 FLOOR, SECOND, LIMIT, ROW_SQUARE, ROW_STEP, ROW_ERROR, ROW_SLACK, N_STATS = range(0, 8 * TILE, TILE)
 
 #: The length of a vector in int16 steps. A dot product of two then fits in int32.
@@ -44,26 +47,29 @@ TINY_LENGTH, TINY_SQUARE = 1e-12, 1e-24
 _ROUNDER = 1.5 * 2**23
 
 
+def _moved(row: Memory, feature: Value, n_features: Value, origin: Memory, scale: Value) -> Value:
+    """LANES values of `(row - origin) * scale` as float32, with zeros past the end of the row."""
+    real = row.code.first_lanes(n_features - feature, LANES)
+    return real.where(((row[feature, LANES] - origin[feature, LANES]) * scale).to(F32), 0)
+
+
 @vector_code()
 def pack(
     code: Code, rows: Memory, n_features: Value, origin: Memory, scale: Value, keep: Value,
-    tile: Memory, stats: Memory,
+    strip: Memory, stats: Memory,
 ) -> None:  # fmt: skip
-    """Transpose `(rows - origin) * scale` into `tile`, and set FLOOR to `keep` times each square."""
-    with code.loop(TILE, LANES) as first:
-        squares = [Variable(code.constant(F32, [0] * LANES)) for _ in range(2)]
-        with code.loop(n_features, LANES) as feature:
-            real, shift = code.first_lanes(n_features - feature, LANES), origin[feature, LANES]
-            moved = [
-                ((rows[(first + i) * n_features + feature, LANES] - shift) * scale).to(F32)
-                for i in range(LANES)
-            ]
-            for t, column in enumerate(transpose([real.where(row, 0) for row in moved])):
-                tile[(feature + t) * TILE + first] = column
-                squares[t % 2].value = column.mul_add(column, squares[t % 2].value)
-        square = squares[0].value + squares[1].value
-        stats[first + ROW_SQUARE] = square
-        stats[first + FLOOR] = (square < math.inf).where(square * keep - TINY_SQUARE, -math.inf)
+    """Move and transpose LANES rows into `strip`, and set FLOOR to `keep` times each square."""
+    squares = [Variable(code.constant(F32, [0] * LANES)) for _ in range(2)]
+    with code.loop(n_features, LANES) as feature:
+        moved = [
+            _moved(rows + n_features * i, feature, n_features, origin, scale) for i in range(LANES)
+        ]
+        for t, column in enumerate(transpose(moved)):
+            strip[(feature + t) * LANES] = column
+            squares[t % 2].value = column.mul_add(column, squares[t % 2].value)
+    square = squares[0].value + squares[1].value
+    stats[ROW_SQUARE] = square
+    stats[FLOOR] = (square < math.inf).where(square * keep - TINY_SQUARE, -math.inf)
 
 
 def _quantizer(bits: int) -> Any:
@@ -71,58 +77,108 @@ def _quantizer(bits: int) -> Any:
 
     @vector_code()
     def quantize(
-        code: Code, tile: Memory, n_words: Value, center_error: Value, words: Memory, stats: Memory
+        code: Code, strip: Memory, n_words: Value, center_error: Value, words: Memory, stats: Memory
     ) -> None:
-        """Round each row of `tile` to whole steps, and record the step and the rounding error."""
-        firsts = range(0, TILE, LANES)
-        lengths = [stats[ROW_SQUARE + first, LANES].math("sqrt") + TINY_LENGTH for first in firsts]
+        """Round each row of `strip` to whole steps, and record the step and the rounding error."""
+        length = stats[ROW_SQUARE, LANES].math("sqrt") + TINY_LENGTH
         if bits == 8:
-            peaks = [Variable(length.like(TINY_LENGTH)) for length in lengths]
-            with code.loop(n_words * (per_word * TILE), TILE) as start:
-                for first, peak in zip(firsts, peaks, strict=True):
-                    peak.value = tile[start + first, LANES].math("fabs").max(peak.value)
-            steps = [peak.value / 127 for peak in peaks]
+            peaks = [Variable(length.like(TINY_LENGTH)) for _ in range(per_word)]
+            with code.loop(n_words) as word:
+                for part, peak in enumerate(peaks):
+                    peak.value = (
+                        strip[(word * per_word + part) * LANES, LANES].math("fabs").max(peak.value)
+                    )
+            step = reduce(Value.max, [peak.value for peak in peaks]) / 127
         else:
-            steps = [length / INT16_LENGTH for length in lengths]
-        inverses = [step.like(1) / step for step in steps]
-        errors = [Variable(step.like(0)) for step in steps]
+            step = length / INT16_LENGTH
+        inverse = step.like(1) / step
+        errors = [Variable(step.like(0)) for _ in range(per_word)]
         with code.loop(n_words) as word:
-            for first, inverse, error in zip(firsts, inverses, errors, strict=True):
-                packed = code.constant(I32, [0] * LANES)
-                for part in range(per_word):
-                    value = tile[(word * per_word + part) * TILE + first, LANES] * inverse
-                    rounded = value + _ROUNDER
-                    rest = value - (rounded - _ROUNDER)
-                    error.value = rest.mul_add(rest, error.value)
-                    packed |= (rounded.view(I32) & (2**bits - 1)) << (bits * part)
-                # The int8 instruction wants one side unsigned: add 128, which OFFSET takes back.
-                words[word * TILE + first] = packed ^ -0x7F7F7F80 if bits == 8 else packed
-        for first, step, error, length in zip(firsts, steps, errors, lengths, strict=True):
-            stats[ROW_STEP + first] = step * -2
-            stats[ROW_ERROR + first] = error.value.math("sqrt") * step * -2.02
-            stats[ROW_SLACK + first] = length * center_error * -2.02
+            packed = code.constant(I32, [0] * LANES)
+            for part, error in enumerate(errors):
+                value = strip[(word * per_word + part) * LANES, LANES] * inverse
+                rounded = value + _ROUNDER
+                rest = value - (rounded - _ROUNDER)
+                error.value = rest.mul_add(rest, error.value)
+                packed |= (rounded.view(I32) & (2**bits - 1)) << (bits * part)
+            # The int8 instruction wants one side unsigned: add 128, which OFFSET takes back.
+            words[word * LANES] = packed ^ -0x7F7F7F80 if bits == 8 else packed
+        stats[ROW_STEP] = step * -2
+        stats[ROW_ERROR] = (
+            reduce(Value.__add__, [e.value for e in errors]).math("sqrt") * step * -2.02
+        )
+        stats[ROW_SLACK] = length * center_error * -2.02
 
     return quantize
+
+
+@vector_code(types.float32)
+def reach_of_tile(
+    code: Code, rows: Memory, n_features: Value, origin: Memory, scale: Value, keep: Value,
+    columns: Memory, n_columns: Value, middle: Memory, squares: Memory,
+) -> Value:  # fmt: skip
+    """Measure from the middle of a tile to every centre. Returns the square beyond which none can win.
+
+    If all rows are within r of the middle, and some centre within a, then each row has a centre
+    within a + r, and no centre beyond a + 2r is as near. `columns` holds the centres, transposed.
+    """
+    zero = code.constant(F32, [0] * LANES)
+    offset, radius, nearest = Variable(zero), Variable(zero), Variable(zero.like(math.inf))
+    with code.loop(n_features, LANES) as feature:
+        some = [(rows + n_features * i)[feature, LANES] for i in range(1, TILE, 4)]
+        middle[feature] = reduce(Value.__add__, some) / len(some)
+    with code.loop(TILE, LANES) as first:
+        sums = [Variable(zero) for _ in range(LANES)]
+        with code.loop(n_features, LANES) as feature:
+            for i, total in enumerate(sums):
+                apart = _moved(rows + (first + i) * n_features, feature, n_features, middle, scale)
+                total.value = apart.mul_add(apart, total.value)
+        radius.value = radius.value.max(lane_sums([total.value for total in sums]))
+    point = squares + n_columns
+    with code.loop(n_features, LANES) as feature:
+        point[feature] = moved = _moved(middle, feature, n_features, origin, scale)
+        offset.value = moved.mul_add(moved, offset.value)
+    with code.loop(n_columns, TILE) as first:
+        sums = [Variable(zero) for _ in range(VECTORS)]
+        with code.loop(n_features) as feature:
+            for v, total in enumerate(sums):
+                apart = columns[feature * n_columns + first + v * LANES, LANES] - point[feature]
+                total.value = apart.mul_add(apart, total.value)
+        for v, total in enumerate(sums):
+            squares[first + v * LANES] = total.value
+            nearest.value = total.value.min(nearest.value)
+    reach = (
+        nearest.value.fold(Value.min).math("sqrt") + radius.value.fold(Value.max).math("sqrt") * 2
+    )
+    rounding = (reach + offset.value.sum().math("sqrt")) * (keep.like(1) - keep)
+    reach += rounding + TINY_LENGTH
+    return reach * reach
+
+
+@vector_code(types.int64)
+def not_above(code: Code, values: Memory, first: Value, limit: Value) -> Value:
+    """The bits of those among LANES values that do not exceed `limit`."""
+    some = values[first, LANES]
+    return (~(some.like(limit) < some)).bits()
 
 
 class _TwoLowest:
     """The lowest and second-lowest score in each lane, and the centre with the lowest."""
 
     def __init__(self, code: Code) -> None:
-        self.lowest, self.second = (
-            Variable(code.constant(F32, [math.inf] * LANES)) for _ in range(2)
-        )
+        self.lowest = Variable(code.constant(F32, [math.inf] * LANES))
+        self.second = Variable(self.lowest.value)
         self.center = Variable(code.constant(I32, [0] * LANES))
 
     def offer(self, score: Value, center: Value) -> None:
         lowest, chosen = self.lowest.value, self.center.value
-        self.center.value = (score < lowest).where(chosen.like(center.to(I32)), chosen)
+        self.center.value = (score < lowest).where(chosen.like(center), chosen)
         self.second.value = lowest.max(score).min(self.second.value)
         self.lowest.value = score.min(lowest)
 
-    def store(self, first: Value | int, found: Memory, stats: Memory) -> None:
+    def store(self, first: int, found: Memory, stats: Memory) -> None:
         found[first] = self.center.value
-        (stats + SECOND)[first] = self.second.value
+        stats[SECOND + first] = self.second.value
 
 
 def _scanner(
@@ -132,30 +188,32 @@ def _scanner(
 ) -> Any:
     @vector_code()
     def scan(
-        code: Code, tile: Memory, n_words: Value, panels: Memory, terms: Memory, n_centers: Value,
-        scores: Memory, found: Memory, stats: Memory, upcoming: Memory, n_upcoming: Value,
+        code: Code, tile: Memory, strip_size: Value, n_words: Value, centers: Memory, terms: Memory,
+        shortlist: Memory, n_listed: Value, scores: Memory, found: Memory, stats: Memory,
+        upcoming: Memory, n_upcoming: Value,
     ) -> None:  # fmt: skip
-        """Fill `scores`, `found` and SECOND. Meanwhile, prefetch `n_upcoming` values of the next tile."""
+        """Fill `scores`, `found` and SECOND. Meanwhile, prefetch `n_upcoming` values."""
         lowest = [_TwoLowest(code) for _ in range(VECTORS)]
-        stride = (n_upcoming * PANEL / (n_centers * n_words) + 1).min(16)
-        with code.loop(n_centers, PANEL) as center:
+        stride = (n_upcoming * PANEL / (n_listed * n_words) + 1).min(16)
+        with code.loop(n_listed, PANEL) as entry:
+            panel = [shortlist[entry + j].widen() for j in range(PANEL)]
             sums = [
-                [Variable(start(terms + (center + j) * 4).splat(LANES)) for j in range(PANEL)]
-                for _ in range(VECTORS)
+                [Variable(start(terms + c * 4).splat(LANES)) for c in panel] for _ in range(VECTORS)
             ]
-            panel, ahead = panels + center * n_words, upcoming + center / PANEL * n_words * stride
+            values = [centers + center * n_words for center in panel]
+            ahead = upcoming + entry / PANEL * n_words * stride
             with code.loop(n_words) as word:
                 (ahead + word * stride).prefetch()
-                rows = [tile[word * TILE + v * LANES, LANES] for v in range(VECTORS)]
+                rows = [tile[strip_size * v + word * LANES, LANES] for v in range(VECTORS)]
                 for j in range(PANEL):
-                    value = panel[word * PANEL + j].splat(LANES)
+                    value = values[j][word].splat(LANES)
                     for v in range(VECTORS):
                         sums[v][j].value = multiply(sums[v][j].value, rows[v], value)
-            for v in range(VECTORS):
-                for j in range(PANEL):
-                    score = finish(sums[v][j].value, terms + (center + j) * 4, stats + v * LANES)
-                    scores[(n_centers * v + center + j) * LANES] = score
-                    lowest[v].offer(score, center + j)
+            for j, center in enumerate(panel):
+                for v in range(VECTORS):
+                    score = finish(sums[v][j].value, terms + center * 4, stats + v * LANES)
+                    scores[(n_listed * v + entry + j) * LANES] = score
+                    lowest[v].offer(score, shortlist[entry + j])
         for v in range(VECTORS):
             lowest[v].store(v * LANES, found, stats)
 
@@ -176,21 +234,23 @@ def _integer_scanner(instruction: str) -> Any:
 
 
 quantize_int8, quantize_int16 = _quantizer(8), _quantizer(16)
-scan_int8, scan_int16 = _integer_scanner("vpdpbusd"), _integer_scanner("vpdpwssd")
 scan_float = _scanner(
     lambda terms: terms[SQUARE], lambda s, x, c: x.mul_add(c.view(F32), s), lambda s, *_: s
 )
+scan_int8, scan_int16 = _integer_scanner("vpdpbusd"), _integer_scanner("vpdpwssd")
+if not INTEGER_DOTS:  # No integer screen is ever built, so these calls are never reached.
+    quantize_int8 = quantize_int16 = scan_int8 = scan_int16 = unreachable
 
 
 @vector_code()
 def rescan(
     code: Code, scores: Memory, n_centers: Value, found: Memory, stats: Memory
 ) -> None:  # fmt: skip
-    """Fill `found` and SECOND again, from stored scores."""
+    """Fill `found` and SECOND again, from the stored scores of every centre."""
     lowest = [_TwoLowest(code) for _ in range(VECTORS)]
     with code.loop(n_centers) as center:
         for v in range(VECTORS):
-            lowest[v].offer(scores[(n_centers * v + center) * LANES, LANES], center)
+            lowest[v].offer(scores[(n_centers * v + center) * LANES, LANES], center.to(I32))
     for v in range(VECTORS):
         lowest[v].store(v * LANES, found, stats)
 
@@ -199,24 +259,12 @@ def rescan(
 def open_rows(code: Code, distances: Memory, scale: Value, stats: Memory, first: Value) -> Value:
     """Of LANES rows, the bits of those that a second centre might beat. Sets their LIMIT."""
     limit = (distances[first, LANES] * scale * scale - stats[first + FLOOR, LANES].to(F64)).to(F32)
-    stats[first + LIMIT] = limit
-    return (~(limit < stats[first + SECOND, LANES])).bits()
+    settled = limit < stats[first + SECOND, LANES]
+    stats[first + LIMIT] = settled.where(limit.like(-math.inf), limit)
+    return (~settled).bits()
 
 
 @vector_code(types.int64)
-def list_rivals(
-    code: Code, scores: Memory, n_centers: Value, found: Memory, stats: Memory, first: Value,
-    centers: Memory, lanes: Memory,
-) -> Value:  # fmt: skip
-    """List the centres, beside `found`, that the LIMITs of LANES rows do not rule out.
-
-    Each entry has the centre and the bits of its rows. Returns the number of entries.
-    """
-    limit, own = stats[first + LIMIT, LANES], found[first, LANES]
-    count = Variable(first.like(0))
-    with code.loop(n_centers) as center:
-        other = own.like(center.to(I32))
-        rivals = (~(limit < scores[center * LANES, LANES]) & ((own < other) | (other < own))).bits()
-        centers[count.value], lanes[count.value] = center.to(I32), rivals.to(I32)
-        count.value += rivals.min(1)
-    return count.value
+def rival_rows(code: Code, scores: Memory, entry: Value, stats: Memory, first: Value) -> Value:
+    """Of LANES rows, the bits of those whose LIMIT does not rule out one entry of the shortlist."""
+    return (~(stats[first + LIMIT, LANES] < scores[entry * LANES, LANES])).bits()

@@ -1,9 +1,7 @@
 """Distances and sums in float64, from plain differences.
 
-Loads run up to a vector past the end of a row. Centres are padded with zeros to `width`.
+Loads run up to ALIGNMENT values past the end of a row. Centres are padded with zeros to `width`.
 """
-
-from numba import types
 
 from dkmeans.kernels.codegen.cpu import DOUBLES, PANEL, TILE, VECTORS
 from dkmeans.kernels.codegen.vectors import (
@@ -22,65 +20,85 @@ PAIR_TILE = DOUBLES * VECTORS
 TALLIES = 8
 #: Centres and totals are padded to a multiple of this many columns, on every CPU.
 ALIGNMENT = 8
+COPIES = 4
+#: Widths that get code of their own, since a loop would cost more than its work.
+_NARROW = (ALIGNMENT, 2 * ALIGNMENT)
 
 
 def _difference(row: Memory, center: Memory, feature: Value, n_features: Value) -> Value:
-    real = row.code.first_lanes(n_features - feature, DOUBLES)
-    return real.where(row[feature, DOUBLES].to(F64) - center[feature, DOUBLES], 0)
-
-
-def _squares(code: Code, pairs: list[tuple[Memory, Memory]], n_features: Value) -> list[Value]:
-    sums = [Variable(code.constant(F64, [0] * DOUBLES)) for _ in pairs]
-    with code.loop(n_features, DOUBLES) as feature:
-        for (row, center), total in zip(pairs, sums, strict=True):
-            difference = _difference(row, center, feature, n_features)
-            total.value = difference.mul_add(difference, total.value)
-    return [total.value for total in sums]
+    """DOUBLES values of `row - center`, with zeros from `n_features` on."""
+    difference = row[feature, DOUBLES].to(F64) - center[feature, DOUBLES]
+    return row.code.first_lanes(n_features - feature, DOUBLES).where(difference, 0)
 
 
 @vector_code()
-def measure_tile(
-    code: Code, rows: Memory, n_features: Value, centers: Memory, width: Value, found: Memory,
-    distances: Memory,
+def measure(
+    code: Code, rows: Memory, n_features: Value, centers: Memory, width: Value, n_pairs: Value,
+    row_of: Memory, center_of: Memory, distances: Memory,
 ) -> None:  # fmt: skip
-    """The squared distance of each row in a tile to the centre `found` for it."""
-    with code.loop(TILE, DOUBLES) as first:
-        pairs = [
-            (rows + (first + i) * n_features, centers + found[first + i].widen() * width)
-            for i in range(DOUBLES)
-        ]
-        distances[first] = lane_sums(_squares(code, pairs, n_features))
-
-
-@vector_code(types.float64)
-def measure_row(code: Code, row: Memory, n_features: Value, center: Memory) -> Value:
-    """One squared distance, rounded exactly as `measure_tile` rounds it."""
-    return _squares(code, [(row, center)], n_features)[0].sum()
+    """The squared distance between each listed row and its centre, DOUBLES pairs at a time."""
+    for stride in code.cases(width, _NARROW):
+        with code.loop(n_pairs, DOUBLES) as first:
+            pairs = [
+                (
+                    rows + row_of[first + i].widen() * n_features,
+                    centers + center_of[first + i].widen() * stride,
+                )
+                for i in range(DOUBLES)
+            ]
+            sums = [Variable(code.constant(F64, [0] * DOUBLES)) for _ in pairs]
+            with code.loop(stride, DOUBLES) as feature:
+                for (row, center), total in zip(pairs, sums, strict=True):
+                    difference = _difference(row, center, feature, n_features)
+                    total.value = difference.mul_add(difference, total.value)
+            distances[first] = lane_sums([total.value for total in sums])
 
 
 @vector_code()
-def add_tile(
-    code: Code, rows: Memory, n_features: Value, centers: Memory, width: Value, found: Memory,
-    distances: Memory, weights: Memory, totals: Memory,
+def add_rows(
+    code: Code, rows: Memory, n_features: Value, centers: Memory, width: Value, n_rows: Value,
+    order: Memory, labels: Memory, distances: Memory, weights: Memory, totals: Memory,
+    copy_size: Value,
 ) -> None:  # fmt: skip
-    """Add a tile to `totals`, whose rows are weighted residuals and then [weight, cost, rows, 0].
+    """Add rows to `totals`, whose own rows are weighted residuals and then [weight, cost, count].
 
-    Rows that only pad the tile have weight 0 and are counted by the caller.
+    Successive rows go to COPIES tables `copy_size` apart, so that none waits for the last one's
+    sum. Loads come before stores where they can, as many CPUs will not let a load overtake one.
     """
-    with code.loop(TILE, PANEL) as first:
-        members = []
-        for i in range(PANEL):
-            label, weight = found[first + i].widen(), weights[first + i]
-            total = totals + label * (width + TALLIES)
-            members.append(
-                (rows + (first + i) * n_features, centers + label * width, weight, total)
-            )
-            pair = weight.splat(2).shuffle((weight * distances[first + i]).splat(2), [0, 2])
-            total[width] = total[width, 4] + pair.shuffle(code.constant(F64, [1, 0]), range(4))
-        with code.loop(n_features, DOUBLES) as feature:
-            for row, center, weight, total in members:
-                difference = _difference(row, center, feature, n_features)
-                total[feature] = difference.mul_add(weight, total[feature, DOUBLES])
+
+    for stride in code.cases(width, _NARROW):
+        # Narrow rows are never sorted, and too short to unroll.
+        unrolled = n_features & -4 * DOUBLES if stride is width else width.like(0)
+        with code.loop(n_rows, COPIES) as place:
+            group = [order[place + i].widen() if stride is width else place + i for i in range(COPIES)]
+            members = [(i, labels[i].widen(), weights[i], distances[i]) for i in group]
+            for copy, (i, label, weight, distance) in enumerate(members):
+                row, center = rows + i * n_features, centers + label * stride
+                total = totals + copy_size * copy + label * (stride + TALLIES)
+                factors = code.constant(F64, [1, 0, 0, 0]).shuffle(distance.splat(4), [0, 5, 2, 3])
+                tallies = total[stride, 4] + factors.mul_add(weight, code.constant(F64, [0, 0, 1, 0]))
+                with code.loop(unrolled, 4 * DOUBLES) as first:
+                    features = [first + v * DOUBLES for v in range(4)]
+                    sums = [
+                        (row[t, DOUBLES].to(F64) - center[t, DOUBLES]).mul_add(weight, total[t, DOUBLES])
+                        for t in features
+                    ]
+                    for t, value in zip(features, sums, strict=True):
+                        total[t] = value
+                with code.loop(stride - unrolled, DOUBLES) as rest:
+                    t = unrolled + rest
+                    total[t] = _difference(row, center, t, n_features).mul_add(weight, total[t, DOUBLES])
+                total[stride] = tallies
+
+
+@vector_code()
+def copy_tile(code: Code, source: Memory, target: Memory, place: Value, size: Value) -> None:
+    """Copy `size` values, at most TILE, from `source` to `target[place:]`."""
+    with code.builder.if_else((size < TILE).raw) as (partial, whole):
+        with partial, code.loop(size) as i:
+            target[place + i] = source[i]
+        with whole:
+            target[place] = source[0, TILE]
 
 
 @vector_code()

@@ -19,10 +19,6 @@ from numba.extending import intrinsic
 F32, F64, I32, I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(32), ir.IntType(64)
 
 
-def _suffix(kind: ir.VectorType) -> str:
-    return f"v{kind.count}{kind.element.intrinsic_name}"
-
-
 class Value:
     """A scalar or a vector. Python numbers and scalars beside a vector are broadcast."""
 
@@ -100,7 +96,8 @@ class Value:
 
     def math(self, name: str, *others: Value | float) -> Value:
         """`sqrt`, `fabs` or another of LLVM's generic operations, lane by lane."""
-        return self.call(f"llvm.{name}.{_suffix(self.raw.type)}", *others)
+        width = f"v{self.lanes}" if self.lanes else ""
+        return self.call(f"llvm.{name}.{width}{self.element.intrinsic_name}", *others)
 
     def mul_add(self, factor: Value | float, addend: Value | float) -> Value:
         return self.math("fmuladd", factor, addend)
@@ -128,6 +125,9 @@ class Value:
             self.builder.zext(self.builder.bitcast(self.raw, ir.IntType(self.lanes)), I64)
         )
 
+    def sum(self) -> Value:
+        return self.fold(Value.__add__)
+
     def splat(self, lanes: int) -> Value:
         empty = ir.VectorType(self.element, lanes)(None)
         first = self._new(self.builder.insert_element(empty, self.raw, I32(0)))
@@ -138,12 +138,14 @@ class Value:
         mask = ir.VectorType(I32, len(picks))(list(picks))
         return self._new(self.builder.shuffle_vector(self.raw, other.raw, mask))
 
-    def sum(self) -> Value:
-        total = self
-        while total.lanes > 1:
-            half = total.lanes // 2
-            total = total.shuffle(total, range(half)) + total.shuffle(total, range(half, 2 * half))
-        return self._new(self.builder.extract_element(total.raw, I32(0)))
+    def fold(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """Combine all lanes into a scalar."""
+        rest = self
+        while half := rest.lanes // 2:
+            rest = combine(
+                rest.shuffle(rest, range(half)), rest.shuffle(rest, range(half, 2 * half))
+            )
+        return self._new(self.builder.extract_element(rest.raw, I32(0)))
 
 
 class Memory:
@@ -194,6 +196,12 @@ class Variable:
         self.code.builder.store(new.raw, self.slot)
 
 
+class _LoopIdentity(ir.MDValue):
+    """LLVM's loop metadata contains itself, so it cannot be hashed by content."""
+
+    __hash__ = object.__hash__
+
+
 class Code:
     """The function being generated."""
 
@@ -212,6 +220,27 @@ class Code:
         last = stop.raw if isinstance(stop, Value) else I64(stop)
         with cgutils.for_range_slice(self.builder, I64(0), last, I64(step)) as (index, _):
             yield Value(self, index)
+            latch = self.builder.block
+        # Unrolling a loop of unknown length only adds register copies to these bodies.
+        module = self.builder.module
+        rule = module.add_metadata(["llvm.loop.unroll.runtime.disable"])
+        identity = module.add_metadata([f"loop{len(module.metadata)}"])
+        identity.operands = (identity, rule)
+        identity.__class__ = _LoopIdentity
+        latch.terminator.set_metadata("llvm.loop", identity)
+
+    def cases(self, value: Value, common: Sequence[int]) -> Iterator[Value]:
+        """Generate a loop's body once for each common value, as a constant, and once for the rest."""
+        rest, end = (self.builder.append_basic_block() for _ in range(2))
+        switch = self.builder.switch(value.raw, rest)
+        for constant in [*map(value.like, common), value]:
+            block = rest if constant is value else self.builder.append_basic_block()
+            if constant is not value:
+                switch.add_case(constant.raw, block)
+            self.builder.position_at_end(block)
+            yield constant
+            self.builder.branch(end)
+        self.builder.position_at_end(end)
 
 
 def _exchange(first: Value, second: Value, width: int) -> tuple[Value, Value]:
@@ -269,3 +298,9 @@ def vector_code(returns: Any = types.void) -> Callable[[Callable[..., Any]], Any
         return intrinsic(typer)
 
     return decorate
+
+
+@intrinsic
+def unreachable(_: Any, *arguments: Any) -> Any:
+    """Takes the place of code that this CPU cannot compile, in a branch that never runs."""
+    return types.void(types.StarArgTuple(arguments)), lambda context, *_: context.get_dummy_value()
