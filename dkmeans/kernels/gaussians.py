@@ -1,0 +1,318 @@
+"""A mixture's densities and one EM step's sums, in a single sweep over the rows.
+
+No array of rows by components is written, unless the caller asks for the probabilities.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+
+from dkmeans.kernels import gaussian_tiles as tiles
+from dkmeans.kernels.codegen.cpu import PANEL
+from dkmeans.kernels.codegen.exact import all_distances
+from dkmeans.kernels.gaussian_tiles import PANE, STRIP
+from dkmeans.kernels.jit import frozen, inner, jit, slabs, working_dtype
+
+SHAPES = ("full", "tied", "diag", "spherical")
+_FULL, _TIED, _DIAG, _SPHERICAL = range(4)
+#: Responsibilities that together cannot reach this share of a component's weight are not summed.
+NEGLIGIBLE = 1e-12
+
+_NO_LABELS, _NO_VALUES, _NO_TABLE = np.empty(0, np.int32), np.empty(0), np.empty((0, 0))
+_NO_ROWS = {np.dtype(kind): frozen(_NO_TABLE, kind) for kind in (np.float32, np.float64)}
+
+
+class Sums(NamedTuple):
+    """What a set of rows contributes to one EM step. Rows count by weight times responsibility."""
+
+    log_likelihood: float
+    weights: np.ndarray  # (n_components,)
+    firsts: np.ndarray  # (n_components, n_features): the sum of row minus pivot
+    seconds: np.ndarray  # its squares, or its products as lower triangles; one triangle if tied
+
+    def merge(self, other: "Sums") -> "Sums":
+        return Sums(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+
+
+class _Model(NamedTuple):
+    shape: int
+    means: np.ndarray  # padded to a multiple of PANEL components; whitened if tied
+    factors: np.ndarray  # a row per component: a packed triangle or the precisions; one row if tied
+    origin: np.ndarray  # what a tied model subtracts before it whitens
+    slopes: np.ndarray  # a weighted log density is height + slope * squared distance
+    heights: np.ndarray
+    floors: np.ndarray  # of the responsibilities that are summed
+
+
+class _Outputs(NamedTuple):
+    """For each row. The kernel leaves out the work for an empty array."""
+
+    labels: np.ndarray = _NO_LABELS
+    distances: np.ndarray = _NO_VALUES
+    scores: np.ndarray = _NO_VALUES
+    probabilities: np.ndarray = _NO_TABLE
+
+
+class _Tallies(NamedTuple):
+    """`Sums` in the making, padded to a multiple of STRIP features. Empty where none are wanted."""
+
+    pivots: np.ndarray = _NO_TABLE
+    weights: np.ndarray = _NO_VALUES
+    firsts: np.ndarray = _NO_TABLE
+    seconds: np.ndarray = _NO_TABLE
+    products: bool = False
+    hard: bool = False
+
+
+def pack_triangles(factors: np.ndarray) -> np.ndarray:
+    """Each upper triangle as one row: PANEL columns at a time, and within those row by row."""
+    count, size, _ = factors.shape
+    padded = np.zeros((count, size, size + -size % PANEL))
+    padded[..., :size] = factors
+    return padded.reshape(count, size, -1, PANEL).swapaxes(1, 2).reshape(count, -1)
+
+
+def _padded(values: np.ndarray, n_rows: int, n_columns: int) -> np.ndarray:
+    padded = np.zeros((n_rows, n_columns))
+    padded[: len(values), : values.shape[1]] = values
+    return padded
+
+
+class Gaussians:
+    """A mixture, ready to be evaluated by any number of threads.
+
+    `factors` are the Cholesky factors of the precisions, shaped as scikit-learn's for `shape`.
+    Only the arguments are pickled: each process lays them out for its own CPU.
+    """
+
+    def __init__(self, shape: str, weights: np.ndarray, means: np.ndarray, factors: np.ndarray):
+        self._arguments = shape, weights, means, factors
+        count, self._n_features = _, n_features = means.shape
+        origin, slopes, n_padded = weights @ means, np.full(count, -0.5), count + -count % PANEL
+        if shape == "spherical":
+            diagonals, packed, slopes = factors[:, None], _NO_TABLE, slopes * factors**2
+        elif shape == "diag":
+            diagonals, packed = factors, _padded(factors**2, n_padded, n_features)
+        else:
+            triangles = factors.reshape(-1, n_features, n_features)
+            diagonals, packed = triangles.diagonal(axis1=1, axis2=2), pack_triangles(triangles)
+            means = (means - origin) @ factors if shape == "tied" else means
+        with np.errstate(divide="ignore"):
+            heights = np.log(weights) + n_features * np.log(diagonals / math.tau**0.5).mean(axis=1)
+        self._model = _Model(
+            SHAPES.index(shape), _padded(means, n_padded, n_features), np.ascontiguousarray(packed),
+            origin, slopes, heights, NEGLIGIBLE * weights,
+        )  # fmt: skip
+
+    @classmethod
+    def around(cls, centers: np.ndarray) -> "Gaussians":
+        """Equal spheres, whose most probable is the nearest centre."""
+        # This width and weight make every height exactly 0, which rounds no distance away.
+        count = len(centers)
+        return cls("spherical", np.ones(count), centers, np.full(count, math.tau**0.5))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Gaussians, self._arguments
+
+    def labels(self, X: np.ndarray) -> np.ndarray:
+        """The most probable component of each row, the lowest among equals."""
+        return self._fill(X, _Outputs(np.empty(len(X), np.int32))).labels
+
+    def assign(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`labels`, and each row's Mahalanobis distance to that component."""
+        return self._fill(X, _Outputs(np.empty(len(X), np.int32), np.empty(len(X))))[:2]
+
+    def scores(self, X: np.ndarray) -> np.ndarray:
+        """The log of the mixture's density at each row."""
+        return self._fill(X, _Outputs(scores=np.empty(len(X)))).scores
+
+    def probabilities(self, X: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        """Each component's responsibility for each row, (n_rows, n_components)."""
+        out = np.empty((len(X), len(self._model.slopes))) if out is None else out
+        return self._fill(X, _Outputs(probabilities=out)).probabilities
+
+    def log_likelihood(
+        self, X: np.ndarray, weights: np.ndarray | None, labels: np.ndarray = _NO_LABELS
+    ) -> float:
+        """The weighted sum of `scores`. Also fills `labels`, if given."""
+        return self._sweep(X, weights, _Outputs(labels), _Tallies())
+
+    def sums(
+        self, X: np.ndarray, weights: np.ndarray | None, pivots: np.ndarray, shape: str, hard: bool
+    ) -> Sums:
+        """The moments about `pivots` that covariances of `shape` need.
+
+        With `hard`, a row counts wholly towards its most probable component.
+        """
+        count, size = pivots.shape
+        width, products = size + -size % STRIP, shape in ("full", "tied")
+        seconds = np.zeros((1 if shape == "tied" else count, width * width if products else width))
+        tallies = _Tallies(
+            _padded(pivots, count, width), np.zeros(count), np.zeros((count, width)), seconds,
+            products, hard,
+        )  # fmt: skip
+        total = self._sweep(X, weights, _Outputs(), tallies)
+        seconds = seconds.reshape(-1, width, width)[:, :size] if products else seconds
+        return Sums(total, tallies.weights, tallies.firsts[:, :size], seconds[..., :size])
+
+    def _fill(self, X: np.ndarray, outputs: _Outputs) -> _Outputs:
+        self._sweep(X, None, outputs, _Tallies())
+        return outputs
+
+    def _sweep(self, X: Any, weights: Any, outputs: _Outputs, tallies: _Tallies) -> float:
+        if not isinstance(X, np.ndarray):
+            raise TypeError(SPARSE_REFUSAL)
+        if X.shape[1] != self._n_features:
+            raise ValueError(f"The rows have {X.shape[1]} features, the means {self._n_features}.")
+        total, dtype = 0.0, working_dtype(X.dtype)
+        for slab in slabs(X):
+            # Passing both precisions, one of them empty, halves the time spent compiling.
+            singles, doubles = (_NO_ROWS | {dtype: frozen(X[slab], dtype)}).values()
+            some = frozen(_NO_VALUES if weights is None else weights[slab], np.float64)
+            targets = _Outputs(*(values[slab] for values in outputs))
+            total += _sweep(singles, doubles, some, self._model, targets, tallies)
+        return total
+
+
+SPARSE_REFUSAL = (
+    "A Gaussian mixture needs dense rows, and X is sparse. Reduce it with PCA first, or use KMeans."
+)
+
+
+@jit(no_cpython_wrapper=True)
+def _aligned(n_rows: int, n_columns: int) -> Any:
+    """Zeros that start on a cache line."""
+    space = np.zeros(n_rows * n_columns + 8)
+    skip = (64 - np.int64(space.ctypes.data) % 64) // 8
+    return space[skip : skip + n_rows * n_columns].reshape(n_rows, n_columns)
+
+
+@jit
+def _sweep(
+    singles: Any, doubles: Any, weights: Any, model: _Model, outputs: _Outputs, tallies: _Tallies
+) -> float:
+    n_rows, n_padded, n_features = len(singles) + len(doubles), *model.means.shape
+    width = n_features + -n_features % STRIP
+    # A tile is long enough to repay each visit to a component's matrix or sums, but stays in cache.
+    n_panes = (
+        8 if width <= 8 else 4 if width <= 64 or tallies.products or model.shape == _FULL else 1
+    )
+    size = n_panes * PANE
+    rows, panes, tables = (
+        _aligned(size, width),
+        _aligned(n_panes, width * PANE),
+        _aligned(n_panes * n_padded, PANE),
+    )
+    space, best, factors = _aligned(2 * size, width), _aligned(4, PANE), _aligned(n_panes, PANE)
+    members, shares = np.empty(size + 1, np.int64), np.empty(size + 1)
+    total = 0.0
+    for start in range(0, n_rows, size):
+        n_real = min(size, n_rows - start)
+        n_used = -(-n_real // PANE)
+        if len(singles):
+            _copy(singles[start : start + n_real], rows)
+        else:
+            _copy(doubles[start : start + n_real], rows)
+        _measure(model, rows, n_used, panes, space, tables)
+        for p in range(n_used):
+            first, table = start + p * PANE, tables[p * n_padded : (p + 1) * n_padded]
+            tiles.soften(table, len(model.slopes), model.slopes, model.heights, best)
+            n_here = min(PANE, n_rows - first)
+            _report(model, table, best, first, n_here, outputs)
+            total += _weigh(table, best, weights[first:], n_here, tallies.hard, factors[p])
+        for j in range(len(tallies.weights)):
+            count, weight = 0, 0.0
+            for p in range(n_used):
+                row = tables[p * n_padded + j]
+                bits = tiles.weigh_shares(row, factors[p], model.floors[j])
+                bits &= (1 << min(PANE, n_real - p * PANE)) - 1
+                while bits:
+                    i = np.uint64(trailing_zeros(bits))
+                    members[np.uint64(count)], shares[np.uint64(count)] = (
+                        p * PANE + np.int64(i),
+                        row[i],
+                    )
+                    count, weight, bits = count + 1, weight + row[i], bits & (bits - 1)
+            if count:
+                tallies.weights[j] += weight
+                _add(rows, members, shares, count, j, tallies, space)
+    return total
+
+
+@inner
+def _copy(source: Any, rows: Any) -> None:
+    for i in range(len(source)):
+        for t in range(source.shape[1]):
+            rows[i, t] = source[i, t]
+
+
+@inner
+def _measure(model: _Model, rows: Any, n_panes: int, panes: Any, space: Any, tables: Any) -> None:
+    """Fill a table of squared distances for each pane of `rows`."""
+    means, factors = model.means, model.factors
+    n_padded, n_features = means.shape
+    for p in range(n_panes):
+        pane, table = panes[p], tables[p * n_padded :]
+        tiles.turn_pane(rows[p * PANE :], rows.shape[1], pane)
+        if model.shape == _TIED:
+            tiles.whiten(pane, n_features, model.origin, factors, space)
+            all_distances(space, n_features, means, n_padded, table)
+        elif model.shape == _DIAG:
+            tiles.diagonal_squares(pane, n_features, means, factors, len(model.slopes), table)
+        elif model.shape == _SPHERICAL:
+            all_distances(pane, n_features, means, n_padded, table)
+    for j in range(len(factors) if model.shape == _FULL else 0):
+        for p in range(n_panes):
+            tiles.full_squares(panes[p], n_features, means[j], factors[j], tables[p * n_padded + j])
+
+
+@inner
+def _report(
+    model: _Model, table: Any, best: Any, first: int, n_rows: int, outputs: _Outputs
+) -> None:
+    """Write a pane's outputs, and turn its greatest log densities into those of the mixture."""
+    labels, distances = outputs.labels[first:], outputs.distances[first:]
+    scores, probabilities = outputs.scores[first:], outputs.probabilities[first:]
+    for i in range(n_rows):
+        if best[3, i] != 1:
+            best[0, i] += math.log(best[3, i])
+    for i in range(n_rows if len(labels) else 0):
+        labels[i] = np.int32(best[1, i])
+    for i in range(n_rows if len(distances) else 0):
+        distances[i] = math.sqrt(-2 * model.slopes[labels[i]] * best[2, i])
+    for i in range(n_rows if len(scores) else 0):
+        scores[i] = best[0, i]
+    for i in range(n_rows if len(probabilities) else 0):
+        factor = 1 / best[3, i]
+        for j in range(probabilities.shape[1]):
+            probabilities[i, j] = table[j, i] * factor
+
+
+@inner
+def _weigh(table: Any, best: Any, weights: Any, n_rows: int, hard: bool, factors: Any) -> float:
+    """Find what turns a pane's shares into weighted responsibilities. Returns its log-likelihood."""
+    if hard:
+        for j in range(len(table)):
+            for i in range(PANE):
+                table[j, i] = best[1, i] == j
+    total = 0.0
+    for i in range(n_rows):
+        weight = weights[i] if len(weights) else 1.0
+        total += weight * best[0, i] if weight else 0.0
+        factors[i] = weight if hard or not weight else weight / best[3, i]
+    return total
+
+
+@inner
+def _add(
+    rows: Any, members: Any, shares: Any, count: int, j: int, tallies: _Tallies, space: Any
+) -> None:
+    width, pivot, firsts = rows.shape[1], tallies.pivots[j], tallies.firsts[j]
+    seconds = tallies.seconds[min(j, len(tallies.seconds) - 1)]
+    if tallies.products:
+        tiles.add_products(rows, width, members, shares, count, pivot, firsts, seconds, space)
+    else:
+        members[count], shares[count] = members[0], 0.0  # Rows are taken in pairs.
+        tiles.add_squares(rows, width, members, shares, count, pivot, firsts, seconds)
