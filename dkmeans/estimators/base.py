@@ -126,7 +126,7 @@ def _stored_labels(labels: np.ndarray, block: Block) -> np.ndarray:
     return labels[block.place]
 
 
-class Clusterer(ClusterMixin, Estimator):
+class Labeller(Estimator):
     """An estimator that gives each row a label."""
 
     labels_: Any
@@ -139,8 +139,9 @@ class Clusterer(ClusterMixin, Estimator):
         """Each row's label, and its distance in the model's own measure."""
         raise NotImplementedError
 
-    def _set_labels(self, blocks: Blocks) -> None:
-        self.labels_ = row_array(blocks, self._labeller())
+    def _set_labels(self, blocks: Blocks, labels: np.ndarray | None = None) -> None:
+        """Keep `labels` if the last pass wrote them, or else label the rows."""
+        self.labels_ = row_array(blocks, self._labeller()) if labels is None else labels
 
     def predict(self, X: Any) -> Any:
         """Label each row, with -1 for a skipped one.
@@ -162,6 +163,12 @@ class Clusterer(ClusterMixin, Estimator):
             return self.labels_
         stored = self._labeller()._replace(compute=partial(_stored_labels, self.labels_))
         return map_rows(blocks.skipping(), stored)
+
+
+class Clusterer(ClusterMixin, Labeller):
+    """A labeller that scikit-learn knows as a clusterer."""
+
+    fit_predict = Labeller.fit_predict  # ClusterMixin's own would come first.
 
 
 def _nearest_labels(centers: Centers, block: Block) -> np.ndarray:
@@ -186,13 +193,15 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
     def _n_features_out(self) -> int:
         return len(self.cluster_centers_)
 
+    def _search(self) -> Any:
+        """What finds each row's centre: `Centers`, or anything with its methods."""
+        return Centers(self.cluster_centers_)
+
     def _labeller(self) -> RowFunction:
-        return RowFunction(
-            partial(_nearest_labels, Centers(self.cluster_centers_)), np.int32, "cluster"
-        )
+        return RowFunction(partial(_nearest_labels, self._search()), np.int32, "cluster")
 
     def _assigner(self) -> Callable[[Block], tuple[np.ndarray, np.ndarray]]:
-        return partial(_assign_nearest, Centers(self.cluster_centers_))
+        return partial(_assign_nearest, self._search())
 
     def transform(self, X: Any) -> Any:
         """The distance from each row to each centre, with NaN for a skipped row.
@@ -214,9 +223,7 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the weighted sum of squared distances from the rows to their centres. One read."""
         with Runner(_without_ids(self._fitted_blocks(X, sample_weight)), keep=False) as runner:
-            return -runner.reduce(
-                partial(block_totals, Centers(self.cluster_centers_), None)
-            ).inertia
+            return -runner.reduce(partial(block_totals, self._search(), None)).inertia
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
