@@ -17,7 +17,7 @@ from scipy.linalg.lapack import dpotrf, dtrtri
 from dkmeans.algorithms.iteration import iterate, summarize_each
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
-from dkmeans.kernels.gaussians import Gaussians, Sums
+from dkmeans.kernels.gaussians import OVERFLOW, Gaussians, Sums
 
 _NOTHING = np.empty(0)
 #: A weight for a component without rows: too small to matter, but with a finite logarithm.
@@ -56,9 +56,7 @@ def block_likelihood(model: Gaussians, labels: np.ndarray | None, block: Block) 
 
 def _check_finite(*values: Any) -> None:
     if not all(np.isfinite(value).all() for value in values):
-        raise ValueError(
-            "The squared distances overflow float64. Scale the data or the weights down."
-        )
+        raise ValueError(OVERFLOW)
 
 
 def _collapse() -> ValueError:
@@ -68,14 +66,8 @@ def _collapse() -> ValueError:
     )
 
 
-def _precision_factor(covariance: np.ndarray) -> np.ndarray | None:
-    """The upper triangle U with `U @ U.T` the inverse, or None if the matrix is not positive definite."""
-    lower, failed = dpotrf(covariance, lower=True)
-    return None if failed else dtrtri(lower, lower=True)[0].T
-
-
-def _regularized(covariance: np.ndarray, reg_covar: float) -> tuple[np.ndarray, np.ndarray]:
-    """A matrix with `reg_covar` added to its diagonal, and its `_precision_factor`.
+def _regularize(covariance: np.ndarray, reg_covar: float) -> np.ndarray:
+    """Add `reg_covar` to the diagonal. Returns the upper triangle U with `U @ U.T` the inverse.
 
     Beside a large variance `reg_covar` is lost in rounding, and would leave a flat component
     singular. The addition is therefore at least a trillionth of each variance.
@@ -83,8 +75,9 @@ def _regularized(covariance: np.ndarray, reg_covar: float) -> tuple[np.ndarray, 
     variances = np.maximum(covariance.diagonal(), 0)
     for share in (1e-12, 1e-9, 1e-6):
         np.fill_diagonal(covariance, variances + np.maximum(reg_covar, share * variances))
-        if (factor := _precision_factor(covariance)) is not None:
-            return covariance, factor
+        lower, failed = dpotrf(covariance.T, lower=True)
+        if not failed:
+            return dtrtri(lower, lower=True, overwrite_c=True)[0].T
     raise _collapse()
 
 
@@ -168,16 +161,17 @@ class EM:
             if variances.min() < np.finfo(np.float64).tiny:
                 raise _collapse()
             return Mixture(weights, pivots + shifts, variances, variances**-0.5)
-        products = np.tril(sums.seconds) + np.tril(sums.seconds, -1).swapaxes(1, 2)
-        if self.shape == "tied":
-            steps = shifts * np.sqrt(sums.weights[:, None])
-            pooled = (products[0] - steps.T @ steps) / total
-            return Mixture(weights, pivots + shifts, *_regularized(pooled, self.reg_covar))
-        each = products / sizes[..., None] - shifts[:, :, None] * shifts[:, None]
-        covariances, factors = zip(
-            *(_regularized(one, self.reg_covar) for one in each), strict=True
-        )
-        return Mixture(weights, pivots + shifts, np.array(covariances), np.array(factors))
+        covariances, factors = np.empty(sums.seconds.shape), np.empty(sums.seconds.shape)
+        steps, lower = shifts * np.sqrt(sums.weights[:, None]), np.tri(pivots.shape[1], dtype=bool)
+        tied = self.shape == "tied"
+        for j, products in enumerate(sums.seconds):  # One matrix at a time stays in cache.
+            moves, size = (steps, total) if tied else (steps[j : j + 1], sizes[j])
+            scatter = np.where(lower, products, products.T)
+            scatter -= moves.T @ moves
+            np.divide(scatter, size, out=covariances[j])
+            factors[j] = _regularize(covariances[j], self.reg_covar)
+        own = 0 if tied else slice(None)
+        return Mixture(weights, pivots + shifts, covariances[own], factors[own])
 
 
 def _sizes(sums: Sums) -> np.ndarray:

@@ -12,7 +12,7 @@ import numpy as np
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import is_sparse
-from dkmeans.kernels.columns import Affine, column_moments
+from dkmeans.kernels.columns import Affine, column_moments, stored_sums
 
 
 class Moments(NamedTuple):
@@ -72,7 +72,7 @@ def block_covariance(block: Block) -> Moments | None:
         return moments._replace(scatter=_sparse_products(block, moments))
     scatter = np.zeros((len(moments.mean),) * 2)
     with np.errstate(over="ignore", invalid="ignore"):
-        for _, rows in centered_slabs(block, moments.mean, fewest_rows=2048):
+        for _, rows in centered_slabs(block, moments.mean, fewest_rows=4096):
             scatter += rows.T @ rows
     return moments._replace(scatter=scatter)
 
@@ -96,20 +96,12 @@ def centered_slabs(
 def _sparse_moments(
     X: Any, weights: np.ndarray | None, n_rows: int, weight: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    columns, values = X.indices.astype(np.intp, copy=False), X.data.astype(np.float64, copy=False)
-    each = None if weights is None else np.repeat(weights, np.diff(X.indptr))
-
-    def total(terms: np.ndarray) -> np.ndarray:
-        return np.bincount(columns, terms if each is None else terms * each, X.shape[1])
-
-    n_stored = np.bincount(columns, None if each is None else each > 0, X.shape[1])
-    stored = n_stored if each is None else np.bincount(columns, each, X.shape[1])
-    zeros = np.where(n_stored == n_rows, 0, np.maximum(weight - stored, 0))
-    mean = total(values) / weight
-    differences = values - mean[columns]
-    drift = (total(differences) - zeros * mean) / weight  # the first mean's rounding error
-    differences **= 2
-    return mean + drift, total(differences) + zeros * mean**2 - weight * drift**2
+    n_stored, stored, totals, _ = stored_sums(X, weights, np.zeros(X.shape[1]))
+    zeros = np.where(n_stored == n_rows, 0, np.maximum(weight - stored, 0))  # their weight
+    mean = totals / weight
+    _, _, differences, squares = stored_sums(X, weights, mean)
+    drift = (differences - zeros * mean) / weight  # the first mean's rounding error
+    return mean + drift, squares + zeros * mean**2 - weight * drift**2
 
 
 def _sparse_products(block: Block, moments: Moments) -> np.ndarray:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from scipy.linalg.lapack import dpotrf, dpotri
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
@@ -347,13 +348,14 @@ def _from_precisions(precisions: np.ndarray, shape: str) -> tuple[np.ndarray, np
         if precisions.min() <= 0:
             raise ValueError("precisions_init must be positive: each is 1 over a variance.")
         return 1 / precisions, np.sqrt(precisions)
-    refusal = ValueError("precisions_init must be symmetric and positive definite.")
-    try:  # Reversing the rows and columns turns the usual lower factor into the upper one.
-        factors = np.linalg.cholesky(precisions[..., ::-1, ::-1])[..., ::-1, ::-1].copy()
-    except np.linalg.LinAlgError:
-        raise refusal from None
-    scales = np.sqrt(precisions.diagonal(0, -1, -2))
-    if (abs(precisions - precisions.mT) > 1e-4 * scales[..., None] * scales[..., None, :]).any():
-        raise refusal
-    roots = np.linalg.inv(factors)
-    return roots.mT @ roots, factors
+    covariances, factors = np.empty(precisions.shape), np.empty(precisions.shape)
+    for j in np.ndindex(precisions.shape[:-2]):
+        # Reversing the rows and columns turns the usual lower factor into the upper one.
+        precision = precisions[j]
+        lower, failed = dpotrf(precision[::-1, ::-1], lower=True)
+        scales = np.sqrt(abs(precision.diagonal()))
+        if failed or (precision - precision.T > 1e-4 * np.outer(scales, scales)).any():
+            raise ValueError("precisions_init must be symmetric and positive definite.")
+        inverse = dpotri(lower, lower=True)[0][::-1, ::-1]
+        factors[j], covariances[j] = lower[::-1, ::-1], inverse + np.triu(inverse, 1).T
+    return covariances, factors

@@ -114,7 +114,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, Transformer):
         blocks = self._blocks(X, sample_weight)
         _check_count(count, blocks.n_rows, blocks.n_features)
         solver = _choose_solver(self.svd_solver, count, blocks)
-        with self._fitting(blocks) as (runner, rng):
+        with self._fitting(blocks, keep=solver == "randomized") as (runner, rng):
             if count and solver == "randomized":
                 n_steps = None if is_auto(self.iterated_power) else self.iterated_power
                 axes = axes_by_iteration(runner, count, self.n_oversamples, n_steps, rng)

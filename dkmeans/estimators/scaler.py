@@ -13,7 +13,7 @@ from dkmeans.engine.outputs import RowFunction, row_array
 from dkmeans.engine.rows import Rows, is_sparse, stack
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.transformer import Transformer, check_flag, result_dtype
-from dkmeans.kernels.columns import Affine
+from dkmeans.kernels.columns import Affine, scale_stored
 
 #: A column whose spread is below this share of its mean differs only by rounding.
 _ROUNDING = 4 * np.finfo(np.float64).eps
@@ -79,7 +79,7 @@ class StandardScaler(OneToOneFeatureMixin, Transformer):
         """
         check_flag("with_mean", self.with_mean)
         check_flag("with_std", self.with_std)
-        with self._fitting(X, sample_weight) as (runner, _):
+        with self._fitting(X, sample_weight, keep=False) as (runner, _):
             self._check_sparsity(runner.blocks.sparse)
             moments = runner.reduce(block_moments, "Moments")
             assert moments is not None
@@ -151,7 +151,7 @@ def _rescale(affine: Affine, block: Block) -> Rows:
         return affine(X, np.empty(X.shape, dtype))
     if affine.shift.any() or affine.offset.any():
         raise ValueError(_STAY_SPARSE)
-    values = (X.data * affine.factor.take(X.indices)).astype(dtype, copy=False)
+    values = scale_stored(X, affine.factor, dtype)
     return type(X)((values, X.indices.copy(), X.indptr.copy()), X.shape)
 
 

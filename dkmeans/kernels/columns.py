@@ -10,7 +10,7 @@ from dkmeans.kernels.jit import frozen, jit, slabs, working_dtype
 _FUSE = {"contract"}
 #: Values in a run of rows that are summed about one pivot.
 _RUN_VALUES = 4096
-UNWEIGHTED = frozen(np.empty(0), np.float64)
+_UNWEIGHTED = frozen(np.empty(0), np.float64)
 
 
 def column_moments(X: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -20,7 +20,7 @@ def column_moments(X: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarra
     """
     mean, squares, total = np.zeros(X.shape[1]), np.zeros(X.shape[1]), 0.0
     for slab in slabs(X):
-        some = UNWEIGHTED if weights is None else frozen(weights[slab], np.float64)
+        some = _UNWEIGHTED if weights is None else frozen(weights[slab], np.float64)
         total = _add_rows(frozen(X[slab], working_dtype(X.dtype)), some, total, mean, squares)
     return mean, squares
 
@@ -58,6 +58,46 @@ def _add_rows(X: Any, weights: Any, total: float, mean: Any, squares: Any) -> fl
             mean[t] += share * gap
         total += weight
     return total
+
+
+def stored_sums(X: Any, weights: np.ndarray | None, pivots: np.ndarray) -> np.ndarray:
+    """Sums over the stored values of CSR rows with weight, (4, n_features).
+
+    They are the count, the weight, and the weighted differences from `pivots` and their squares.
+    """
+    some, sums = frozen(_UNWEIGHTED if weights is None else weights, np.float64), np.zeros((len(pivots), 4))
+    _add_stored(*_stored(X), frozen(X.indptr, np.int64), some, frozen(pivots, np.float64), sums)
+    return sums.T
+
+
+def _stored(X: Any) -> tuple[np.ndarray, np.ndarray]:
+    return frozen(X.data, working_dtype(X.dtype)), frozen(X.indices, np.int32).view(np.uint32)
+
+
+@jit(fastmath=_FUSE)
+def _add_stored(values: Any, columns: Any, edges: Any, weights: Any, pivots: Any, sums: Any) -> None:
+    for i in range(len(edges) - 1):
+        weight = weights[i] if len(weights) else 1.0
+        for at in range(np.uint64(edges[i]), np.uint64(edges[i + 1] if weight else edges[i])):
+            t = columns[at]
+            difference = values[at] - pivots[t]
+            sums[t, 0] += 1
+            sums[t, 1] += weight
+            sums[t, 2] += weight * difference
+            sums[t, 3] += weight * difference * difference
+
+
+def scale_stored(X: Any, factors: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """The stored values of CSR rows, each times its column's factor."""
+    scaled = np.empty(len(X.data), dtype)
+    _scale_stored(*_stored(X), frozen(factors, np.float64), scaled)
+    return scaled
+
+
+@jit
+def _scale_stored(values: Any, columns: Any, factors: Any, out: Any) -> None:
+    for at in range(len(values)):
+        out[at] = values[at] * factors[columns[at]]
 
 
 class Affine:

@@ -20,6 +20,11 @@ _FULL, _TIED, _DIAG, _SPHERICAL = range(4)
 #: Responsibilities that together cannot reach this share of a component's weight are not summed.
 NEGLIGIBLE = 1e-12
 
+OVERFLOW = "The squared distances overflow float64. Scale the data or the weights down."
+SPARSE_REFUSAL = (
+    "A Gaussian mixture needs dense rows, and X is sparse. Reduce it with PCA first, or use KMeans."
+)
+
 _NO_LABELS, _NO_VALUES, _NO_TABLE = np.empty(0, np.int32), np.empty(0), np.empty((0, 0))
 _NO_ROWS = {np.dtype(kind): frozen(_NO_TABLE, kind) for kind in (np.float32, np.float64)}
 
@@ -69,9 +74,11 @@ class _Tallies(NamedTuple):
 def pack_triangles(factors: np.ndarray) -> np.ndarray:
     """Each upper triangle as one row: PANEL columns at a time, and within those row by row."""
     count, size, _ = factors.shape
-    padded = np.zeros((count, size, size + -size % PANEL))
-    padded[..., :size] = factors
-    return padded.reshape(count, size, -1, PANEL).swapaxes(1, 2).reshape(count, -1)
+    packed = np.zeros((count, -(-size // PANEL), size, PANEL))
+    for first in range(0, size, PANEL):
+        panel = factors[:, : first + PANEL, first : first + PANEL]
+        packed[:, first // PANEL, : first + PANEL, : panel.shape[2]] = panel
+    return packed.reshape(count, -1)
 
 
 def _padded(values: np.ndarray, n_rows: int, n_columns: int) -> np.ndarray:
@@ -158,7 +165,8 @@ class Gaussians:
         return Sums(total, tallies.weights, tallies.firsts[:, :size], seconds[..., :size])
 
     def _fill(self, X: np.ndarray, outputs: _Outputs) -> _Outputs:
-        self._sweep(X, None, outputs, _Tallies())
+        if not math.isfinite(self._sweep(X, None, outputs, _Tallies())):
+            raise ValueError(OVERFLOW)
         return outputs
 
     def _sweep(self, X: Any, weights: Any, outputs: _Outputs, tallies: _Tallies) -> float:
@@ -174,11 +182,6 @@ class Gaussians:
             targets = _Outputs(*(values[slab] for values in outputs))
             total += _sweep(singles, doubles, some, self._model, targets, tallies)
         return total
-
-
-SPARSE_REFUSAL = (
-    "A Gaussian mixture needs dense rows, and X is sparse. Reduce it with PCA first, or use KMeans."
-)
 
 
 @jit(no_cpython_wrapper=True)
