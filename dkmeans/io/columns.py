@@ -14,6 +14,30 @@ class Request(NamedTuple):
     numeric: bool = True
 
 
+class CsvOptions(NamedTuple):
+    """What the user said of a CSV file. See `read`."""
+
+    separator: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    skip_rows: int | None = None
+    encoding: str = "utf-8"
+
+    def check(self) -> None:
+        if self.separator is not None and len(self.separator.encode()) != 1:
+            raise ValueError(f"separator is {self.separator!r}. Give one character, such as ';'.")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f"decimal is {self.decimal!r}. Give '.' or ','.")
+        if self.header is not None and not isinstance(self.header, bool):
+            raise ValueError(f"header is {self.header!r}. Give True or False, and see skip_rows.")
+        if (self.skip_rows or 0) < 0:
+            raise ValueError(f"skip_rows is {self.skip_rows}. Give the lines above the table.")
+        try:
+            "".encode(self.encoding)
+        except LookupError:
+            raise ValueError(f"encoding is {self.encoding!r}. Give one such as 'cp1252'.") from None
+
+
 class Choice(NamedTuple):
     """A request in the table's own spelling."""
 

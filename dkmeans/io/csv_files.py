@@ -11,8 +11,8 @@ import pyarrow.csv
 
 from dkmeans.engine.blocks import Blocks
 from dkmeans.io import scratch
-from dkmeans.io.columns import Choice, Request, choose, loose, match
-from dkmeans.io.csv_layout import CsvLayout, CsvOptions, find_layout, not_text, open_text
+from dkmeans.io.columns import Choice, CsvOptions, Request, choose, loose, match
+from dkmeans.io.csv_layout import CsvLayout, find_layout, not_text, open_text
 from dkmeans.io.files import PIECE_BYTES, File, Probe, reading, writing
 from dkmeans.io.numbers import NumberColumn
 from dkmeans.io.tables import Fragment, Table

@@ -7,35 +7,11 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dkmeans.io.columns import check_unique
+from dkmeans.io.columns import CsvOptions, check_unique
 from dkmeans.io.files import File, reading
 from dkmeans.io.numbers import as_arrow, classify, decimal_marks
 
 _TOP_RECORDS, _TOP_CHARACTERS = 200, 2**20
-
-
-class CsvOptions(NamedTuple):
-    """What the user said of a CSV file. See `read`."""
-
-    separator: str | None = None
-    decimal: str | None = None
-    header: bool | None = None
-    skip_rows: int | None = None
-    encoding: str = "utf-8"
-
-    def check(self) -> None:
-        if self.separator is not None and len(self.separator.encode()) != 1:
-            raise ValueError(f"separator is {self.separator!r}. Give one character, such as ';'.")
-        if self.decimal not in (None, ".", ","):
-            raise ValueError(f"decimal is {self.decimal!r}. Give '.' or ','.")
-        if self.header is not None and not isinstance(self.header, bool):
-            raise ValueError(f"header is {self.header!r}. Give True or False, and see skip_rows.")
-        if (self.skip_rows or 0) < 0:
-            raise ValueError(f"skip_rows is {self.skip_rows}. Give the lines above the table.")
-        try:
-            "".encode(self.encoding)
-        except LookupError:
-            raise ValueError(f"encoding is {self.encoding!r}. Give one such as 'cp1252'.") from None
 
 
 class Dialect(NamedTuple):

@@ -23,6 +23,9 @@ _SUFFIXES = {
 }
 ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 
+#: A part of an array: a range along every axis.
+Box = tuple[slice, ...]
+
 
 class File(NamedTuple):
     """A file or a Zarr store, as it was when it was listed."""

@@ -1,17 +1,21 @@
 """pandas and Dask frames as `Blocks`, and per-row results on their index."""
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from dask.task_spec import DataNode, Task, TaskRef
 
 from dkmeans.engine.block import PIECE_SPAN
 from dkmeans.engine.blocks import Blocks, Recipe, find_columns
 from dkmeans.engine.outputs import RowFunction, row_array
 from dkmeans.io.arrays import check_matrix
+from dkmeans.io.columns import Request, check_unique, choose
 
 
 def from_frame(frame: Any, columns: Sequence[Any] | None, numeric: bool) -> Blocks:
@@ -38,6 +42,41 @@ def from_frame(frame: Any, columns: Sequence[Any] | None, numeric: bool) -> Bloc
     graph, keys = dict(optimized.__dask_graph__()), optimized.__dask_keys__()
     return Blocks(
         graph, keys, None, len(frame.columns), dtype, recipe, present=partial(_on_partitions, frame)
+    )
+
+
+def from_request(frame: Any, request: Request) -> Blocks:
+    """A frame as `read` takes it: like a file, with an id, a weight and columns left out."""
+    check_unique(list(frame.columns), "The frame")
+    if request.id is not None and request.id == frame.index.name and request.id not in frame:
+        frame = frame.assign(**{request.id: frame.index})
+
+    def usable(names: list[Any]) -> list[Any]:
+        return [name for name in names if not request.numeric or frame[name].dtype.kind in "biuf"]
+
+    choice = choose(list(frame.columns), request, usable, "The frame")
+    blocks = from_frame(frame[choice.features], None, request.numeric)
+    if blocks.names is None and request.columns is not None:
+        blocks = replace(blocks, recipe=replace(blocks.recipe, names=choice.features))
+    if choice.weight is not None:
+        common_dtype(frame.dtypes[[choice.weight]])
+    roles = {"id": choice.id, "weights": choice.weight}
+    roles = {role: name for role, name in roles.items() if name is not None}
+    if not roles:
+        return replace(blocks, left_out=choice.left_out)
+
+    # One read of each partition serves the features, the id and the weight.
+    whole = from_frame(frame[choice.used], None, numeric=False)
+    token, graph, keys = uuid.uuid4().hex, dict(whole.graph), {}
+    for role, name in {"rows": choice.features, **roles}.items():
+        keys[role] = [(f"dkmeans-{role}-{token}", number) for number in range(len(whole.keys))]
+        for key, source in zip(keys[role], whole.keys, strict=True):
+            pick = itemgetter(name)
+            graph[key] = (
+                DataNode(key, pick(frame)) if whole.in_memory else Task(key, pick, TaskRef(source))
+            )
+    return replace(
+        blocks, graph=graph, keys=keys.pop("rows"), extras=keys, left_out=choice.left_out
     )
 
 

@@ -1,4 +1,4 @@
-""".npy files, read a range of rows at a time, so that no pass holds more than its pieces."""
+""".npy files, read a box at a time, so that no pass holds more than its pieces."""
 
 import math
 from typing import Any, NamedTuple
@@ -6,41 +6,47 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
-from dkmeans.io.files import File, reading
+from dkmeans.io.files import Box, File, reading
 
 
 class NpyArray(NamedTuple):
-    """An array in a .npy file."""
+    """An array whose bytes lie in a file as they would in memory."""
 
     file: File
     shape: tuple[int, ...]
     stored: np.dtype
-    fortran: bool
-    offset: int
+    fortran: bool = False
+    offset: int = 0
 
     @property
     def dtype(self) -> np.dtype:
         return self.stored.newbyteorder("=")
 
-    def step(self, _most: int) -> int:
-        """Ranges of rows are best cut at multiples of this."""
-        return 1
+    def units(self, most_rows: int) -> tuple[int, ...]:
+        """The shape of the parts that are best read whole."""
+        return (1,) * len(self.shape)
 
-    def read(self, start: int, stop: int, axis: int = 0) -> np.ndarray:
-        """A range along one axis."""
-        shape = list(self.shape[::-1] if self.fortran else self.shape)
-        axis = len(shape) - 1 - axis if self.fortran else axis
-        length, shape[axis] = shape[axis], stop - start
-        values = np.empty(shape, self.stored)
-        step = math.prod(shape[axis + 1 :]) * values.itemsize
-        runs = values.reshape(math.prod(shape[:axis]), math.prod(shape[axis:])).view(np.uint8)
-        with reading(self.file), self.file.fs.open(self.file.path, cache_type="none") as stream:
-            for number, run in enumerate(runs if values.size else ()):
-                stream.seek(self.offset + (number * length + start) * step)
-                if stream.readinto(run) != len(run):
-                    raise EOFError("it ends early")
+    def read(self, box: Box) -> np.ndarray:
+        order = slice(None, None, -1 if self.fortran else 1)
+        values = np.empty([part.stop - part.start for part in box[order]], self.stored)
+        self.read_into(values, [part.start for part in box[order]])
         values = values.astype(self.dtype, copy=False)
         return values.T if self.fortran else values
+
+    def read_into(self, values: np.ndarray, corner: list[int]) -> None:
+        """Fill contiguous `values` with the box at `corner`. Axes are in the order of storage."""
+        if not values.size:
+            return
+        shape = self.shape[::-1] if self.fortran else self.shape
+        # One read takes the last axis that is cut, and all the whole ones after it.
+        cut = max((i for i, size in enumerate(shape) if values.shape[i] < size), default=0)
+        with reading(self.file), self.file.fs.open(self.file.path, cache_type="none") as stream:
+            for index in np.ndindex(values.shape[:cut]):
+                first = np.add(corner, index + (0,) * (len(shape) - cut))
+                stream.seek(self.offset + int(np.ravel_multi_index(first, shape)) * values.itemsize)
+                run = values[index].reshape(-1).view(np.uint8)
+                if stream.readinto(run) != len(run):
+                    raise EOFError("it ends early")
 
 
 def open_npy(file: File) -> NpyArray:

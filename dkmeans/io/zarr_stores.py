@@ -1,37 +1,207 @@
-"""Zarr arrays, read in runs of whole chunks or shards."""
+"""Zarr arrays, read in runs of whole chunks or shards.
 
+Uncompressed chunks of whole rows go straight from the file into the piece. Other local chunks are
+decoded by zarrs, and remote ones by Zarr itself. See docs/performance/reading.md.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import zarr
 
-from dkmeans.io.files import File, reading
+from dkmeans.io.files import ZARR_METADATA, Box, File, identity, reading
+from dkmeans.io.npy import NpyArray
+
+
+def store_at(file: File) -> Any:
+    """What Zarr and xarray take for a store."""
+    return file.path if file.is_local else file.fs.get_mapper(file.path)
+
+
+@lru_cache(maxsize=16)
+def _opened(file: File) -> Any:
+    with reading(file):
+        array = zarr.open_array(store_at(file), mode="r")
+    if file.is_local and array.dtype.isnative and array.order == "C" and _raw_dtype(array) is None:
+        from zarrs import ZarrsCodecPipeline
+
+        # zarrs is otherwise chosen in Zarr's config, which is the user's and shared by all threads.
+        with warnings.catch_warnings(action="ignore"):  # It passes on codecs that it lacks.
+            pipeline = ZarrsCodecPipeline.from_array_metadata_and_store(array.metadata, array.store)
+        object.__setattr__(array._async_array, "codec_pipeline", pipeline)
+    return array
+
+
+def _raw_dtype(array: Any) -> np.dtype | None:
+    """The dtype on disk, if each chunk is nothing but the bytes of some whole rows."""
+    if array.ndim != 2 or array.chunks[1] != array.shape[1] or array.dtype.kind not in "biuf":
+        return None
+    if array.shards or array.filters or array.compressors:
+        return None
+    if array.metadata.zarr_format == 2:
+        return np.dtype(array.dtype) if array.metadata.order == "C" else None
+    codec = array.serializer.to_dict()
+    big = codec.get("configuration", {}).get("endian") == "big"
+    return array.dtype.newbyteorder(">" if big else "<") if codec["name"] == "bytes" else None
 
 
 class ZarrArray(NamedTuple):
-    """An array in a Zarr store."""
+    """An array in a Zarr store. Small, since a copy travels with each piece."""
 
     file: File
-    array: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    absent: frozenset[tuple[int, ...]] | None = None  # chunks that had no file; None if unknown
+
+    def units(self, most_rows: int) -> tuple[int, ...]:
+        """The shape of the parts that are best read whole."""
+        array = _opened(self.file)
+        if _raw_dtype(array) is not None and array.chunks[0] > 2 * most_rows:
+            return (1, self.shape[1])
+        whole_shards = array.shards and array.shards[0] <= 2 * most_rows
+        return tuple(array.shards if whole_shards else array.chunks)
+
+    def read(self, box: Box) -> np.ndarray:
+        array = _opened(self.file)
+        stored = _raw_dtype(array)
+        # Zarr overlaps its requests, which matters more for small remote chunks.
+        if stored is not None and (self.file.is_local or math.prod(array.chunks) >= 2**20):
+            with suppress(FileNotFoundError):
+                return self._read_raw(array, stored, box[0])[:, box[1]]
+        try:
+            values = array[box].astype(self.dtype, copy=False)
+        except Exception:
+            for _, file, part in self._chunks(box):
+                with reading(file):
+                    array[part]
+            with reading(self.file):
+                raise
+        # Zarr takes a lost file for a chunk of fill values.
+        for index, file, part in self._chunks(box) if self.absent is not None else ():
+            corner = tuple(
+                inner.start - outer.start for inner, outer in zip(part, box, strict=True)
+            )
+            if index not in (self.absent or ()) and _is_fill(values[corner], array):
+                with reading(file):
+                    file.fs.info(file.path)
+        return np.asarray(values)
+
+    def _read_raw(self, array: Any, stored: np.dtype, rows: slice) -> np.ndarray:
+        values = np.empty((rows.stop - rows.start, self.shape[1]), stored)
+        for _, file, (part, _) in self._chunks((rows, slice(0, self.shape[1]))):
+            NpyArray(file, array.chunks, stored).read_into(
+                values[part.start - rows.start : part.stop - rows.start],
+                [part.start % array.chunks[0], 0],
+            )
+        return values.astype(self.dtype, copy=False)
+
+    def _chunks(self, box: Box) -> Iterator[tuple[tuple[int, ...], File, Box]]:
+        """The index and file of each chunk or shard that meets `box`, and their overlap."""
+        array = _opened(self.file)
+        axes = [
+            [
+                (i, slice(max(i * size, part.start), min((i + 1) * size, part.stop)))
+                for i in range(part.start // size, -(-part.stop // size))
+            ]
+            for part, size in zip(box, array.shards or array.chunks, strict=True)
+        ]
+        for cell in product(*axes):
+            index, overlap = zip(*cell, strict=True)
+            yield index, self.file.child(array.metadata.encode_chunk_key(index)), overlap
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(self.array.shape)
+    def attributes(self) -> dict[str, Any]:
+        return dict(_opened(self.file).attrs)
 
     @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(self.array.dtype).newbyteorder("=")
+    def dimensions(self) -> list[Any]:
+        return dimensions_of(_opened(self.file))
 
-    def step(self, most: int) -> int:
-        """Ranges of rows are best cut at multiples of this."""
-        shards = self.array.shards
-        return int(shards[0] if shards and shards[0] <= 2 * most else self.array.chunks[0])
+    def check_absent_chunks(self) -> None:
+        """Refuse chunks without a file, unless the data beside them makes that look natural.
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        with reading(self.file):
-            return self.array[start:stop].astype(self.dtype, copy=False)
+        Writers leave out a chunk that holds only the fill value, so a lost file looks the same.
+        """
+        array = _opened(self.file)
+        if not self.absent or (array.fill_value is not None and np.isnan(array.fill_value)):
+            return
+        index, sizes = min(self.absent), array.shards or array.chunks
+        above = range(index[0] - 1, -1, -1)
+        below = range(index[0] + 1, -(-self.shape[0] // sizes[0]))
+        for rows in (above, below) if array.fill_value is not None else ():
+            row = next((row for row in rows if (row, *index[1:]) not in self.absent), None)
+            if row is not None:
+                corner = [i * size for i, size in zip((row, *index[1:]), sizes, strict=True)]
+                box = tuple(
+                    slice(first, min(first + size, end))
+                    for first, size, end in zip(corner, array.chunks, self.shape, strict=True)
+                )
+                if _is_fill(self.read(box), array).all(axis=1).any():
+                    return
+        raise FileNotFoundError(
+            f"{self.file.child(array.metadata.encode_chunk_key(index))} is missing "
+            f"({len(self.absent):,} in all). Restore it. If absent chunks stand for values that "
+            f"are all {array.fill_value or 0}, say absent_chunks=True (--absent-chunks)."
+        )
 
 
-def open_zarr(file: File) -> ZarrArray:
-    with reading(file):
-        return ZarrArray(file, zarr.open_array(file.path, mode="r"))
+def _is_fill(values: Any, array: Any) -> Any:
+    fill = array.fill_value or 0
+    return np.isnan(values) if np.isnan(fill) else values == fill
+
+
+def dimensions_of(array: Any) -> list[Any]:
+    """The names of an array's axes, or no names."""
+    names = getattr(array.metadata, "dimension_names", None)
+    return list(names or array.attrs.get("_ARRAY_DIMENSIONS", ()))
+
+
+def listed(store: File) -> tuple[File, set[str]]:
+    """The store with a version that changes when any of its files does, and their paths."""
+    found = store.fs.find(store.path, detail=True)
+    files = [File.listed(store.fs, found[name]) for name in sorted(found)]
+    return File(store.fs, store.path, 0, identity(files)), set(found)
+
+
+def open_group(store: File) -> Any:
+    """The group at `store`, or None if that is an array."""
+    with reading(store):
+        node = zarr.open(store_at(store), mode="r")
+    return node if isinstance(node, zarr.Group) else None
+
+
+def open_dataset(store: File) -> Any:
+    """A group with named dimensions, as xarray decodes it."""
+    try:
+        import xarray
+    except ImportError:
+        raise ValueError(
+            f"{store} is an xarray dataset. Install xarray, or give the path of one of its arrays."
+        ) from None
+    with reading(store):
+        return xarray.open_zarr(store_at(store), consolidated=False)
+
+
+def open_zarr(store: File) -> ZarrArray:
+    """The array at `store`, or the only array of rows in the group there."""
+    if (group := open_group(store)) is not None:
+        names = sorted(name for name, array in group.arrays() if array.ndim > 1)
+        if len(names) != 1:
+            raise ValueError(
+                f"{store} is a group that holds {sorted(group.keys())}. Give the path of one "
+                f"array, as in {store.child(names[0] if names else 'X')}."
+            )
+        store = store.child(names[0])
+    store, paths = listed(store)
+    array = _opened(store)
+    opened = ZarrArray(store, tuple(array.shape), np.dtype(array.dtype).newbyteorder("="))
+    if not array.ndim or not any(store.child(name).path in paths for name in ZARR_METADATA):
+        return opened  # Some web servers list nothing.
+    chunks = opened._chunks(tuple(slice(0, size) for size in array.shape))
+    return opened._replace(absent=frozenset(i for i, file, _ in chunks if file.path not in paths))

@@ -1,0 +1,186 @@
+"""The formats of a labels table: how a task encodes its part, and how parts become one output."""
+
+import csv
+import gzip
+import io
+import math
+import os
+import uuid
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import partial
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from dask.task_spec import Task
+
+from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.runner import configured_scheduler
+from dkmeans.engine.threads import thread_count
+from dkmeans.io.files import File, even_ranges
+
+#: Rows in a Parquet row group, and about as many in a Zarr chunk.
+GROUP_ROWS = 2**19
+
+
+class Part(NamedTuple):
+    """Successive rows of the output."""
+
+    n_rows: int
+    schema: pa.Schema
+    lacks_ids: bool
+    content: bytes | File
+
+    def load(self) -> bytes:
+        content = self.content
+        return content if isinstance(content, bytes) else bytes(content.fs.cat_file(content.path))
+
+    def table(self, schema: pa.Schema) -> pa.Table:
+        return pa.ipc.open_stream(self.load()).read_all().cast(schema)
+
+
+class Format(NamedTuple):
+    encode: Callable[[pa.Table], bytes]
+    assemble: Callable[[Sequence[Part], File, Blocks], None]
+
+
+def _arrow_bytes(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return bytes(sink.getvalue())
+
+
+def _common_schema(parts: Sequence[Part]) -> pa.Schema:
+    return pa.unify_schemas([part.schema for part in parts], promote_options="permissive")
+
+
+@contextmanager
+def _durable(file: File) -> Iterator[Any]:
+    with file.fs.open(file.path, "wb") as stream:
+        yield stream
+        if file.is_local:  # A full disk may say so only now.
+            stream.flush()
+            os.fsync(stream.fileno())
+
+
+def _write_parquet(parts: Sequence[Part], file: File, _: Blocks) -> None:
+    import pyarrow.parquet as pq
+
+    schema, waiting = _common_schema(parts), []
+    with (
+        _durable(file) as stream,
+        pq.ParquetWriter(stream, schema, use_dictionary=["cluster"]) as writer,
+    ):
+        for part in parts:
+            waiting.append(part.table(schema))
+            if sum(map(len, waiting)) >= GROUP_ROWS or part is parts[-1]:
+                writer.write_table(pa.concat_tables(waiting), 2 * GROUP_ROWS)
+                waiting = []
+
+
+def _csv_bytes(pack: Callable[[bytes], bytes], table: pa.Table) -> bytes:
+    import pyarrow.csv
+
+    # A missing distance is an empty cell, which every reader of CSV understands.
+    distance = pa.array(table.column("distance").to_numpy(), from_pandas=True)
+    table = table.set_column(table.num_columns - 1, "distance", distance)
+    sink = pa.BufferOutputStream()
+    pyarrow.csv.write_csv(table, sink, pyarrow.csv.WriteOptions(include_header=False))
+    return pack(bytes(sink.getvalue()))
+
+
+def _write_csv(
+    pack: Callable[[bytes], bytes], parts: Sequence[Part], file: File, _: Blocks
+) -> None:
+    header = io.StringIO()
+    csv.writer(header, lineterminator="\n").writerow(parts[0].schema.names)
+    with _durable(file) as stream:
+        stream.write(pack(header.getvalue().encode()))
+        for part in parts:
+            stream.write(part.load())
+
+
+def _write_zarr(parts: Sequence[Part], store: File, blocks: Blocks) -> None:
+    """A group that xarray opens too. Each task writes whole chunks, so none shares a file."""
+    import zarr
+    from dask.threaded import get
+
+    from dkmeans.io.zarr_stores import store_at
+
+    edges, schema = [0, *accumulate(part.n_rows for part in parts)], _common_schema(parts)
+    shape = getattr(blocks.present, "shape", (edges[-1],))
+    dims = getattr(blocks.present, "dims", None) or (
+        ["row"] if len(shape) == 1 else [f"dim_{axis}" for axis in range(len(shape))]
+    )
+    # A chunk is a run of cells: a range along one axis, with all of the axes after it.
+    axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= GROUP_ROWS)
+    inner = math.prod(shape[axis + 1 :])
+    step = min(GROUP_ROWS // inner, shape[axis])
+    chunks = (*[1] * axis, step, *shape[axis + 1 :])
+
+    group, arrays = zarr.open_group(store_at(store), mode="w"), []
+    for field in schema:
+        if "/" in field.name or field.name.strip(".") == "":
+            raise ValueError(f"Zarr cannot name an array {field.name!r}. Rename the id column.")
+        plain = pa.types.is_floating(field.type) or (
+            pa.types.is_integer(field.type)
+            and (field.name == "cluster" or not any(part.lacks_ids for part in parts))
+        )
+        dtype = field.type.to_pandas_dtype() if plain else str
+        arrays.append(
+            group.create_array(
+                field.name, shape=shape, dtype=dtype, chunks=chunks,
+                dimension_names=list(map(str, dims)), config={"write_empty_chunks": True},
+            )
+        )  # fmt: skip
+    for name, coord in (getattr(blocks.present, "coords", None) or {}).items():
+        if name in dims and coord.dtype.kind in "iufMOU":
+            coord.coords.to_dataset().drop_encoding().to_zarr(
+                store_at(store), mode="a", consolidated=False
+            )
+
+    name, graph, first = f"dkmeans-write-{uuid.uuid4().hex}", {}, 0
+    for index in np.ndindex(shape[:axis]):
+        for start, stop in even_ranges(shape[axis], step, step):
+            last = first + (stop - start) * inner
+            low, high = bisect_right(edges, first) - 1, bisect_right(edges, last - 1)
+            box = (*index, slice(start, stop))
+            rows = slice(first - edges[low], last - edges[low])
+            key: Any = (name, len(graph))
+            graph[key] = Task(
+                key, partial(_write_chunk, arrays, box, parts[low:high], schema, rows)
+            )
+            first = last
+    on_workers = isinstance(parts[0].content, File) and not blocks.in_memory
+    if on_workers and (scheduler := configured_scheduler()):
+        scheduler(graph, list(graph))
+        return
+    with ThreadPoolExecutor(thread_count()) as pool:  # After an error, no task may write on.
+        get(graph, list(graph), pool=pool)
+
+
+def _write_chunk(
+    arrays: Sequence[Any], box: Any, parts: Sequence[Part], schema: pa.Schema, rows: slice
+) -> None:
+    table = pa.concat_tables([part.table(schema) for part in parts])[rows]
+    for array, column in zip(arrays, table.columns, strict=True):
+        if array.dtype.kind not in "iuf":
+            column = column.cast(pa.large_string()).fill_null("")
+        array[box] = column.to_numpy().reshape(-1, *array.shape[len(box) :])
+
+
+def _packed(content: bytes) -> bytes:
+    return gzip.compress(content, 4, mtime=0)  # Joined gzip files are a gzip file.
+
+
+FORMATS = {
+    ".parquet": Format(_arrow_bytes, _write_parquet),
+    ".csv": Format(partial(_csv_bytes, bytes), partial(_write_csv, bytes)),
+    ".csv.gz": Format(partial(_csv_bytes, _packed), partial(_write_csv, _packed)),
+    ".zarr": Format(_arrow_bytes, _write_zarr),
+}

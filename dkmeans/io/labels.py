@@ -1,0 +1,262 @@
+"""Write each row's cluster and distance to a file.
+
+One pass labels the rows. Its tasks leave their parts in a hidden folder beside the output, where the
+output is then put together. It takes its name last.
+"""
+
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dkmeans.engine.block import Block
+from dkmeans.engine.blocks import Blocks, Recipe
+from dkmeans.engine.runner import Runner
+from dkmeans.io.columns import loose
+from dkmeans.io.files import ZARR_METADATA, File, locate, writing
+from dkmeans.io.inputs import is_frame, is_paths
+from dkmeans.io.label_formats import FORMATS, Format, Part
+from dkmeans.io.sources import read
+
+#: Up to this many rows, parts come back to the driver, and workers need not see the output's folder.
+RETURNED_ROWS = 2**22
+
+
+def write_labels(
+    model: Any,
+    X: Any,
+    path: str | os.PathLike[str],
+    *,
+    id: Any = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    verbose: bool = False,
+) -> int:
+    """Write the id, ``cluster`` and ``distance`` of every row, in the order of ``X``.
+
+    ``X`` is read once. The output appears whole or not at all.
+
+    Parameters
+    ----------
+    model : fitted clusterer, or a Pipeline that ends in one
+        ``distance`` is its own measure from a row to its centre. A skipped row gets -1 and NaN.
+    X : array, frame, path or the result of ``read``
+    path : path or fsspec URL
+        It ends in .parquet, .csv, .csv.gz or .zarr.
+    id : str, optional
+        A column of ``X`` to copy exactly as it is. By default, the one given to ``read``.
+    overwrite : bool, default=False
+        Replace an earlier output, once the new one is complete.
+    storage_options : dict, optional
+        For fsspec, at ``path``. Those of ``X`` go to ``read``.
+    verbose : bool, default=False
+        Show a progress bar.
+
+    Returns
+    -------
+    n_rows : int
+        The rows written.
+
+    Examples
+    --------
+    >>> import pandas as pd, tempfile
+    >>> from dkmeans import KMeans, write_labels
+    >>> table = pd.DataFrame({"no": ["007", "008", "009"], "spend": [1.0, 3.0, 50.0]})
+    >>> model = KMeans(2, random_state=0).fit(table[["spend"]])
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     n_rows = write_labels(model, table, f"{folder}/labels.parquet", id="no")
+    ...     pd.read_parquet(f"{folder}/labels.parquet")
+        no  cluster  distance
+    0  007        0       1.0
+    1  008        0       1.0
+    2  009        1       0.0
+    """
+    from dkmeans.estimators.pipelines import assigner, steps_of
+
+    output, form = _checked_output(path, overwrite, storage_options)
+    with _staging(output) as folder:
+        source = _with_id(X, id, steps_of(model)[0])
+        id_name = getattr(source, "id_name", None)
+        blocks, assign = assigner(model, source)
+        _refuse_clashes(output, blocks, id_name)
+        labelling = _Labelling(inner=blocks.recipe, assign=assign)
+        ids = {} if id_name is None else {"id": blocks.extras["id"]}
+        returned = (blocks.n_rows or 0) <= RETURNED_ROWS and (
+            blocks.n_rows is not None or len(blocks.keys) <= 16
+        )
+        keep = partial(_keep, form, id_name, output, None if returned else folder)
+        with Runner(replace(blocks, recipe=labelling, extras=ids), verbose, keep=False) as runner:
+            parts = runner.reduce(keep, "Labelling")
+        staged = folder.child("output")
+        with writing(output):
+            form.assemble(parts, staged, blocks)
+            _checked_output(path, overwrite, storage_options)
+            _move(staged, output, folder.child("replaced"))
+    return runner.n_rows
+
+
+def check_output(
+    path: str | os.PathLike[str],
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> None:
+    """Raise now what `write_labels` would raise about `path`, before any long work."""
+    with _staging(_checked_output(path, overwrite, storage_options)[0]):
+        pass
+
+
+def _checked_output(path: Any, overwrite: bool, storage_options: Any) -> tuple[File, Format]:
+    output = locate(path, storage_options)
+    form = next((form for end, form in FORMATS.items() if output.path.lower().endswith(end)), None)
+    if form is None:
+        raise ValueError(f"The name of {output} gives no format. End it in {', '.join(FORMATS)}.")
+    fs = output.fs
+    fs.invalidate_cache()
+    if output.is_local and not os.path.isdir(parent := os.path.dirname(output.path)):
+        raise FileNotFoundError(
+            f"The folder {parent} does not exist. Create it, or check the path."
+        )
+    if fs.exists(output.path) and not overwrite:
+        raise FileExistsError(
+            f"{output} exists. Choose another name, or replace it with overwrite=True (--overwrite)."
+        )
+    if fs.isdir(output.path) and fs.ls(output.path):
+        is_store = any(fs.exists(output.child(name).path) for name in ZARR_METADATA)
+        if not (is_store and form is FORMATS[".zarr"]):
+            raise FileExistsError(f"{output} is a folder of other files. Choose another name.")
+    return output, form
+
+
+def _refuse_clashes(output: File, blocks: Blocks, id_name: Any) -> None:
+    if id_name in ("cluster", "distance"):
+        raise ValueError(f"The output has its own column {id_name!r}. Rename the id column.")
+
+    def spelt(file: File) -> str:
+        return f"{os.path.realpath(file.path) if file.is_local else file}/"
+
+    inside = spelt(output)
+    for file in getattr(blocks, "files", ()) if output.fs.exists(output.path) else ():
+        if spelt(file).startswith(inside):
+            raise ValueError(f"{output} is the input, and would be lost. Choose another name.")
+
+
+def _with_id(X: Any, id: Any, first_step: Any) -> Any:
+    if id is None:
+        return X
+    if is_paths(X) or is_frame(X):
+        names = getattr(first_step, "feature_names_in_", None)
+        return read(X, names, id=id, numeric=getattr(first_step, "_numeric", True))
+    if loose(getattr(X, "id_name", None)) != loose(id):
+        raise ValueError(f"X has no id column {id!r}. Give a table, or read(..., id={id!r}).")
+    return X
+
+
+@contextmanager
+def _staging(output: File) -> Iterator[File]:
+    parent, _, name = output.path.rpartition("/")
+    folder = File(output.fs, f"{parent}/.{name[:100]}.{uuid.uuid4().hex}.partial")
+    try:
+        with writing(output):
+            if output.is_local:
+                os.mkdir(folder.path)
+            output.fs.pipe_file(folder.child("open").path, b"")
+        yield folder
+    finally:
+        with suppress(OSError):
+            output.fs.invalidate_cache()
+            output.fs.rm(folder.path, recursive=True)
+
+
+@dataclass(frozen=True)
+class _Labelling(Recipe):
+    """Makes blocks of results, in which skipped rows keep their place and id."""
+
+    inner: Any = None
+    assign: Any = None
+
+    def make(self, piece: Any, start: int, extras: Mapping[str, Any], check: bool = True) -> Block:
+        n_rows = piece.shape[0]
+        labels, distances = np.full(n_rows, -1, np.int32), np.full(n_rows, np.nan)
+        block = self.inner.make(piece, start, {})
+        if block.n_rows:
+            kept = slice(None) if block.offsets is None else block.offsets
+            labels[kept], distances[kept] = self.assign(block)
+        columns: dict[str, Any] = {"cluster": labels, "distance": distances}
+        if "id" in extras:
+            ids = extras["id"]
+            ids = ids if isinstance(ids, pa.ChunkedArray) else pa.array(ids, from_pandas=True)
+            columns["id"] = pd.arrays.ArrowExtensionArray(ids)
+        return Block(pd.DataFrame(columns, copy=False), start, {})
+
+
+def _keep(
+    form: Format, id_name: Any, output: File, folder: File | None, block: Block
+) -> list[Part]:
+    columns = {name: pa.array(block.X[name].to_numpy()) for name in ("cluster", "distance")}
+    if id_name is not None:
+        columns = {str(id_name): pa.array(block.X["id"]), **columns}
+    table = pa.table(columns)
+    if pa.types.is_dictionary(kind := table.schema.field(0).type):
+        table = table.set_column(0, str(id_name), table.column(0).cast(kind.value_type))
+    content = form.encode(table)
+    part = Part(len(table), table.schema, table.column(0).null_count > 0, content)
+    if folder is None:
+        return [part]
+    if not folder.fs.exists(folder.child("open").path):
+        raise FileNotFoundError(
+            f"A worker cannot see the folder of {output}. Write the labels to storage that all workers share."
+        )
+    # A task that runs twice makes two files, and only the one in its result is used.
+    file = folder.child(uuid.uuid4().hex)
+    with writing(output):
+        file.fs.pipe_file(file.path, content)
+    return [part._replace(content=file)]
+
+
+def _move(staged: File, output: File, replaced: File) -> None:
+    """Give a finished file or store its name."""
+    fs = output.fs
+    if output.is_local:
+        if os.path.isdir(staged.path) or os.path.isdir(output.path):
+            with suppress(FileNotFoundError):
+                os.rename(output.path, replaced.path)
+        try:
+            os.replace(staged.path, output.path)
+        except BaseException:
+            with suppress(FileNotFoundError):
+                os.rename(replaced.path, output.path)
+            raise
+        return
+    fs.invalidate_cache()
+    if fs.isfile(staged.path):
+        fs.cp_file(staged.path, output.path)
+        return
+    # An object store cannot rename. A Zarr store exists for its readers while its metadata does.
+    old = fs.find(output.path)
+    for names in _metadata_last(old)[::-1]:
+        fs.rm(names)
+    try:
+        for names in _metadata_last(fs.find(staged.path)):
+            fs.copy(names, [output.path + name[len(staged.path) :] for name in names])
+    except BaseException:
+        with suppress(OSError):
+            fs.rm(output.path, recursive=True)
+        raise
+
+
+def _metadata_last(paths: list[str]) -> list[list[str]]:
+    """A store's chunks, then its arrays' metadata, then its own."""
+    metadata = sorted((path for path in paths if path.endswith(ZARR_METADATA)), key=len)
+    groups = [
+        [path for path in paths if not path.endswith(ZARR_METADATA)],
+        metadata[1:],
+        metadata[:1],
+    ]
+    return [group for group in groups if group]

@@ -1,0 +1,24 @@
+"""See what an input holds, through the engine."""
+
+import numpy as np
+
+from dkmeans.engine.rows import stack
+from dkmeans.engine.runner import Runner
+from dkmeans.io.inputs import as_blocks
+
+
+def _listed(block):
+    return [block]
+
+
+def blocks_of(source):
+    with Runner(as_blocks(source)) as runner:
+        return runner.reduce(_listed)
+
+
+def rows_of(source):
+    return stack([block.X for block in blocks_of(source)])
+
+
+def extra_of(source, name):
+    return np.concatenate([block.extras[name] for block in blocks_of(source)]).tolist()
