@@ -78,12 +78,15 @@ class SparseSearch:
     def __init__(self, values: np.ndarray) -> None:
         self._values, self._columns = values, _columns(values)
 
-    def search(self, X: Any, weights: np.ndarray | None, outputs: Any) -> int:
-        """Fill the arrays of `outputs` that are not empty. Returns the number of ties."""
+    def search(self, X: Any, weights: np.ndarray | None, outputs: Any, given: bool = False) -> int:
+        """Fill the arrays of `outputs` that are not empty. Returns the number of ties.
+
+        With `given`, the rows go to the centres that `outputs.labels` already names.
+        """
         weights = frozen(np.empty(0) if weights is None else weights, np.float64)
         # The system provides this memory only where it is written, which is seldom.
         covered = np.zeros(self._values.shape if len(outputs.totals) else (0, 0))
-        return _search(Csr.of(X), weights, self._values, self._columns, covered, outputs)
+        return _search(Csr.of(X), weights, self._values, self._columns, covered, outputs, given)
 
 
 def sparse_pairwise(X: Any, points: Any, out: np.ndarray, root: bool) -> np.ndarray:
@@ -246,7 +249,9 @@ def _pick(
 
 
 @jit
-def _search(X: Csr, weights: Any, centers: Any, columns: Columns, covered: Any, out: Any) -> int:
+def _search(
+    X: Csr, weights: Any, centers: Any, columns: Columns, covered: Any, out: Any, given: bool
+) -> int:
     n_centers, n_features = centers.shape
     expanded, marks = np.empty(columns.table.shape[1]), np.zeros(len(columns.table), np.bool_)
     totals = out.totals.reshape(n_centers, len(out.totals) // n_centers)
@@ -258,9 +263,13 @@ def _search(X: Csr, weights: Any, centers: Any, columns: Columns, covered: Any, 
     for i in range(len(X.indptr) - 1):
         stored = slice(X.indptr[i], X.indptr[i + 1])
         data, indices = X.data[stored], X.indices[stored]
-        square = _expand(data, indices, columns, expanded)
-        j, distance, ties = _pick(data, indices, columns, square, expanded, np.int64(-1), marks)
-        n_ties += ties
+        if given:
+            j, square = np.int64(out.labels[i]), 0.0
+            distance = _measure(data, indices, columns, j, marks)
+        else:
+            square = _expand(data, indices, columns, expanded)
+            j, distance, ties = _pick(data, indices, columns, square, expanded, np.int64(-1), marks)
+            n_ties += ties
         if len(out.labels):
             out.labels[i] = j
         if len(out.distances):
