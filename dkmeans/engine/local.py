@@ -15,7 +15,7 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.graphs import Stopped, Tick, pass_graph, run_leaf
 from dkmeans.engine.plan import MOST_VALUES, Part, ancestors, make_plan
 from dkmeans.engine.task import Pass, run_part
-from dkmeans.engine.threads import Threads, thread_count
+from dkmeans.engine.threads import Threads, serial_blas, thread_count
 
 
 class Local:
@@ -82,7 +82,8 @@ class Local:
     def _compute(self, graph: dict[Key, Any], keys: list[Key]) -> Any:
         from dask.threaded import get
 
-        return (self._get or get)(graph, keys)
+        with serial_blas:
+            return (self._get or get)(graph, keys)
 
 
 def _run_and_tick(tick: Tick, *arguments: Any) -> Any:

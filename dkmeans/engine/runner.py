@@ -121,7 +121,13 @@ class Runner:
         if not blocks.in_memory:
             summarize = partial(unless_stopped, executor.name, summarize)
         job = Pass(
-            summarize, blocks.recipe, list(blocks.extras), self._check, self._owner, self._budget
+            summarize,
+            blocks.recipe,
+            list(blocks.extras),
+            self._check,
+            self._owner,
+            self._budget,
+            executor.held if self._owner else (),
         )
         try:
             if self.verbose:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
@@ -53,6 +53,7 @@ class Pass(NamedTuple):
     check: bool
     owner: str | None  # in the cache, or None to keep nothing
     budget: int | None
+    resident: Container[Key]  # inputs that stay in memory anyway, so that views of them are free
 
 
 def run_part(
@@ -69,12 +70,14 @@ def run_part(
     lengths: dict[int, int] = {}
     kept: list[Block] | None = [] if job.owner else None
     n_rows, weight, size = 0, 0.0, 0
-    held = [inputs[key] for key in part.inputs if isinstance(inputs[key], np.ndarray)]
+    held = [inputs[key] for key in part.inputs if key in job.resident]
+    held = [value for value in held if isinstance(value, np.ndarray)]
     for block in _joined(_read(job, part, inputs, lengths)):
-        if kept is not None:
+        if job.owner and kept is not None:
             block, cost = _compact(block, held, job.budget)
             size += cost
-            kept = [*kept, block] if cache.has_room(size, job.budget) else None
+            # Reserve the room now, or every thread would count on the same free bytes.
+            kept = [*kept, block] if cache.put(job.owner, number, None, size, job.budget) else None
         n_rows += block.n_rows
         weight += block.n_rows if block.weights is None else float(block.weights.sum())
         summary = merge(summary, job.summarize(block))

@@ -52,20 +52,20 @@ class _SerialBlas:
     def _libraries() -> ThreadpoolController:
         return ThreadpoolController().select(user_api="blas")
 
-    def acquire(self) -> None:
+    def __enter__(self) -> None:
         with self.lock:
             self.n_pools += 1
             if self.n_pools == 1:
                 self.limits = self._libraries().limit(limits=1)
 
-    def release(self) -> None:
+    def __exit__(self, *_: object) -> None:
         with self.lock:
             self.n_pools -= 1
             if not self.n_pools:
                 self.limits.restore_original_limits()
 
 
-_serial_blas = _SerialBlas()
+serial_blas = _SerialBlas()
 
 
 class Threads:
@@ -91,7 +91,7 @@ class Threads:
                     return
 
         if self._pool is None:
-            _serial_blas.acquire()
+            serial_blas.__enter__()
             self._pool = ThreadPoolExecutor(self.n_threads, thread_name_prefix="dkmeans")
         helpers = [self._pool.submit(work) for _ in range(min(self.n_threads, n_tasks) - 1)]
         try:
@@ -107,5 +107,5 @@ class Threads:
     def close(self) -> None:
         if self._pool is not None:
             pool, self._pool = self._pool, None
-            _serial_blas.release()
+            serial_blas.__exit__()
             pool.shutdown()

@@ -122,8 +122,11 @@ class KMeans(CenterClusterer):
             )
             # Where one run reads rows in memory, its last pass has already labelled them.
             one_run = given or n_runs == 1 or init == "auto"
+            # A pass that a checkpoint replays labels nothing.
             labels = (
-                np.full(blocks.n_rows or 0, -1, np.int32) if blocks.in_memory and one_run else None
+                np.full(blocks.n_rows or 0, -1, np.int32)
+                if blocks.in_memory and one_run and self.checkpoint is None
+                else None
             )
             lloyd = Lloyd(
                 self.max_iter, spherical=self.metric == "cosine", by_size=not given, labels=labels
