@@ -1,13 +1,88 @@
-"""The default seeding: a search on samples in memory, which leaves little for passes over all rows."""
+"""The default seeding: a search on samples in memory, which leaves little for passes over all rows.
+
+Every size and budget here follows from the data's shape, never from a clock or the machine.
+"""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from dkmeans.algorithms.seeding import kmeans_plus_plus
+from dkmeans.algorithms.lloyd import Lloyd, best_fit
+from dkmeans.algorithms.sampling import Sample
+from dkmeans.algorithms.seeding import Pool, draw_pool, greedy_centers, sample_size
+from dkmeans.algorithms.swaps import breathe
+from dkmeans.engine.rows import is_sparse, n_values, take
 from dkmeans.engine.runner import Runner
+from dkmeans.kernels.nearest import Centers
 
 
 def search_centers(
-    runner: Runner, ks: list[int], n_runs: int, spherical: bool, rng: np.random.Generator
+    runner: Runner, ks: Sequence[int], n_runs: int, spherical: bool, rng: np.random.Generator
 ) -> list[np.ndarray]:
-    """Good centres for each number of clusters in `ks`, in at most two reads."""
-    return [kmeans_plus_plus(runner, k, 1, rng)[0] for k in ks]
+    """Good centres for each of `ks`, from at least `n_runs` searches, in at most two reads."""
+    pool = draw_pool(runner, max(ks), sample_size(runner.blocks, max(ks)), rng)
+    return [
+        _search(pool, k, n_runs, max(runner.n_rows // 2**14, 1), 16, spherical, rng) for k in ks
+    ]
+
+
+def search_in_memory(
+    sample: Sample,
+    ks: Sequence[int],
+    rng: np.random.Generator,
+    effort: int = 2,
+    spherical: bool = False,
+) -> list[np.ndarray]:
+    """Centres for each of `ks` on rows in memory, from one search of at most `effort` swap cycles."""
+    pool = Pool(sample)
+    return [_search(pool, k, 1, 1, effort, spherical, rng) for k in ks]
+
+
+def _pass_cost(sample: Sample, n_clusters: int) -> float:
+    """Roughly the CPU cycles of one pass."""
+    n_rows, n_features = sample.rows.shape
+    per_center = (
+        n_values(sample.rows) / (4 if is_sparse(sample.rows) else 64) + n_rows / 8 + 8 * n_features
+    )
+    return float(3e5 + 20 * n_rows + 2 * n_values(sample.rows) + n_clusters * per_center)
+
+
+def _search(
+    pool: Pool, k: int, fewest_runs: int, most_runs: int, most_cycles: int, spherical: bool,
+    rng: np.random.Generator,
+) -> np.ndarray:  # fmt: skip
+    """Seed on a few of the pool's rows, swap on more, and polish on all."""
+    n_rows = len(pool.sample.weights)
+    width = max(n_values(pool.sample.rows) // n_rows, 1)
+    # A seeding step measures its rows against several candidates in float64, so it gets few.
+    seeding = pool.subsample(
+        max(min(32 * k, n_rows // 12), 4 * k, min(2048, 2**18 // width)), k, rng
+    )
+    swapping = pool.subsample(
+        max(128 * k, min(max(512 * k, 2**13), 3 * 2**14, 2**22 // width)), k, rng
+    )
+    cost = _pass_cost(swapping, k)
+    n_runs = max(fewest_runs, min(int(4e6 / cost), most_runs))
+    n_cycles = min(max(int(8e9 / cost), 2), most_cycles)
+    starts = []
+    for _ in range(n_runs):
+        seeds = greedy_centers(seeding, k, rng, n_trials=3 if k > 512 else None)
+        swapping = _grouped(swapping, seeds)
+        starts.append(breathe(swapping, seeds, n_cycles, 2 + k // 16, spherical, rng).centers)
+    with _grouped(pool.sample, starts[0]).runner() as runner:
+        if n_runs > 1:
+            starts = [best_fit(Lloyd(1, spherical=spherical).run(runner, starts)).centers]
+        polish = Lloyd(2 * n_cycles + 8, min_gain=5e-5, spherical=spherical, momentum=0.7)
+        return polish.run(runner, starts)[0].centers
+
+
+def _grouped(sample: Sample, centers: np.ndarray) -> Sample:
+    """Put like rows side by side, where that lets the kernel shortlist centres for whole tiles."""
+    n_rows, n_features = sample.rows.shape
+    if n_features > 100 or not 32 <= len(centers) <= n_rows // 64:
+        return sample
+    # As uint16 they are sorted by radix. Labels that wrap around only group less well.
+    order = np.argsort(Centers(centers).labels(sample.rows).astype(np.uint16), kind="stable")
+    return Sample(
+        take(sample.rows, order), sample.weights[order], sample.positions[order], sample.complete
+    )

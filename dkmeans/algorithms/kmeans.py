@@ -9,7 +9,8 @@ import numpy as np
 from dkmeans.algorithms import seeding
 from dkmeans.algorithms.cosine import unit_length
 from dkmeans.algorithms.default_fit import search_centers
-from dkmeans.algorithms.lloyd import Fit, Lloyd
+from dkmeans.algorithms.lloyd import Fit, Lloyd, best_fit
+from dkmeans.algorithms.seeding import check_enough_rows as check_enough_rows
 from dkmeans.engine.runner import Runner
 
 SEEDINGS: dict[str, Callable[[Runner, int, int, np.random.Generator], list[np.ndarray]]] = {
@@ -19,22 +20,13 @@ SEEDINGS: dict[str, Callable[[Runner, int, int, np.random.Generator], list[np.nd
 }
 
 
-def check_enough_rows(n_rows: int | None, n_clusters: int) -> None:
-    """Refuse more clusters than rows. Empty inputs have their own error."""
-    if n_rows and n_rows < n_clusters:
-        raise ValueError(
-            f"n_clusters={n_clusters} is more than the number of rows (n_samples={n_rows}). "
-            "Ask for fewer clusters."
-        )
-
-
 def passes_are_cheap(runner: Runner, n_clusters: int) -> bool:
     """Whether the input is small enough to run to convergence in about the time of its seeding."""
     n_rows = runner.n_rows if runner.n_reads else runner.blocks.n_rows
     return (
         n_rows is not None
         and n_rows <= 2**17
-        and n_rows * runner.blocks.n_features * (n_clusters + 32) <= 2**27
+        and n_rows * runner.blocks.row_size * (n_clusters + 32) <= 2**27
     )
 
 
@@ -44,7 +36,7 @@ def with_tolerance(
     """Add the stopping rule for `tol`."""
     if tol != "auto":
         return replace(lloyd, tol=tol)
-    return lloyd if cheap else replace(lloyd, min_gain=5e-4 if searched else 5e-5)
+    return lloyd if cheap else replace(lloyd, min_gain=2e-4 if searched else 5e-5)
 
 
 def fit_kmeans(
@@ -72,7 +64,7 @@ def fit_kmeans(
         starts = [unit_length(centers)[0] for centers in starts]
     searched = isinstance(init, str) and init == "auto"
     lloyd = with_tolerance(lloyd, tol, passes_are_cheap(runner, n_clusters), searched)
-    return min(lloyd.run(runner, starts), key=lambda fit: fit.inertia)
+    return best_fit(lloyd.run(runner, starts))
 
 
 def _nothing(_: object) -> None:

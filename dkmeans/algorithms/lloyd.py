@@ -36,6 +36,12 @@ class Fit(NamedTuple):
         return float(self.history[-1])
 
 
+def best_fit(fits: Sequence[Fit]) -> Fit:
+    """The run with the lowest inertia: the first, where only rounding tells them apart."""
+    lowest = min(fit.inertia for fit in fits)
+    return next(fit for fit in fits if fit.inertia <= lowest * (1 + 1e-10))
+
+
 def block_totals(centers: Centers, labels: np.ndarray | None, block: Block) -> Totals:
     """One block's totals. Also writes its part of `labels`, an array for all rows, if given."""
     if labels is None:

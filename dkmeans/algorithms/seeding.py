@@ -7,11 +7,11 @@ from functools import partial
 import numpy as np
 
 from dkmeans.algorithms.iteration import summarize_each
-from dkmeans.algorithms.lloyd import Lloyd, block_totals
+from dkmeans.algorithms.lloyd import Fit, Lloyd, block_totals
 from dkmeans.algorithms.sampling import Draw, Sample, draw, known_total, new_seed, sample_rows
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
-from dkmeans.engine.rows import dense, take
+from dkmeans.engine.rows import Rows, dense, take
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.nearest import Centers, Totals
 from dkmeans.kernels.pairwise import squared_distances
@@ -21,11 +21,21 @@ from dkmeans.kernels.steps import pick_greedily
 ROUNDS, OVERSAMPLING = 5, 2
 #: The most distances that greedy k-means++ holds at once.
 _BATCH_VALUES = 2**22
+_OUTLINE_CLUSTERS = 64
+
+
+def check_enough_rows(n_rows: int | None, n_clusters: int) -> None:
+    """Refuse more clusters than rows. Empty inputs have their own error."""
+    if n_rows and n_rows < n_clusters:
+        raise ValueError(
+            f"n_clusters={n_clusters} is more than the number of rows (n_samples={n_rows}). "
+            "Ask for fewer clusters."
+        )
 
 
 def sample_size(blocks: Blocks, n_clusters: int) -> int:
     """How many rows to hold in memory: about a thousand per cluster, within 2**27 values."""
-    width = min(blocks.n_features, 256) if blocks.sparse else blocks.n_features
+    width = blocks.row_size
     wanted = max(1024 * n_clusters, min(2**17, 2**23 // width))
     return max(min(wanted, 2**27 // (width + 8), max(2**18, 64 * n_clusters)), 8 * n_clusters)
 
@@ -51,7 +61,7 @@ def random_rows(
     return [_fill_up(rows, n_clusters) for rows in _draw_each(runner, list(draws))]
 
 
-def _write_reach(points: np.ndarray, reach: np.ndarray, block: Block) -> None:
+def _write_reach(points: Rows, reach: np.ndarray, block: Block) -> None:
     squared_distances(block.X, points, reach[:, block.place].T)
 
 
@@ -85,7 +95,7 @@ def greedy_centers(
                 rng.random(len(candidates)) * distances[candidates],
                 space[: len(candidates)],
             )
-            runner.reduce(partial(_write_reach, dense(take(rows, candidates)), reach))
+            runner.reduce(partial(_write_reach, take(rows, candidates), reach))
             taken.extend(
                 pick_greedily(reach, candidates, bars, weights, distances, n_trials, n_wanted)
             )
@@ -96,16 +106,52 @@ def kmeans_plus_plus(
     runner: Runner, n_clusters: int, n_runs: int, rng: np.random.Generator
 ) -> list[np.ndarray]:
     """Greedy k-means++ on all rows if they are few (one read), or else on a weighted sample (two)."""
-    size = sample_size(runner.blocks, n_clusters)
-    sample = sample_rows(runner, size, rng)
-    if not sample.complete:
-        # A second draw, by distance from the first, holds the remote rows that k-means++ would seek out.
-        with sample.runner() as rows:
-            centers = greedy_centers(sample_rows(rows, 32 * n_clusters, rng), n_clusters, rng)
-            totals = rows.reduce(partial(block_totals, Centers(centers), None))
-        del sample
-        sample, _ = sample_by_error(runner, centers, totals.weights, totals.inertia, size, rng)
+    sample = draw_pool(runner, n_clusters, sample_size(runner.blocks, n_clusters), rng).sample
     return [greedy_centers(sample, n_clusters, rng) for _ in range(n_runs)]
+
+
+class Pool:
+    """A sample to search in, and smaller ones that keep its rare, remote rows."""
+
+    def __init__(self, sample: Sample, outline: Fit | None = None) -> None:
+        self.sample, self._outline = sample, outline
+
+    def subsample(self, size: int, n_clusters: int, rng: np.random.Generator) -> Sample:
+        """About `size` rows, or all if that would save little."""
+        if len(self.sample.weights) < 1.5 * size:
+            return self.sample
+        with self.sample.runner() as runner:
+            if self._outline is None:
+                self._outline = _outline(
+                    sample_rows(runner, _outline_size(n_clusters), rng), n_clusters, rng
+                )
+            fit = self._outline
+            return sample_by_error(runner, fit.centers, fit.weights, fit.inertia, size, rng)[0]
+
+
+def draw_pool(runner: Runner, n_clusters: int, size: int, rng: np.random.Generator) -> Pool:
+    """All rows if there are at most `size` (one read), or else that many, drawn by error (two)."""
+    few = _outline_size(n_clusters)
+    sample = sample_rows(runner, few if (runner.blocks.n_rows or 0) > size else size, rng)
+    check_enough_rows(runner.n_rows, n_clusters)
+    if sample.complete:
+        return Pool(sample)
+    with sample.runner() as rows:
+        sample = sample_rows(rows, few, rng)
+    fit = _outline(sample, n_clusters, rng)
+    return Pool(sample_by_error(runner, fit.centers, fit.weights, fit.inertia, size, rng)[0], fit)
+
+
+def _outline_size(n_clusters: int) -> int:
+    return max(32 * min(n_clusters, _OUTLINE_CLUSTERS), 1024)
+
+
+def _outline(sample: Sample, n_clusters: int, rng: np.random.Generator) -> Fit:
+    """A rough clustering, good enough to tell which rows are unusual."""
+    with sample.runner() as runner:
+        return Lloyd(2).run(
+            runner, [greedy_centers(sample, min(n_clusters, _OUTLINE_CLUSTERS), rng, 2)]
+        )[0]
 
 
 def _draw_by_error(

@@ -110,6 +110,11 @@ class Blocks:
         return None if self.lengths is None else sum(self.lengths)
 
     @property
+    def row_size(self) -> int:
+        """The values stored in a row: a guess, for sparse rows."""
+        return min(self.n_features, 128) if self.sparse else self.n_features
+
+    @property
     def starts(self) -> list[int]:
         """The position of each piece's first row."""
         if self.lengths is None:

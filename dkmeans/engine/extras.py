@@ -21,6 +21,10 @@ def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
     Values are matched with rows by position, and may be lazy and chunked in any way. If either
     side has unknown lengths, counting them costs a read, unless both are lazy with as many pieces.
     """
+    if getattr(values, "ndim", 1) > 1 and values.shape == getattr(blocks.present, "shape", None):
+        values = (values.data if hasattr(values, "dims") else values).reshape(
+            -1
+        )  # One per raster cell.
     lazy = is_dask_collection(values)
     if lazy and blocks.in_memory:
         values, lazy = values.compute(), False

@@ -2,6 +2,7 @@
 
 import uuid
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,33 +10,52 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, Recipe
-from dkmeans.engine.plan import FEWEST_VALUES
+from dkmeans.engine.plan import FEWEST_VALUES, stretches
+from dkmeans.engine.rows import take
 from dkmeans.engine.runner import Runner
 
 
 class RowFunction(NamedTuple):
     """A result for each row: one value if `name` is a string, or one column for each name in a list."""
 
-    compute: Callable[[Block], np.ndarray]
+    compute: Callable[..., np.ndarray]  # of a Block
     dtype: Any
     name: str | Sequence[Any]
+    fills: bool = False  # `compute` also takes `out`, a C-ordered array to fill and return
 
     def blank(self, n_rows: int) -> np.ndarray:
         """The result for skipped rows: -1 for integers, otherwise NaN."""
-        shape = (n_rows,) if isinstance(self.name, str) else (n_rows, len(self.name))
-        return np.full(shape, -1 if np.dtype(self.dtype).kind == "i" else np.nan, self.dtype)
+        return np.full(
+            self._shape(n_rows), -1 if np.dtype(self.dtype).kind == "i" else np.nan, self.dtype
+        )
 
     def on_piece(self, recipe: Recipe, piece: Any, start: int) -> np.ndarray:
         """The result for every row of one piece of the input."""
-        if not piece.shape[0]:
-            return self.blank(0)
-        block = recipe.make(piece, start, {})
-        if block.n_rows == piece.shape[0]:
-            return self.compute(block).astype(self.dtype, copy=False)
-        result = self.blank(piece.shape[0])
-        if block.n_rows:
-            result[block.offsets] = self.compute(block)
+        n_rows = piece.shape[0]
+        result = self.room(n_rows, recipe)
+        for rows in stretches(piece, 0, n_rows):
+            some = piece if rows.stop - rows.start == n_rows else take(piece, rows)
+            block = recipe.make(some, start + rows.start, {})
+            if block.n_rows:
+                self.write(result, start, block)
         return result
+
+    def room(self, n_rows: int, recipe: Recipe) -> np.ndarray:
+        """An array to `write` into, filled in beforehand only if rows may be skipped."""
+        if recipe.skip_missing or recipe.steps:
+            return self.blank(n_rows)
+        return np.empty(self._shape(n_rows), self.dtype)
+
+    def write(self, result: np.ndarray, start: int, block: Block) -> None:
+        """Fill in a block's rows of `result`, which begins at position `start`."""
+        place = block._replace(start=block.start - start).place if start else block.place
+        if self.fills and block.offsets is None:
+            self.compute(block, out=result[place])
+        else:
+            result[place] = self.compute(block)
+
+    def _shape(self, n_rows: int) -> tuple[int, ...]:
+        return (n_rows,) if isinstance(self.name, str) else (n_rows, len(self.name))
 
 
 def map_rows(blocks: Blocks, function: RowFunction) -> Any:
@@ -48,17 +68,11 @@ def row_array(blocks: Blocks, function: RowFunction) -> Any:
     if not blocks.in_memory:
         return _lazy_array(blocks, function)
     n_rows = blocks.n_rows or 0
-    if n_rows * blocks.n_features < FEWEST_VALUES and len(blocks.keys) == 1:
+    if n_rows * blocks.row_size < FEWEST_VALUES and len(blocks.keys) == 1:
         return function.on_piece(blocks.recipe, blocks.graph[blocks.keys[0]](), 0)
-    shape = function.blank(0).shape[1:]
-    may_skip = blocks.recipe.skip_missing or blocks.recipe.steps
-    result = function.blank(n_rows) if may_skip else np.empty((n_rows, *shape), function.dtype)
-
-    def fill(block: Block) -> None:
-        result[block.place] = function.compute(block)
-
+    result = function.room(n_rows, blocks.recipe)
     with Runner(blocks, keep=False) as runner:
-        runner.visit(fill)
+        runner.visit(partial(function.write, result, 0))
     return result
 
 

@@ -11,6 +11,7 @@ from dask.task_spec import DataNode, GraphNode
 from dask.typing import Key
 
 from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.rows import n_values
 
 #: Bounds on the values in a part: enough to repay a task, few enough to bound its memory.
 FEWEST_VALUES, MOST_VALUES = 2**15, 2**23
@@ -140,6 +141,14 @@ def ancestors(graph: Graph, keys: Sequence[Key], stops: set[Key]) -> dict[Key, G
 def piece_size(n_rows: int, n_values: int) -> int:
     """The memory and time that a piece costs, counted in values."""
     return n_values + _ROW_OVERHEAD * n_rows
+
+
+def stretches(piece: Any, first: int, last: int) -> list[slice]:
+    """Runs of a piece's rows to decode one at a time, which bounds every per-row array."""
+    n_rows = max(piece.shape[0], 1)
+    count = round(piece_size(n_rows, n_values(piece)) * (last - first) / n_rows / MOST_VALUES)
+    step = max(-(-(last - first) // max(count, 1)), 1)
+    return [slice(start, min(start + step, last)) for start in range(first, last, step)]
 
 
 def make_parts(pieces: Sequence[Piece], sizes: Sequence[int] | None, n_threads: int) -> list[Part]:

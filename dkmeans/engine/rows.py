@@ -17,7 +17,18 @@ def take(rows: Rows, which: np.ndarray | slice) -> Rows:
     """The rows at some positions."""
     if isinstance(rows, np.ndarray) and not isinstance(which, slice) and rows.flags.c_contiguous:
         return rows.take(which, axis=0)  # Several times faster than indexing, for short rows.
+    if isinstance(which, slice) and is_sparse(rows):
+        return _sparse_view(rows.tocsr(), *which.indices(rows.shape[0])[:2])
     return rows.iloc[which] if hasattr(rows, "iloc") else rows[which]
+
+
+def _sparse_view(rows: Any, first: int, last: int) -> Any:
+    """A run of CSR rows that shares their values. SciPy's slices and constructors would copy them."""
+    stored = slice(rows.indptr[first], rows.indptr[last])
+    view = type(rows)((last - first, rows.shape[1]), dtype=rows.dtype)
+    view.data, view.indices = rows.data[stored], rows.indices[stored]
+    view.indptr = rows.indptr[first : last + 1] - stored.start
+    return view
 
 
 def stack(parts: Sequence[Rows]) -> Rows:

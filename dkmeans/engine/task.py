@@ -13,7 +13,7 @@ from dask.typing import Key
 from dkmeans.engine import cache
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.blocks import Recipe
-from dkmeans.engine.plan import FEWEST_VALUES, MOST_VALUES, Part, piece_size
+from dkmeans.engine.plan import FEWEST_VALUES, Part, piece_size, stretches
 from dkmeans.engine.rows import n_bytes, n_values, take
 
 
@@ -98,18 +98,14 @@ def _read(
         values = piece.read(inputs)
         length = lengths[piece.number] = values[0].shape[0]
         first, last = (length * share // part.n_shares for share in (part.share, part.share + 1))
-        # A large piece is decoded a stretch at a time, which bounds every per-row array.
-        n_stretches = round(piece_size(length, n_values(values[0])) / part.n_shares / MOST_VALUES)
-        step = max(-(-(last - first) // max(n_stretches, 1)), 1)
-        for start in range(first, last, step):
-            stop = min(start + step, last)
-            whole = stop - start == length or any(len(extra) != length for extra in values[1:])
-            rows, *extras = (
-                values if whole else (take(value, slice(start, stop)) for value in values)
+        for rows in stretches(values[0], first, last):
+            # Extras of the wrong length stay whole, for the recipe to refuse.
+            whole = rows.stop - rows.start == length or any(
+                len(extra) != length for extra in values[1:]
             )
-            block = job.recipe.make(
-                rows, piece.start + start, dict(zip(job.extras, extras, strict=True)), job.check
-            )
+            some, *extras = values if whole else (take(value, rows) for value in values)
+            named = dict(zip(job.extras, extras, strict=True))
+            block = job.recipe.make(some, piece.start + rows.start, named, job.check)
             if block.n_rows:
                 yield block
 

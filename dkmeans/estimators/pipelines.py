@@ -10,7 +10,7 @@ import numpy as np
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.engine.rows import Rows
-from dkmeans.estimators.base import Clusterer, Estimator
+from dkmeans.estimators.base import Estimator
 from dkmeans.io.inputs import as_blocks, is_instance
 
 Assign = Callable[[Block], tuple[np.ndarray, np.ndarray]]
@@ -19,7 +19,7 @@ Assign = Callable[[Block], tuple[np.ndarray, np.ndarray]]
 def steps_of(model: Any) -> list[Any]:
     """A model's estimators in order, the last of them a dkmeans clusterer."""
     steps = _flattened(model)
-    if not steps or not isinstance(steps[-1], Clusterer):
+    if not steps or not hasattr(steps[-1], "_assigner"):
         raise TypeError(
             f"Expected a dkmeans clusterer, or a Pipeline that ends in one, not {model!r}."
         )

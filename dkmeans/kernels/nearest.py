@@ -6,14 +6,14 @@ The label is therefore the nearest centre in float64, and the lowest index among
 """
 
 import threading
-from functools import cached_property
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dkmeans.kernels.codegen.exact import ALIGNMENT, TALLIES
 from dkmeans.kernels.jit import frozen, slabs, working_dtype
-from dkmeans.kernels.screens import Screen, build_screen, ladder
+from dkmeans.kernels.screens import build_screen, ladder
 from dkmeans.kernels.tiles import aligned, search_tiles
 
 
@@ -78,11 +78,9 @@ class Centers:
 
     def __init__(self, values: np.ndarray) -> None:
         self.values = frozen(values, np.float64)
-        n_centers, n_features = values.shape
-        self._padded = _aligned_zeros(n_centers, n_features + -n_features % ALIGNMENT)
-        self._padded[:, :n_features] = values
+        self._width = values.shape[1] + -values.shape[1] % ALIGNMENT
         self._lock = threading.Lock()
-        self._screens: dict[tuple[np.dtype, int], Screen] = {}
+        self._forms: dict[tuple[Any, ...], Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Centers, (self.values,)
@@ -115,24 +113,18 @@ class Centers:
         distances: np.ndarray = _NO_VALUES,
     ) -> Totals:
         """Sum the rows by nearest centre. Also fills `labels` and squared `distances`, if given."""
-        n_centers, width = self._padded.shape
-        table = _aligned_zeros(n_centers, width + TALLIES)
+        table = _aligned_zeros(len(self.values), self._width + TALLIES)
         ties = self._search(
             X, weights, Outputs(labels, distances, _NO_LABELS, _NO_VALUES, table.ravel())
         )
         return Totals(table, X.shape[1], ties)
 
-    @cached_property
-    def _sparse(self) -> Any:
-        from dkmeans.kernels.sparse import SparseSearch
-
-        return SparseSearch(self.values)
-
-    def _screen(self, dtype: np.dtype, bits: int) -> Screen:
+    def _form(self, build: Callable[..., Any], *options: Any) -> Any:
+        """`build(values, *options)`, made by the first thread that needs it."""
         with self._lock:
-            if (dtype, bits) not in self._screens:
-                self._screens[dtype, bits] = build_screen(self.values, dtype, bits)
-            return self._screens[dtype, bits]
+            if (build, *options) not in self._forms:
+                self._forms[build, *options] = build(self.values, *options)
+            return self._forms[build, *options]
 
     def _search(self, X: np.ndarray, weights: np.ndarray | None, outputs: Outputs) -> int:
         if X.shape[1] != self.values.shape[1]:
@@ -140,7 +132,9 @@ class Centers:
                 f"The rows have {X.shape[1]} features, the centres {self.values.shape[1]}."
             )
         if not isinstance(X, np.ndarray):
-            return self._sparse.search(X, weights, outputs)
+            from dkmeans.kernels.sparse import SparseSearch
+
+            return self._form(SparseSearch).search(X, weights, outputs)
         dtype, ties = working_dtype(X.dtype), 0
         weights = frozen(_NO_VALUES if weights is None else weights, np.float64)
         rungs = iter(ladder(*self.values.shape))
@@ -148,12 +142,15 @@ class Centers:
         for slab in slabs(X):
             rows, done = frozen(X[slab], dtype), 0
             while True:
-                screen = self._screen(dtype, bits)
+                padded, screen = (
+                    self._form(_padded, self._width),
+                    self._form(build_screen, dtype, bits),
+                )
                 advanced, tied = search_tiles(
                     rows[done:],
                     slab.start + done,
                     weights,
-                    self._padded,
+                    padded,
                     screen,
                     allowance,
                     outputs,
@@ -169,3 +166,9 @@ def _aligned_zeros(n_rows: int, width: int) -> np.ndarray:
     zeros = aligned(n_rows * width).reshape(n_rows, width)
     zeros.fill(0)
     return zeros
+
+
+def _padded(values: np.ndarray, width: int) -> np.ndarray:
+    padded = _aligned_zeros(len(values), width)
+    padded[:, : values.shape[1]] = values
+    return padded

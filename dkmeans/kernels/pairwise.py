@@ -30,7 +30,7 @@ def _pairwise(X: np.ndarray, points: np.ndarray, out: np.ndarray | None, root: b
     if X.shape[1] != points.shape[1]:
         raise ValueError(f"The rows have {X.shape[1]} features, the points {points.shape[1]}.")
     if out is None:
-        out = np.empty((X.shape[0], len(points)))
+        out = np.empty((X.shape[0], points.shape[0]))
     if not isinstance(X, np.ndarray):
         from dkmeans.kernels.sparse import sparse_pairwise
 

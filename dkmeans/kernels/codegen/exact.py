@@ -70,24 +70,32 @@ def add_rows(
         # Narrow rows are never sorted, and too short to unroll.
         unrolled = n_features & -4 * DOUBLES if stride is width else width.like(0)
         with code.loop(n_rows, COPIES) as place:
-            group = [order[place + i].widen() if stride is width else place + i for i in range(COPIES)]
+            group = [
+                order[place + i].widen() if stride is width else place + i for i in range(COPIES)
+            ]
             members = [(i, labels[i].widen(), weights[i], distances[i]) for i in group]
             for copy, (i, label, weight, distance) in enumerate(members):
                 row, center = rows + i * n_features, centers + label * stride
                 total = totals + copy_size * copy + label * (stride + TALLIES)
                 factors = code.constant(F64, [1, 0, 0, 0]).shuffle(distance.splat(4), [0, 5, 2, 3])
-                tallies = total[stride, 4] + factors.mul_add(weight, code.constant(F64, [0, 0, 1, 0]))
+                tallies = total[stride, 4] + factors.mul_add(
+                    weight, code.constant(F64, [0, 0, 1, 0])
+                )
                 with code.loop(unrolled, 4 * DOUBLES) as first:
                     features = [first + v * DOUBLES for v in range(4)]
                     sums = [
-                        (row[t, DOUBLES].to(F64) - center[t, DOUBLES]).mul_add(weight, total[t, DOUBLES])
+                        (row[t, DOUBLES].to(F64) - center[t, DOUBLES]).mul_add(
+                            weight, total[t, DOUBLES]
+                        )
                         for t in features
                     ]
                     for t, value in zip(features, sums, strict=True):
                         total[t] = value
                 with code.loop(stride - unrolled, DOUBLES) as rest:
                     t = unrolled + rest
-                    total[t] = _difference(row, center, t, n_features).mul_add(weight, total[t, DOUBLES])
+                    total[t] = _difference(row, center, t, n_features).mul_add(
+                        weight, total[t, DOUBLES]
+                    )
                 total[stride] = tallies
 
 
