@@ -1,0 +1,139 @@
+"""The most typical rows of each cluster, and the most remote rows of all."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from dask.task_spec import Task, TaskRef
+
+from dkmeans.analysis.assigned import assigned, column_names, some
+from dkmeans.engine.block import Block, join
+from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.runner import Runner
+from dkmeans.estimators.params import check_integer
+from dkmeans.estimators.pipelines import Assign, assigner
+from dkmeans.io.inputs import is_instance
+
+#: From labels and distances, the indices of the rows to keep, best first. Ties go to the earlier row.
+Rank = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def nearest_rows(model: Any, X: Any, n: int = 5) -> pd.DataFrame:
+    """The `n` rows nearest to the centre of each cluster. One read.
+
+    Parameters
+    ----------
+    model : a fitted dkmeans clusterer, or a Pipeline that ends in one
+    X : array, frame or path, of shape (n_samples, n_features)
+    n : int, default=5
+
+    Returns
+    -------
+    pandas.DataFrame
+        `cluster`, `distance` in the model's own measure, then the row's values unless `X` is
+        sparse. Indexed by a frame's index, by the `id` given to `read`, or else by row number.
+
+    Examples
+    --------
+    >>> from dkmeans import KMeans
+    >>> X = [[0.0], [1.0], [5.0], [50.0], [51.0]]
+    >>> nearest_rows(KMeans(2, random_state=0).fit(X), X, 1).index.tolist()
+    [1, 3]
+    """
+    check_integer("n", n)
+    return _select(model, X, partial(_nearest, n))
+
+
+def outliers(model: Any, X: Any, n: int = 20) -> pd.DataFrame:
+    """The `n` rows farthest from their centres, farthest first, as in `nearest_rows`. One read.
+
+    A row so remote that the fit gave it a cluster of its own is at its centre: see `describe`.
+
+    Examples
+    --------
+    >>> from dkmeans import KMeans
+    >>> X = [[0.0], [1.0], [5.0], [50.0], [51.0]]
+    >>> outliers(KMeans(2, random_state=0).fit(X), X, 1).to_dict("index")
+    {2: {'cluster': 0, 'distance': 3.0, 'x0': 5.0}}
+    """
+    check_integer("n", n)
+    return _select(model, X, partial(_farthest, n))
+
+
+def _nearest(n: int, labels: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    # A cluster's n-th nearest among some of the rows bounds its n-th nearest among them all.
+    bounds, step = np.full(labels.max() + 1, np.inf), 16
+    if len(labels) > 4 * step * n * len(bounds):
+        few = step * _nearest(n, labels[::step], distances[::step])
+        full = np.bincount(labels[few], minlength=len(bounds)) == n
+        bounds[full] = distances[few[labels[few].searchsorted(np.flatnonzero(full), "right") - 1]]
+    near = np.flatnonzero(distances <= bounds[labels])
+    near = near[np.lexsort((distances[near], labels[near]))]
+    return near[np.arange(len(near)) - labels[near].searchsorted(labels[near]) < n]
+
+
+def _farthest(n: int, _: np.ndarray, distances: np.ndarray) -> np.ndarray:
+    place = max(len(distances) - n, 0)
+    far = np.flatnonzero(distances >= np.partition(distances, place)[place])
+    return far[np.argsort(-distances[far], kind="stable")[:n]]
+
+
+class _Kept(NamedTuple):
+    """The best rows so far, in the input's order."""
+
+    rank: Rank
+    block: Block
+
+    def order(self) -> np.ndarray:
+        return self.rank(self.block.extras["labels"], self.block.extras["distances"])
+
+    def trimmed(self) -> _Kept:
+        return _Kept(self.rank, self.block.take(np.sort(self.order())))
+
+    def merge(self, other: _Kept) -> _Kept:
+        return _Kept(self.rank, join([self.block, other.block])).trimmed()
+
+
+def _keep(assign: Assign, rank: Rank, block: Block) -> _Kept | None:
+    block = assigned(assign, block)
+    return _Kept(rank, block).trimmed() if block.n_rows else None
+
+
+def _index_of(partition: pd.DataFrame) -> pd.Series:
+    return partition.index.to_series()
+
+
+def _with_index(blocks: Blocks) -> Blocks:
+    """Make the index of a Dask frame's partitions their "id"."""
+    name = f"dkmeans-index-{uuid.uuid4().hex}"
+    tasks = {
+        (name, i): Task((name, i), _index_of, TaskRef(key)) for i, key in enumerate(blocks.keys)
+    }
+    return replace(
+        blocks, graph={**blocks.graph, **tasks}, extras={**blocks.extras, "id": [*tasks]}
+    )
+
+
+def _select(model: Any, X: Any, rank: Rank) -> pd.DataFrame:
+    blocks, assign = assigner(model, X)
+    lazy_frame = is_instance(X, "dask.dataframe", "DataFrame")
+    with Runner(_with_index(blocks) if lazy_frame else blocks, keep=False) as runner:
+        kept = some(runner.reduce(partial(_keep, assign, rank), "Finding rows"))
+    block, extras = kept.block, kept.block.extras
+    if "id" in extras:
+        index = pd.Index(extras["id"], name=X.index.name if lazy_frame else "id")
+    elif isinstance(X, pd.DataFrame):
+        index = X.index[block.positions]
+    else:
+        index = pd.Index(runner.row_numbers(block.positions), name="row")
+    table = pd.DataFrame({"cluster": extras["labels"], "distance": extras["distances"]})
+    if not blocks.sparse:
+        values = pd.DataFrame(block.X).set_axis(column_names(blocks, list(table)), axis=1)
+        table = pd.concat([table, values.reset_index(drop=True)], axis=1)
+    return table.set_axis(index).iloc[kept.order()]

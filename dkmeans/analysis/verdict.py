@@ -1,0 +1,84 @@
+"""From a table of scores to one k, with the reason in words."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+NAMES = {
+    "silhouette": "the silhouette",
+    "calinski_harabasz": "Calinski-Harabasz",
+    "davies_bouldin": "Davies-Bouldin",
+    "gap": "the gap statistic",
+    "elbow": "the elbow",
+}
+#: Standard errors by which the gap must rise above that of one cluster. The highest of many noisy
+#: gaps is often two or three above it by chance. Less will do at a k that most criteria pick.
+_CLEAR_RISE, _SUPPORTED_RISE = 5, 3
+
+
+def elbows(inertias: pd.Series) -> pd.Series:
+    """How many times faster the inertia falls just before each k than just after, on log scales."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        slopes = -np.log(inertias).diff() / np.log(inertias.index.to_series()).diff()
+    # A fit that missed its optimum must not make an elbow of the k before it.
+    after = np.maximum(slopes.shift(-1), slopes.shift(-2).fillna(0) / 2)
+    return (slopes / after.clip(lower=1e-3)).mask(slopes == np.inf, np.inf)
+
+
+def recommend(table: pd.DataFrame, ks: Sequence[int]) -> tuple[int, str, dict[str, int]]:
+    """One of `ks`, the reason, and each criterion's pick. `table` also has a row for k = 1."""
+    if len(ks) == 1:
+        return ks[0], f"k = {ks[0]} is the only value offered.", {}
+    merits = _merits(table.drop(index=1))
+    picks = {name: int(merits[name].idxmax()) for name in merits}
+    if not picks:
+        return ks[0], f"k = {ks[0]}: the rows are too few or too alike to score any k.", {}
+    votes, ranks = Counter(picks.values()), merits.rank(ascending=False).mean(axis=1)
+    best = min(votes, key=lambda k: (-votes[k], ranks[k], k))
+
+    rises = (table["gap"] - table["gap"][1]) / table["gap_se"].median()
+    if rises.max() > _CLEAR_RISE or (votes[best] >= 4 and rises[best] > _SUPPORTED_RISE):
+        return best, _reason(best, picks, ks), picks
+    doubt = (
+        "by the gap statistic, no k divides these rows clearly better than it divides uniform noise"
+    )
+    if ks[0] == 1:
+        others = "The other criteria cannot judge a single cluster"
+        return 1, f"k = 1: {doubt}. {others}, and lean to k = {best}.", picks | {"gap": 1}
+    return best, f"{_reason(best, picks, ks)} There may be no clusters at all: {doubt}.", picks
+
+
+def _merits(table: pd.DataFrame) -> pd.DataFrame:
+    """Each criterion that has a value, turned so that its pick is its first maximum."""
+    merits = table[list(NAMES)].assign(davies_bouldin=-table["davies_bouldin"])
+    # scikit-learn's Calinski-Harabasz is 1 for a perfect fit.
+    merits.loc[(table["inertia"] == 0) & table["silhouette"].notna(), "calinski_harabasz"] = np.inf
+    if table["gap"].notna().any():  # Gaps within a standard error of the highest are as good.
+        top = table["gap"].idxmax()
+        merits["gap"] = table["gap"].clip(upper=table["gap"][top] - table["gap_se"].fillna(0)[top])
+    return merits.dropna(axis=1, how="all")
+
+
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _reason(best: int, picks: dict[str, int], ks: Sequence[int]) -> str:
+    backers: dict[int, list[str]] = {}
+    for name, k in picks.items():
+        backers.setdefault(k, []).append(NAMES[name])
+    own = backers.pop(best)
+    reason = f"k = {best} is the pick of {_listed(own)}."
+    if backers:
+        others = "; ".join(
+            f"{_listed(names)} {'prefer' if len(names) > 1 else 'prefers'} {k}"
+            for k, names in sorted(backers.items())
+        )
+        reason += f" The criteria disagree: {others}."
+        if any(len(names) == len(own) for names in backers.values()):
+            reason += f" Of the picks with most votes, {best} has the best mean rank."
+    if best == ks[-1]:
+        reason += " It is the largest k offered, so try larger ones too."
+    return reason

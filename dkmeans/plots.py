@@ -1,0 +1,218 @@
+"""Plots on matplotlib. Each draws on the Axes given, or on a new one, and returns it."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from dkmeans.algorithms.sampling import draw, known_total, new_seed
+from dkmeans.analysis.assigned import assigned, column_names, some
+from dkmeans.analysis.projection import principal_axes
+from dkmeans.engine.block import Block
+from dkmeans.engine.rows import dense
+from dkmeans.engine.runner import Runner
+from dkmeans.estimators.params import check_choice, check_integer, draw_seed
+from dkmeans.estimators.pipelines import Assign, assigner, steps_of
+from dkmeans.metrics.moments import block_moments
+from dkmeans.metrics.widths import ratio
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from dkmeans.analysis.choose import Choice
+    from dkmeans.metrics import Silhouette
+
+__all__ = ["against_k", "convergence", "elbow", "gap", "profiles", "scatter", "silhouette"]
+
+_CRITERIA = {
+    "inertia": "Inertia",
+    "elbow": "Sharpness of the elbow",
+    "silhouette": "Silhouette, with its 95% interval",
+    "calinski_harabasz": "Calinski-Harabasz",
+    "davies_bouldin": "Davies-Bouldin (lower is better)",
+    "gap": "Gap statistic, with its standard error",
+}
+#: Past this many clusters, their names would overlap.
+_MOST_NAMED = 40
+
+
+def _axes(ax: Axes | None) -> Axes:
+    if ax is not None:
+        return ax
+    try:
+        import matplotlib.pyplot as plt
+    except ImportError:
+        raise ImportError('Plots need matplotlib: pip install "dkmeans[plot]".') from None
+    return plt.subplots(layout="constrained")[1]
+
+
+def _colors(numbers: np.ndarray) -> np.ndarray:
+    from matplotlib import colormaps
+
+    return np.asarray(colormaps["tab20"](numbers % 10 * 2 + numbers // 10 % 2))
+
+
+def _text(name: Any) -> str:
+    """A user's name for something, short enough for an axis, with no dollar sign read as TeX."""
+    text = str(name)
+    return (text if len(text) <= 30 else text[:29] + "…").replace("$", r"\$")
+
+
+def against_k(choice: Choice, ax: Axes | None = None, *, criterion: str = "silhouette") -> Axes:
+    """One column of a `choose_k` table against k, with the recommended k marked.
+
+    Examples
+    --------
+    >>> from matplotlib.figure import Figure
+    >>> from dkmeans import choose_k
+    >>> choice = choose_k([[0.0], [1.0], [9.0], [10.0], [20.0], [21.0]], [2, 3, 4], random_state=0)
+    >>> against_k(choice, Figure().add_subplot(), criterion="inertia").get_ylabel()
+    'Inertia'
+    """
+    check_choice("criterion", criterion, _CRITERIA)
+    ax, table = _axes(ax), choice.table
+    values = table[criterion]
+    ax.plot(table.index, values, marker="o", markersize=4)
+    if criterion == "silhouette":
+        ax.fill_between(table.index, table["silhouette_low"], table["silhouette_high"], alpha=0.25)
+    elif criterion == "gap":
+        ax.fill_between(table.index, values - table["gap_se"], values + table["gap_se"], alpha=0.25)
+    elif criterion == "inertia" and values.max() > 30 * values.min() > 0:
+        ax.set_yscale("log")
+    ax.axvline(
+        choice.best_k, color="0.4", linestyle="--", label=f"recommended: k = {choice.best_k}"
+    )
+    ax.locator_params(axis="x", integer=True)
+    ax.set(xlabel="Number of clusters, k", ylabel=_CRITERIA[criterion])
+    ax.legend()
+    return ax
+
+
+def elbow(choice: Choice, ax: Axes | None = None) -> Axes:
+    """The inertia of a `choose_k` result against k."""
+    return against_k(choice, ax, criterion="inertia")
+
+
+def gap(choice: Choice, ax: Axes | None = None) -> Axes:
+    """The gap statistic of a `choose_k` result against k."""
+    return against_k(choice, ax, criterion="gap")
+
+
+def silhouette(result: Silhouette | Choice, ax: Axes | None = None) -> Axes:
+    """Each cluster's sorted widths for a `metrics.silhouette` result, or `choose_k`'s against k."""
+    if not hasattr(result, "histogram"):
+        return against_k(result, ax)
+    ax, histogram = _axes(ax), result.histogram
+    sizes, widths = histogram.sum(axis=1).to_numpy(), histogram.columns.to_numpy()[::-1]
+    space = 0.2 / len(sizes)
+    heights = np.maximum(sizes / sizes.sum(), space)  # So that a tiny cluster shows.
+    tops = np.cumsum(heights + space) - heights
+    for i, weights in enumerate(histogram.to_numpy()[:, ::-1]):
+        edges = tops[i] + heights[i] * np.cumsum([0, *weights[weights > 0]]) / (sizes[i] or 1)
+        color = _colors(np.array(i))
+        ax.stairs(widths[weights > 0], edges, orientation="horizontal", fill=True, color=color)
+    ax.axvline(result.score, color="0.2", linestyle="--", label=f"mean: {result.score:.3f}")
+    ax.axvspan(result.low, result.high, color="0.2", alpha=0.2, linewidth=0)
+    named = slice(None, None, -(-len(sizes) // _MOST_NAMED))
+    ax.set_yticks((tops + heights / 2)[named], [_text(name) for name in histogram.index[named]])
+    lowest = min(widths[histogram.to_numpy()[:, ::-1].any(axis=0)].min(), 0)
+    ax.set(xlabel="Silhouette width", ylabel="Cluster", xlim=(lowest - 0.05, 1))
+    ax.set_ylim(tops[-1] + heights[-1] + space, 0)
+    ax.legend(loc="lower right")
+    return ax
+
+
+def convergence(model: Any, ax: Axes | None = None) -> Axes:
+    """The objective that each pass over all rows measured, for a fitted model with `history_`."""
+    last = steps_of(model)[-1]
+    if not hasattr(last, "history_"):
+        raise ValueError(f"This {type(last).__name__} has no history_. Pass a fitted KMeans.")
+    ax = _axes(ax)
+    ax.plot(np.arange(1, len(last.history_) + 1), last.history_, marker="o", markersize=4)
+    ax.locator_params(axis="x", integer=True, min_n_ticks=1)
+    ax.set(xlabel="Pass", ylabel="Inertia" if hasattr(last, "inertia_") else "Objective")
+    return ax
+
+
+def profiles(description: pd.DataFrame, ax: Axes | None = None, *, max_columns: int = 15) -> Axes:
+    """A heat map of a `describe` table: the numeric columns that differ most between clusters.
+
+    Cells show the means. Their colour is the distance from the overall mean, in standard deviations.
+    """
+    check_integer("max_columns", max_columns)
+    moments = {n: m for n, m in description.attrs.get("moments", {}).items() if n in description}
+    if not moments:
+        raise ValueError("Profiles need a table from describe that has a numeric column.")
+    names, (mean, deviation) = list(moments), np.transpose(list(moments.values()))
+    means = description[names].to_numpy(np.float64)
+    contrasts = ratio(means - mean, deviation)
+    shown = np.sort(np.argsort(-np.abs(contrasts).max(axis=0), kind="stable")[:max_columns])
+    means, contrasts = means[:, shown].T, contrasts[:, shown].T
+
+    ax, limit = _axes(ax), float(np.clip(np.abs(contrasts).max(), 1, 3))
+    image = ax.imshow(contrasts, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
+    ax.figure.colorbar(image, ax=ax, label="Standard deviations from the overall mean")
+    ticks = np.arange(0, len(description), -(-len(description) // 20))
+    ax.set_xticks(ticks, [_text(name) for name in description.index[ticks]])
+    ax.set_yticks(range(len(shown)), [_text(names[column]) for column in shown])
+    ax.set(xlabel="Cluster")
+    for (row, column), value in np.ndenumerate(means if len(description) <= 10 else []):
+        color = "white" if abs(contrasts[row, column]) > 0.6 * limit else "black"
+        text = f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.2g}"
+        ax.text(column, row, text, color=color, fontsize="x-small", ha="center", va="center")
+    return ax
+
+
+def _sample_and_means(assign: Assign, seed: int, size: int, total: float, block: Block) -> Any:
+    block = assigned(assign, block)
+    return (draw(block, seed, size, total=total), block_moments(block)) if block.n_rows else None
+
+
+def scatter(
+    model: Any, X: Any, ax: Axes | None = None, *, sample_size: int = 5000, random_state: Any = 0
+) -> Axes:
+    """A sample of the rows by cluster, with each cluster's mean marked. One read.
+
+    Above two features, the axes are the sample's first two principal components. For a pipeline,
+    whose columns may be in any units, those are taken after scaling each column to unit variance.
+    """
+    check_integer("sample_size", sample_size)
+    blocks, assign = assigner(model, X)
+    if blocks.dtype == object:
+        raise ValueError("A scatter plot needs numeric columns. Use describe for categories.")
+    rng = np.random.default_rng(draw_seed(random_state))
+    job = partial(
+        _sample_and_means, assign, new_seed(rng), sample_size, known_total(blocks, sample_size)
+    )
+    with Runner(blocks, keep=False) as runner:
+        drawn, moments = some(runner.reduce(job, "Sampling"))
+    rows, centers = drawn.sample().rows, moments.means
+    labels, _ = assign(Block(rows, 0, {}))
+    names = [_text(name) for name in column_names(blocks)[:2]]
+    if blocks.n_features > 2:
+        if len(steps_of(model)) > 1 and not blocks.sparse:
+            whole = moments.overall()
+            deviations = np.sqrt(whole.squares / whole.weights)
+            rows, centers = (ratio(values - whole.means, deviations) for values in (rows, centers))
+        axes = principal_axes(rows, None, 2, rng)
+        points, centers = axes(rows), axes(centers)
+        shares = ratio(axes.variances, np.array(axes.variance))
+        names = [f"Principal component {i + 1} ({s:.0%} of variance)" for i, s in enumerate(shares)]
+    elif blocks.n_features == 2:
+        points = dense(rows)
+    else:
+        points, centers = np.c_[dense(rows), labels], np.c_[centers, moments.labels]
+        names.append("Cluster")
+
+    ax, order = _axes(ax), rng.permutation(len(points))  # So that no cluster always lies on top.
+    ax.scatter(*points[order].T, s=6, c=_colors(labels[order]), alpha=0.6, linewidths=0)
+    named = len(centers) <= _MOST_NAMED
+    edges = _colors(moments.labels) if named else "black"
+    ax.scatter(*centers.T, s=170 if named else 12, c="white", edgecolors=edges, linewidths=1.5)
+    for label, center in zip(moments.labels, centers, strict=True) if named else ():
+        ax.text(*center, str(label), fontsize="x-small", ha="center", va="center_baseline")
+    ax.set(xlabel=names[0], ylabel=names[1])
+    return ax

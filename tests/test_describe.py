@@ -1,0 +1,115 @@
+import dask.dataframe as dd
+import naive
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose
+from pandas.testing import assert_frame_equal
+from sklearn import preprocessing
+from sklearn.pipeline import make_pipeline
+
+import dkmeans
+from dkmeans import KMeans, describe, nearest_rows, outliers
+
+
+def customers(n_rows=900):
+    X, _ = naive.blobs(n_rows, 3, k=3, spread=1)
+    index = pd.Index([f"c{i}" for i in range(n_rows)], name="customer")
+    return pd.DataFrame(X * [1, 1000, 0.01] + [0, 1e9, 0], index, ["age", "spend", "rate"])
+
+
+@pytest.mark.parametrize("scaler", [dkmeans.StandardScaler, preprocessing.StandardScaler])
+def test_profiles_are_in_the_inputs_units_through_a_pipeline(scaler):
+    frame, weights = customers(), np.random.default_rng(0).integers(0, 3, 900)
+    model = make_pipeline(scaler(), KMeans(3, random_state=0)).fit(frame)
+    table = describe(model, frame[["rate", "age", "spend"]], sample_weight=weights)
+    repeated = frame.iloc[np.arange(900).repeat(weights)]
+    labels = np.asarray(model.predict(repeated))
+    assert_allclose(table[list(frame)], repeated.groupby(labels).mean(), rtol=1e-12)
+    assert_allclose(table["size"], np.bincount(labels))
+    assert_allclose(table["share"], np.bincount(labels) / len(labels))
+    squares = pd.Series(np.asarray(model.transform(repeated)).min(axis=1) ** 2)
+    assert_allclose(table["spread"], squares.groupby(labels).mean() ** 0.5)
+    contrasts = (table[list(frame)] - repeated.mean()) / repeated.std(ddof=0)
+    for words, (_, row) in zip(table["distinctive"], contrasts.iterrows(), strict=True):
+        name = row.abs().idxmax()
+        assert words.startswith(
+            f"{name} {'high' if row[name] > 0 else 'low'} ({row[name]:+.1f} sd)"
+        )
+
+
+def test_columns_named_like_the_results_own_are_kept():
+    frame = pd.DataFrame({"size": [1.0, 3, 50], "cluster": [2.0, 4, 60], "size_": 7.0})
+    model = KMeans(2, random_state=0).fit(frame)
+    assert describe(model, frame).loc[0, ["size", "size__", "size_"]].tolist() == [2, 2, 7]
+    assert nearest_rows(model, frame, 1)[["cluster", "cluster_"]].to_numpy().tolist() == [
+        [0, 2],
+        [1, 60],
+    ]
+
+
+def test_categories_are_profiled_by_their_most_common_value():
+    frame = pd.DataFrame(
+        {
+            "plan": [*"aaab", *"ccc"],
+            "zone": [1, 1, 1, 1, 2, 2, 3],
+            "bill": [1.0, 2, 3, 2, 50, 51, 52],
+        }
+    )
+    mixed = describe(dkmeans.KPrototypes(2, random_state=0).fit(frame), frame)
+    assert mixed[["plan", "bill"]].to_numpy().tolist() == [["a", 2], ["c", 51]]
+    assert "plan = c (100%)" in mixed["distinctive"][1]
+    modes = dkmeans.KModes(2, random_state=0).fit(frame[["plan", "zone"]])
+    lazy = dd.from_pandas(frame, npartitions=3)
+    assert describe(modes, lazy)[["plan", "zone"]].to_numpy().tolist() == [["a", 1], ["c", 2]]
+    assert outliers(modes, lazy, 2)["plan"].to_dict() == {3: "b", 6: "c"}
+
+
+@pytest.mark.usefixtures("no_cache")
+def test_rows_match_a_full_sort_in_one_read_each():
+    X, _ = naive.blobs(60_000, 3)
+    X = X.round(1)  # Ties go to the earlier row.
+    X[::11, 0] = np.nan
+    model, counted = KMeans(5, init=X[1:6], missing="skip").fit(X), naive.Counted(X)
+    distances = model.transform(X).min(axis=1)
+    every = pd.DataFrame({"cluster": model.labels_, "distance": distances}).dropna()
+
+    near = nearest_rows(model, counted.array, 7)
+    expected = every.sort_values(["cluster", "distance"], kind="stable").groupby("cluster").head(7)
+    assert near.index.tolist() == expected.index.tolist()
+    assert_allclose(near, np.c_[expected, X[near.index]])
+    far = outliers(model, counted.array, 9)
+    assert far.index.tolist() == every["distance"].nlargest(9).index.tolist()
+    assert describe(model, counted.array)["size"].tolist() == model.cluster_sizes_.tolist()
+    assert counted.reads == 3
+
+
+def test_ids_come_from_an_index_a_column_or_the_row_number(tmp_path):
+    frame = customers().sort_index()
+    model = KMeans(3, random_state=0).fit(frame)
+    expected = outliers(model, frame)
+    assert_frame_equal(expected[list(frame)], frame.loc[expected.index])
+    assert_frame_equal(outliers(model, dd.from_pandas(frame, npartitions=4)), expected)
+    frame.reset_index().to_parquet(tmp_path / "rows.parquet", row_group_size=200)
+    by_id = outliers(model, dkmeans.read(tmp_path / "rows.parquet", id="customer"))
+    assert by_id.index.tolist() == expected.index.tolist()
+    by_row = outliers(model, tmp_path / "rows.parquet")
+    assert frame.index[by_row.index].tolist() == expected.index.tolist()
+
+
+def test_sparse_rows_under_cosine_leave_out_rows_of_zeros():
+    X = np.maximum(naive.blobs(300, 6)[0], 0)
+    X[::10] = 0
+    model, sparse = KMeans(3, metric="cosine", random_state=0).fit(X), scipy.sparse.csr_array(X)
+    assert_frame_equal(describe(model, sparse), describe(model, X))
+    assert describe(model, X)["size"].sum() == 270
+    assert_frame_equal(outliers(model, sparse), outliers(model, X)[["cluster", "distance"]])
+
+
+@pytest.mark.usefixtures("client")
+def test_on_a_cluster():
+    frame = customers().sort_index()
+    model, lazy = KMeans(3, random_state=0).fit(frame), dd.from_pandas(frame, npartitions=3)
+    assert_frame_equal(describe(model, lazy), describe(model, frame))
+    assert_frame_equal(nearest_rows(model, lazy), nearest_rows(model, frame))
