@@ -74,16 +74,6 @@ def pull(
     return found, gaps
 
 
-def find_middles(
-    X: np.ndarray, weights: np.ndarray, labels: np.ndarray, medoids: np.ndarray, metric: str
-) -> tuple[np.ndarray, np.ndarray]:
-    """Roughly the point of least total distance in each cluster, and each row's distance from it."""
-    points = pull(X, weights, labels, medoids, middles.HALF_SQUARE)[0].applied(medoids, metric)
-    for _ in range(0 if metric == "cosine" else 3):
-        points = pull(X, weights, labels, points, MEASURES[metric])[0].applied(points, metric)
-    return points, pull(X, weights, labels, points, MEASURES[metric])[1]
-
-
 def most_central(labels: np.ndarray, gaps: np.ndarray, n_clusters: int, size: int) -> np.ndarray:
     """For each cluster, the rows at its `size` lowest finite `gaps`, or else -1."""
     # Dropping the last bits keeps rounding from choosing between rows that are equally central.

@@ -15,7 +15,6 @@ from dkmeans.algorithms.measures import (
     MEASURES,
     Points,
     Pull,
-    find_middles,
     most_central,
     prepared,
     pull,
@@ -190,8 +189,8 @@ def _search(sample: Sample, n_clusters: int, metric: str, rng: np.random.Generat
     X = prepared(sample.rows, metric)
     firsts, weights = distinct(X, sample.weights)
     X = frozen(X[firsts], X.dtype)
-    board = swap_search(Sample(X, weights, firsts, True), min(n_clusters, len(X)), metric, rng)
-    middles = find_middles(X, weights, board.labels, X[board.medoids], metric)[0]
+    searched = Sample(X, weights, firsts, sample.complete)
+    board, middles = swap_search(searched, min(n_clusters, len(X)), metric, rng)
     order = np.argsort(-np.bincount(board.labels, weights, len(middles)), kind="stable")
     chosen = firsts[board.medoids[order]]
     refine = not sample.complete and len(chosen) == n_clusters

@@ -1,42 +1,72 @@
-"""FasterPAM on weighted rows in memory, without a matrix of all their distances."""
+"""FasterPAM on weighted rows in memory, without a matrix of all their distances.
+
+FasterPAM offers every row as a candidate in turn. Nearly all of its gain comes from two kinds: rows
+in the middle of a cluster, and rows that are badly served. Each round here offers only those.
+"""
 
 from functools import partial
 
 import numpy as np
 
-from dkmeans.algorithms.measures import fill_distances, find_middles, most_central
+from dkmeans.algorithms.measures import MEASURES, Pull, fill_distances, most_central, pull
 from dkmeans.algorithms.partitions import check_cost
-from dkmeans.algorithms.sampling import Sample
+from dkmeans.algorithms.sampling import Sample, sample_rows
 from dkmeans.algorithms.seeding import greedy_centers
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
+from dkmeans.kernels.middles import HALF_SQUARE
 from dkmeans.kernels.swaps import Board, try_swaps
 
-#: The most distances from candidates that are held at once.
-_BATCH_VALUES = 2**21
 #: Up to this many rows, the search ends only when no swap at all lowers the cost.
 EXHAUSTIVE = 2048
+#: The most distances from candidates that are held at once, unless that is under 128 candidates.
+_BATCH_VALUES = 2**21
 _MOST_ROUNDS = 50
-CENTRAL, DRAWN, GAIN, FEW = 4, 2, 2e-4, 128
+#: A round offers candidates for at least this many clusters.
+_FEW = 32
 
 
-def _write_reach(points: np.ndarray, metric: str, reach: np.ndarray, block: Block) -> None:
-    fill_distances(block.X, points, metric, reach[:, block.place].T)
-
-
-def _write_table(points: np.ndarray, metric: str, table: np.ndarray, block: Block) -> None:
+def _write_distances(points: np.ndarray, metric: str, table: np.ndarray, block: Block) -> None:
     fill_distances(block.X, points, metric, table[block.place])
 
 
-class _Search:
+def _pull(
+    labels: np.ndarray, points: np.ndarray, measure: int, gaps: np.ndarray, block: Block
+) -> Pull:
+    weights = block.weigh(np.ones(block.n_rows))
+    found, gaps[block.place] = pull(block.X, weights, labels[block.place], points, measure)
+    return found
+
+
+class Search:
+    """Medoids among a sample of distinct, prepared rows, and the means to improve them."""
+
     def __init__(self, runner: Runner, sample: Sample, metric: str, start: np.ndarray) -> None:
         self.runner, self.rows, self.metric = runner, sample.rows, metric
         n_rows = len(self.rows)
         self.space = np.empty((min(max(_BATCH_VALUES // n_rows, 128), n_rows), n_rows))
         table = np.empty((n_rows, len(start)))
-        runner.reduce(partial(_write_table, start, metric, table))
+        runner.reduce(partial(_write_distances, start, metric, table))
         self.board = Board.of(table.argmin(axis=0), table, sample.weights)
-        check_cost(self.board.ceiling * sample.weights.sum())
+        check_cost(self.board.ceiling * float(sample.weights.sum()))
+
+    @property
+    def medoids(self) -> np.ndarray:
+        return np.array(self.rows[self.board.medoids], np.float64)
+
+    def descend(self, effort: int, min_gain: float, rng: np.random.Generator) -> None:
+        """Offer `effort` candidates of each kind per cluster, until a round gains too little."""
+        board, n_clusters = self.board, len(self.board.medoids)
+        for _ in range(_MOST_ROUNDS):
+            before = board.cost
+            with np.errstate(divide="ignore", over="ignore"):
+                keys = rng.exponential(size=len(self.rows)) / (board.weights * board.first)
+            self.offer(np.argsort(keys)[: effort * max(n_clusters, _FEW)])
+            size = effort * max(_FEW // n_clusters, 1)
+            central = most_central(board.labels, self.middles()[1], n_clusters, size).T.ravel()
+            self.offer(central[central >= 0])
+            if board.cost >= before * (1 - min_gain):
+                break
 
     def offer(self, candidates: np.ndarray) -> int:
         """Swap in the candidate rows that lower the cost, and count them."""
@@ -44,41 +74,39 @@ class _Search:
         for first in range(0, len(candidates), len(self.space)):
             batch = candidates[first : first + len(self.space)]
             reach = self.space[: len(batch)]
-            self.runner.reduce(partial(_write_reach, self.rows[batch], self.metric, reach))
+            self.runner.reduce(partial(_write_distances, self.rows[batch], self.metric, reach.T))
             n_swaps += try_swaps(self.board, batch, reach)
         return n_swaps
 
-    def central(self, size: int) -> np.ndarray:
-        """The rows nearest to the middle of each cluster."""
-        board = self.board
-        medoids = self.rows[board.medoids]
-        _, gaps = find_middles(self.rows, board.weights, board.labels, medoids, self.metric)
-        rows = most_central(board.labels, gaps, len(medoids), size).T.ravel()
-        return rows[(rows >= 0) & ~np.isin(rows, board.medoids)]
-
-    def drawn(self, size: int, rng: np.random.Generator) -> np.ndarray:
-        """Rows drawn by their share of the cost."""
-        keys = rng.exponential(size=len(self.rows))
-        with np.errstate(divide="ignore", over="ignore"):
-            keys /= self.board.weights * self.board.first
-        return np.argsort(keys)[:size].copy()
+    def middles(self) -> tuple[np.ndarray, np.ndarray]:
+        """Roughly the point of least total distance in each cluster, and each row's distance to it."""
+        points, gaps = self.medoids, np.empty(len(self.rows))
+        n_steps = 1 if self.metric == "cosine" else 3
+        for measure in [HALF_SQUARE, *[MEASURES[self.metric]] * n_steps]:  # From the mean.
+            found = self.runner.reduce(partial(_pull, self.board.labels, points, measure, gaps))
+            points = found.applied(points, self.metric)
+        return points, gaps
 
 
-def swap_search(sample: Sample, n_clusters: int, metric: str, rng: np.random.Generator) -> Board:
-    """Medoids for a sample of distinct, prepared rows.
-
-    FasterPAM offers every row as a candidate in turn. Nearly all of its gain comes from two kinds:
-    rows in the middle of a cluster, and rows that are badly served. Each round offers only those.
-    """
-    start = greedy_centers(sample, n_clusters, rng)
+def swap_search(
+    sample: Sample, n_clusters: int, metric: str, rng: np.random.Generator
+) -> tuple[Board, np.ndarray]:
+    """Medoids for a sample of distinct, prepared rows, and the middles of their clusters."""
     with sample.runner() as runner:
-        search = _Search(runner, sample, metric, start)
-        for _ in range(_MOST_ROUNDS):
-            before = search.board.cost
-            search.offer(search.central(max(CENTRAL, FEW // n_clusters)))
-            search.offer(search.drawn(max(DRAWN * n_clusters, FEW), rng))
-            if search.board.cost >= before * (1 - GAIN):
-                break
+
+        def seeded() -> Search:
+            start = greedy_centers(sample_rows(runner, 32 * n_clusters, rng), n_clusters, rng)
+            return Search(runner, sample, metric, start)
+
+        # With few clusters, one misplaced medoid costs much and runs are cheap: try several starts.
+        search = seeded()
+        if (n_runs := min(5, 128 // n_clusters)) > 1:
+            search.descend(1, 2e-3, rng)
+            for _ in range(n_runs - 1):
+                rival = seeded()
+                rival.descend(1, 2e-3, rng)
+                search = rival if rival.board.cost < search.board.cost * (1 - 1e-9) else search
+        search.descend(4, 2e-4, rng)
         while len(sample.rows) <= EXHAUSTIVE and search.offer(np.arange(len(sample.rows))):
             pass
-    return search.board
+        return search.board, search.middles()[0]

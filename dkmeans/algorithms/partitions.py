@@ -11,8 +11,8 @@ def distinct(rows: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndar
     rows = np.ascontiguousarray(rows + 0)  # Adding zero turns -0.0 into 0.0.
     keys = rows.view(np.dtype((np.void, rows.shape[1] * rows.itemsize))).ravel()
     order = keys.argsort(kind="stable")
-    keys = keys[order]
-    starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+    rows = rows.take(order, axis=0)
+    starts = np.flatnonzero(np.append(True, (rows[1:] != rows[:-1]).any(axis=1)))
     return order[starts], np.add.reduceat(weights[order], starts)
 
 
