@@ -40,7 +40,7 @@ def table(n_rows=400, seed=0):
 
 def in_partitions(parts):
     with dask.config.set({"dataframe.convert-string": False}):
-        return dd.from_map(parts.__getitem__, range(len(parts)), enforce_metadata=False)
+        return dd.from_map(lambda i: parts[i], range(len(parts)), enforce_metadata=False)
 
 
 def distances(model, X):
@@ -82,10 +82,10 @@ def test_check_estimator():
 @pytest.mark.skipif(not SOYBEAN.exists(), reason="needs the UCI soybean data")
 @pytest.mark.parametrize("seed", range(5))
 def test_soybean_reaches_the_best_known_cost(seed):
-    data = pd.read_csv(SOYBEAN)
-    model = KModes(4, random_state=seed).fit(data.drop(columns="label"))
+    data = pd.read_csv(SOYBEAN).drop(columns="label")
+    model = KModes(4, random_state=seed).fit(data)
     assert model.inertia_ == 199
-    assert adjusted_rand_score(data["label"], model.labels_) > 0.9
+    assert_promises(model, data)
 
 
 def test_finds_the_best_modes_of_a_tiny_input():

@@ -12,7 +12,6 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.estimators.measured import Assign, MeasuredClusterer
 from dkmeans.estimators.params import check_choice, check_integer
-from dkmeans.io.inputs import as_blocks
 
 
 def _directed_rows(block: Block) -> Block:
@@ -119,9 +118,6 @@ class KMedoids(MeasuredClusterer):
         self.cluster_centers_, self.n_iter_ = fit.rows, fit.n_iter
         self._set_clusters(runner.blocks, fit.weights, fit.inertia)
         return self
-
-    def _blocks(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Blocks:
-        return self._prepared(as_blocks(X, sample_weight, columns))
 
     def _prepared(self, blocks: Blocks) -> Blocks:
         check_choice("missing", self.missing, ("raise", "skip"))
