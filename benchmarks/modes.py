@@ -24,14 +24,19 @@ def generated(n_rows: int, n_numeric: int, seed: int) -> pd.DataFrame:
     for column in range(16):
         words = pd.Series([f"value {number}" for number in range(rng.integers(2, 20))]).array
         typical, noise = (rng.integers(len(words), size=size) for size in (12, n_rows))
-        columns[f"c{column}"] = words.take(np.where(rng.random(n_rows) < 0.5, typical[groups], noise))
+        columns[f"c{column}"] = words.take(
+            np.where(rng.random(n_rows) < 0.5, typical[groups], noise)
+        )
     for column in range(n_numeric):
         columns[f"x{column}"] = rng.normal(size=12)[groups] + rng.normal(size=n_rows)
     return pd.DataFrame(columns)
 
 
 def cost(table: pd.DataFrame, centers: np.ndarray, categorical: np.ndarray, gamma: float) -> float:
-    words, numbers = table.loc[:, categorical].to_numpy(), table.loc[:, ~categorical].to_numpy(float)
+    words, numbers = (
+        table.loc[:, categorical].to_numpy(),
+        table.loc[:, ~categorical].to_numpy(float),
+    )
     each = [
         gamma * (words != center[categorical]).sum(axis=1)
         + ((numbers - center[~categorical].astype(float)) ** 2).sum(axis=1)
@@ -59,7 +64,9 @@ def main() -> None:
     parser.add_argument("-k", type=int, nargs="+", default=[12])
     parser.add_argument("--drop", nargs="+", default=[], help="columns to leave out")
     parser.add_argument("--mixed", action="store_true", help="KPrototypes, not KModes")
-    parser.add_argument("--categorical", nargs="+", default=[], help="numeric columns that are codes")
+    parser.add_argument(
+        "--categorical", nargs="+", default=[], help="numeric columns that are codes"
+    )
     parser.add_argument("--init", default="Cao", help="the peer's; Huang restarts ten times")
     parser.add_argument("--rows", type=int, default=20_000, help="of the generated table")
     parser.add_argument("--alone", action="store_true", help="leave the peer out")
@@ -85,8 +92,12 @@ def main() -> None:
             start = time.perf_counter()
             centers = run_peer(table, k, categorical, args.init, args.seed)
             peer = time.perf_counter() - start
-            ours, theirs = (cost(table, c, categorical, gamma) for c in (model.cluster_centers_, centers))
-            line += f"; kmodes {peer:.3f} s, {peer / seconds:.1f}x; cost {ours:.1f} and {theirs:.1f}"
+            ours, theirs = (
+                cost(table, c, categorical, gamma) for c in (model.cluster_centers_, centers)
+            )
+            line += (
+                f"; kmodes {peer:.3f} s, {peer / seconds:.1f}x; cost {ours:.1f} and {theirs:.1f}"
+            )
         print(line, flush=True)
 
 

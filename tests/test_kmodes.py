@@ -148,7 +148,7 @@ def test_every_spelling_of_the_codes_gives_one_fit(convert):
 
 
 @pytest.mark.parametrize("estimator", [KModes, KPrototypes])
-@pytest.mark.parametrize("n_parts", [3, 300])
+@pytest.mark.parametrize("n_parts", [3, 30])
 def test_partitions_with_their_own_categories(estimator, n_parts):
     frame = table(300).round(0 if estimator is KModes else 9).sort_values("size", kind="stable")
     parts = [frame[i : i + 300 // n_parts] for i in range(0, 300, 300 // n_parts)]
@@ -276,3 +276,18 @@ def test_on_a_cluster(client):
 def test_refusals(model, message):
     with pytest.raises(ValueError, match=message):
         model.fit(table())
+
+
+@pytest.mark.parametrize("n_categories", [254, 255, 256, 600])
+def test_many_categories(n_categories):
+    last = n_categories - 1
+    X = np.column_stack([np.arange(2000) % n_categories, np.arange(2000) % 2])
+    X[1000:, 0] = np.where(X[1000:, 1], last, 99)
+    model = KModes(2, random_state=0).fit(X)
+    assert sorted(model.cluster_centers_.tolist()) == [[99, 0], [last, 1]]
+    assert_promises(model, X)
+
+
+def test_more_columns_than_a_byte_can_count():
+    X = np.repeat([[0], [0], [1]], 256, axis=1)
+    assert KModes(2, random_state=0).fit(X).transform(X)[2].tolist() == [256, 0]

@@ -7,13 +7,14 @@ form that the cache keeps, and every pass maps its few local categories to the s
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from dkmeans.engine.block import Block, RowError
-from dkmeans.kernels.prototypes import Coded
+from dkmeans.kernels.prototypes import Coded, code_dtype
 
 _NUMBERS = {"integer", "integer-na", "floating", "mixed-integer-float", "decimal", "empty"}
 
@@ -52,8 +53,8 @@ def _fault(block: Block, row: Any, value: Any, name: Any, remedy: str) -> RowErr
     return RowError(int(block.positions[row]), f"has {value} in column {name!r}. {remedy}")
 
 
-def _missing(block: Block, row: Any, name: Any, choices: str) -> RowError:
-    remedy = f'Fill it in, or leave such rows out with missing="skip" (--missing skip){choices}.'
+def _missing(block: Block, row: Any, name: Any) -> RowError:
+    remedy = 'Fill it in, or leave such rows out with missing="skip" (--missing skip).'
     return _fault(block, row, "NaN (a missing value)", name, remedy)
 
 
@@ -68,7 +69,8 @@ def _as_numbers(block: Block, column: pd.Series, name: Any) -> np.ndarray:
     return numbers.to_numpy(np.float64, na_value=np.nan)
 
 
-class Compaction(NamedTuple):
+@dataclass(frozen=True)
+class Compaction:
     """A step that turns each column into numbers or local codes, and deals with missing values."""
 
     names: Sequence[Any]
@@ -84,7 +86,7 @@ class Compaction(NamedTuple):
                 complete &= ~gaps
                 first_gap = min(first_gap or (block.n_rows, 0), (int(gaps.argmax()), place))
         if first_gap and self.missing == "raise":
-            raise _missing(block, first_gap[0], self.names[first_gap[1]], "")
+            raise _missing(block, first_gap[0], self.names[first_gap[1]])
         block = block._replace(X=pd.DataFrame(columns, copy=False))
         return block.take(np.flatnonzero(complete)) if first_gap else block
 
@@ -121,6 +123,7 @@ class Coding:
         self.names, self.categorical = list(names), np.array(categorical, bool)
         self.values = [list(column) for column in values]  # None stands for a missing value.
         self._codes = [{key_of(v): code for code, v in enumerate(vs)} for vs in self.values]
+        self.dtype = code_dtype(len(self.values), max(map(len, self.values), default=0))
 
     @property
     def starts(self) -> np.ndarray:
@@ -130,21 +133,21 @@ class Coding:
     def encode(self, block: Block) -> Coded:
         """A block's rows. Refuses a numeric column with anything but finite numbers."""
         n_categorical = len(self.values)
-        codes = np.empty((n_categorical, block.n_rows), np.int32)
+        codes = np.empty((n_categorical, block.n_rows), self.dtype)
         numbers = np.empty((len(self.names) - n_categorical, block.n_rows))
         for_codes, for_numbers = zip(self._codes, codes, strict=True), iter(numbers)
         for place, (_, column) in enumerate(block.X.items()):
             if self.categorical[place]:
                 (known, target), (local, categories) = next(for_codes), factorize(column)
                 shared = [known.get(key_of(value), -1) for value in (*categories.tolist(), None)]
-                np.array(shared, np.int32).take(local, out=target, mode="wrap")
+                np.array(shared).astype(self.dtype).take(local, out=target, mode="wrap")
             else:
                 next(for_numbers)[:] = _as_numbers(block, column, self.names[place])
         if not (finite := np.isfinite(numbers)).all():
             row, column = np.argwhere(~finite.T)[0]
             name = self.names[np.flatnonzero(~self.categorical)[column]]
             if np.isnan(numbers[column, row]):
-                raise _missing(block, row, name, ", since a number must be measured")
+                raise _missing(block, row, name)
             raise _fault(block, row, "infinity", name, "Replace it with a finite value.")
         return Coded(codes, numbers)
 
@@ -171,4 +174,4 @@ class Coding:
             for known, values in zip(coding._codes, coding.values, strict=True)
         ]
         numbers = np.array(centers[:, ~categorical].T, np.float64, order="C")
-        return coding, Coded(np.array(codes, np.int32).reshape(-1, len(centers)), numbers)
+        return coding, Coded(np.array(codes, coding.dtype).reshape(-1, len(centers)), numbers)

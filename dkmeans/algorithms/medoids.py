@@ -71,11 +71,6 @@ class Medoids(NamedTuple):
     n_iter: int = 0
     done: bool = False
 
-    def reordered(self, order: np.ndarray) -> Medoids:
-        return self._replace(
-            rows=self.rows[order], positions=self.positions[order], weights=self.weights[order]
-        )
-
 
 class _Review(NamedTuple):
     """What one pass learns. Without `middles`, only the first three fields."""
@@ -89,10 +84,14 @@ class _Review(NamedTuple):
     nominee_costs: np.ndarray | None = None  # of the last pass's nominees, for their clusters
 
 
-def _review(points: Points, state: Medoids, block: Block) -> tuple[object, ...]:
+def _review(
+    points: Points, state: Medoids, every_label: np.ndarray | None, block: Block
+) -> tuple[object, ...]:
     metric, n_clusters = points.metric, len(state.rows)
     X, weights = prepared(block.X, metric), frozen(block.weigh(np.ones(block.n_rows)), np.float64)
     labels, distances, ties = points.nearest(X)
+    if every_label is not None:
+        every_label[block.place] = labels
     sizes = np.bincount(labels, weights, n_clusters)
     review = _Review(sizes, np.bincount(labels, block.weigh(distances), n_clusters), ties)
     if state.middles is not None:
@@ -114,9 +113,10 @@ class Refinement:
 
     metric: str
     max_iter: int
+    labels: np.ndarray | None = None  # receives the final labels of rows in memory
 
     def summarizer(self, state: Medoids) -> Callable[[Block], tuple[object, ...]]:
-        return partial(_review, Points(state.rows, self.metric), state)
+        return partial(_review, Points(state.rows, self.metric), state, self.labels)
 
     def advance(self, runner: Runner, state: Medoids, summary: tuple) -> Medoids:
         review = _Review(*summary)
@@ -131,10 +131,9 @@ class Refinement:
             if gain > _MIN_GAIN * inertia:
                 middles = review.pull.applied(state.middles, self.metric)
                 return moved._replace(middles=middles, nominees=review.nominees)
-        state = state._replace(middles=None, nominees=None)
-        if (order := by_size(state.weights)) is None:
-            return state._replace(done=True)
-        return state.reordered(order)._replace(done=not review.ties)
+        order, done = by_size(state.weights, review.ties, self.labels)
+        rows, positions, weights = state.rows[order], state.positions[order], state.weights[order]
+        return Medoids(rows, positions, None, None, weights, inertia, n_iter, done)
 
 
 def _elect(state: Medoids, review: _Review) -> tuple[Medoids, float]:
@@ -202,12 +201,12 @@ def _search(sample: Sample, n_clusters: int, metric: str, rng: np.random.Generat
 
 
 def fit_medoids(
-    runner: Runner, n_clusters: int, metric: str, max_iter: int, rng: np.random.Generator
+    runner: Runner, n_clusters: int, method: Refinement, rng: np.random.Generator
 ) -> Medoids:
     """Medoids for all rows, largest cluster first."""
     check_enough_rows(runner.blocks.n_rows, n_clusters)
-    sample = _weighted_sample(runner, n_clusters, metric, rng)
+    sample = _weighted_sample(runner, n_clusters, method.metric, rng)
     check_enough_rows(runner.n_rows, n_clusters)
-    start = _search(sample, n_clusters, metric, rng)
+    start = _search(sample, n_clusters, method.metric, rng)
     del sample
-    return iterate(runner, Refinement(metric, max_iter), [start])[0]
+    return iterate(runner, method, [start])[0]

@@ -10,16 +10,26 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dkmeans.algorithms.partitions import cheapest
 from dkmeans.engine.threads import Threads, thread_count
 from dkmeans.kernels.prototypes import Coded, Found, Tally, nearest, recenter, retally
 
-MOVES, GAIN = 8, 3e-4
+#: A step or a move that saves less than this share of the cost has failed.
+_MIN_GAIN = 3e-4
+#: A run ends after this many failed moves in a row, or sooner where there are fewer clusters.
+_PATIENCE = 8
+#: Where a step compares fewer bytes, threads spend longer waiting for the GIL than they save.
+_WORTH_THREADS = 2**23
 
 
 class _Solution(NamedTuple):
     centers: Coded
     found: Found
     cost: float
+    #: Steps only update the tally, for the rows whose label is no longer the one in `tallied`.
+    tally: Tally
+    tallied: np.ndarray
+    anchors: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -33,33 +43,35 @@ class Search:
 
     def best(self, n_clusters: int, n_runs: int, rng: np.random.Generator) -> Coded:
         """The centres of the best run, largest cluster first."""
-        seeds, threads = rng.integers(2**63, size=n_runs), Threads(thread_count())
+        seeds = rng.integers(2**63, size=n_runs)
+        step_bytes = n_clusters * (self.rows.codes.nbytes + self.rows.numbers.nbytes)
+        threads = Threads(thread_count() if step_bytes > _WORTH_THREADS else 1)
 
         def run(number: int) -> list[tuple[float, Coded]]:
             solution = self._run(n_clusters, np.random.default_rng(seeds[number]))
             return [(solution.cost, solution.centers)]
 
         try:
-            _, centers = min(threads.reduce(run, n_runs), key=lambda result: result[0])
+            _, centers = cheapest(threads.reduce(run, n_runs), lambda result: result[0])
         finally:
             threads.close()
-        centers, found, _ = self._descend(centers, 1e-13, 300)
+        centers, found = self._descend(centers, None, 1e-13, 300)[:2]
         sizes = np.bincount(found.labels, self.weights, n_clusters)
         return centers.take(np.argsort(-sizes, kind="stable"))
 
     def _run(self, n_clusters: int, rng: np.random.Generator) -> _Solution:
-        best = self._descend(self._seeds(n_clusters, rng))
+        best = self._descend(self._seeds(n_clusters, rng), None)
         n_failures = 0
-        for _ in range(4 * (n_clusters + MOVES)):
-            if n_failures == MOVES or n_clusters == 1 or not 0 < best.cost < math.inf:
+        for _ in range(4 * (n_clusters + _PATIENCE) if n_clusters > 1 else 0):
+            if n_failures == min(_PATIENCE, n_clusters + 1) or not 0 < best.cost < math.inf:
                 break
             labels, distances, seconds = best.found
             losses = np.bincount(labels, self.weights * (seconds - distances), n_clusters)
             spare = int(np.argmin(losses * rng.exponential(size=n_clusters)))
             row, _ = self._recruit(np.where(labels == spare, seconds, distances), 3, rng)
-            trial = self._descend(best.centers.replacing(spare, self.rows.take([row])))
-            n_failures = 0 if trial.cost < best.cost * (1 - GAIN) else n_failures + 1
-            best = trial if trial.cost < best.cost else best
+            trial = self._descend(best.centers.replacing(spare, self.rows.take([row])), best)
+            n_failures = 0 if trial.cost < best.cost * (1 - _MIN_GAIN) else n_failures + 1
+            best = cheapest([best, trial], lambda solution: solution.cost)
         return best
 
     def _seeds(self, n_clusters: int, rng: np.random.Generator) -> Coded:
@@ -77,31 +89,39 @@ class Search:
         """The best new centre among rows drawn by their cost, and the distances that it leaves."""
         rows = self._draw(self.weights * distances, n_trials, rng)
         trials = ((row, np.minimum(distances, self._distances(row))) for row in rows)
-        return min(trials, key=lambda trial: self._cost(trial[1]))
+        return cheapest(trials, lambda trial: self._cost(trial[1]))
 
     def _descend(
-        self, start: Coded, min_gain: float | None = None, most_steps: int = 30
+        self,
+        start: Coded,
+        near: _Solution | None,
+        min_gain: float = _MIN_GAIN,
+        most_steps: int = 30,
     ) -> _Solution:
-        """Alternate labels and centres until a step gains too little."""
-        min_gain = GAIN if min_gain is None else min_gain
+        """Alternate labels and centres until a step gains too little. `near` lends its tally."""
+        if near is None:
+            tally, anchors = Tally.empty(start, self.starts), start.numbers
+            tallied = np.full(self.rows.n_rows, -1, np.int32)
+        else:
+            tally, anchors, tallied = Tally(*map(np.copy, near.tally)), near.anchors, near.tallied
         centers = Coded(start.codes.copy(), start.numbers.copy())
-        tally, old = Tally.empty(start, self.starts), np.full(self.rows.n_rows, -1, np.int32)
         found, least = nearest(self.rows, centers, self.gamma), self.weights.min() / 2
         enough = min_gain * self._cost(found.distances)
         for _ in range(most_steps):
-            retally(*self.rows, self.weights, old, found.labels, self.starts, start.numbers, *tally)
-            gain = recenter(*tally, self.starts, start.numbers, self.gamma, least, *centers)
+            retally(*self.rows, self.weights, tallied, found.labels, self.starts, anchors, *tally)
+            tallied = found.labels
+            gain = recenter(*tally, self.starts, anchors, self.gamma, least, *centers)
             if gain > 0:
-                old, found = found.labels, nearest(self.rows, centers, self.gamma)
+                found = nearest(self.rows, centers, self.gamma)
             if not gain > enough:
                 break
-        return _Solution(centers, found, self._cost(found.distances))
+        return _Solution(centers, found, self._cost(found.distances), tally, tallied, anchors)
 
     def _distances(self, row: int) -> np.ndarray:
         return nearest(self.rows, self.rows.take([row]), self.gamma).distances
 
     def _cost(self, distances: np.ndarray) -> float:
-        return float((self.weights * distances).sum())
+        return float(np.einsum("i,i", self.weights, distances))
 
     @staticmethod
     def _draw(mass: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:

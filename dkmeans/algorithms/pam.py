@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from dkmeans.algorithms.measures import MEASURES, Pull, fill_distances, most_central, pull
-from dkmeans.algorithms.partitions import check_cost
+from dkmeans.algorithms.partitions import cheapest, check_cost
 from dkmeans.algorithms.sampling import Sample, sample_rows
 from dkmeans.algorithms.seeding import greedy_centers
 from dkmeans.engine.block import Block
@@ -98,14 +98,15 @@ def swap_search(
             start = greedy_centers(sample_rows(runner, 32 * n_clusters, rng), n_clusters, rng)
             return Search(runner, sample, metric, start)
 
-        # With few clusters, one misplaced medoid costs much and runs are cheap: try several starts.
-        search = seeded()
-        if (n_runs := min(5, 128 // n_clusters)) > 1:
+        def sketched() -> Search:
+            search = seeded()
             search.descend(1, 2e-3, rng)
-            for _ in range(n_runs - 1):
-                rival = seeded()
-                rival.descend(1, 2e-3, rng)
-                search = rival if rival.board.cost < search.board.cost * (1 - 1e-9) else search
+            return search
+
+        # With few clusters, one misplaced medoid costs much and runs are cheap: try several starts.
+        n_runs = min(5, 128 // n_clusters)
+        runs = (sketched() for _ in range(n_runs)) if n_runs > 1 else [seeded()]
+        search = cheapest(runs, lambda run: run.board.cost)
         search.descend(4, 2e-4, rng)
         while len(sample.rows) <= EXHAUSTIVE and search.offer(np.arange(len(sample.rows))):
             pass

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -22,6 +22,16 @@ from dkmeans.kernels.prototypes import Coded, Tally, nearest, recenter, retally
 
 #: The most counts, one for each cluster and category, in the summary of a block.
 _MOST_COUNTS = 2**25
+
+
+class Settings(NamedTuple):
+    """The estimator's parameters."""
+
+    n_clusters: int
+    n_runs: int
+    max_iter: int
+    max_categories: int
+    gamma: float | None  # None for `default_gamma`
 
 
 class Prototypes(NamedTuple):
@@ -53,6 +63,7 @@ class Alternation:
     gamma: float
     max_iter: int
     min_gain: float  # stop when a step would save no more than this share of the cost
+    labels: np.ndarray | None = None  # receives the final labels of rows in memory
 
     def summarizer(self, state: Prototypes) -> Callable[[Block], tuple[Any, ...]]:
         return partial(self._summarize, state.centers)
@@ -61,6 +72,8 @@ class Alternation:
         rows, starts = self.coding.encode(block), self.coding.starts
         weights = block.weigh(np.ones(block.n_rows))
         labels, distances, seconds = nearest(rows, centers, self.gamma)
+        if self.labels is not None:
+            self.labels[block.place] = labels
         tally, unlabelled = Tally.empty(centers, starts), np.full(block.n_rows, -1, np.int32)
         retally(*rows, weights, unlabelled, labels, starts, centers.numbers, *tally)
         cost, ties = float(block.weigh(distances).sum()), int((distances == seconds).sum())
@@ -81,11 +94,8 @@ class Alternation:
             gain = recenter(*tally, self.coding.starts, centers.numbers, self.gamma, 0.0, *moved)
             if gain > self.min_gain * inertia:
                 return state._replace(centers=moved.take(np.argsort(-tally.weights, kind="stable")))
-        if (order := by_size(tally.weights)) is None:
-            return state._replace(done=True)
-        return Prototypes(
-            centers.take(order), tally.weights[order], inertia, n_passes, last=True, done=not ties
-        )
+        order, done = by_size(tally.weights, ties, self.labels)
+        return Prototypes(centers.take(order), tally.weights[order], inertia, n_passes, True, done)
 
 
 def default_gamma(variances: np.ndarray) -> float:
@@ -100,20 +110,15 @@ def _draw_by_spread(found: Survey, floor: float, seed: int, size: int, block: Bl
 
 
 def fit_prototypes(
-    runner: Runner,
-    names: Sequence[Any],
-    n_clusters: int,
-    gamma: float | None,
-    n_runs: int,
-    max_iter: int,
-    max_categories: int,
-    rng: np.random.Generator,
-) -> tuple[Prototypes, Coding, float]:
-    """Fit a table that `Compaction` prepares. Returns the fit, its codes and its gamma."""
-    check_enough_rows(runner.blocks.n_rows, n_clusters)
+    runner: Runner, settings: Settings, labels: np.ndarray | None, rng: np.random.Generator
+) -> tuple[Prototypes, Alternation]:
+    """Fit a table that `Compaction` prepares. Returns the fit, and the method that can read it."""
+    blocks, n_clusters = runner.blocks, int(settings.n_clusters)
+    names = list(blocks.names or range(blocks.n_features))
+    check_enough_rows(blocks.n_rows, n_clusters)
     size = max(min(max(2**15, 256 * n_clusters), 2**23 // len(names)), 8 * n_clusters)
     uniform = partial(draw, seed=new_seed(rng), size=size)
-    found, drawn = survey(runner, names, max_categories, uniform)
+    found, drawn = survey(runner, names, settings.max_categories, uniform)
     check_enough_rows(runner.n_rows, n_clusters)
     coding, sample = found.coding, drawn.sample()
     if (n_categories := int(coding.starts[-1])) * n_clusters > _MOST_COUNTS:
@@ -121,7 +126,7 @@ def fit_prototypes(
             f"{n_clusters:,} clusters times {n_categories:,} categories is above the limit of "
             f"{_MOST_COUNTS:,} counts. Ask for fewer clusters, or drop the columns with most categories."
         )
-    gamma = default_gamma(found.variances) if gamma is None else float(gamma)
+    gamma = default_gamma(found.variances) if settings.gamma is None else settings.gamma
     if not sample.complete and found.variances.any():
         # Unlike categories, numbers can put a few rows so far away that they need their own centre.
         floor = found.variances.sum() + gamma * len(coding.values)
@@ -129,8 +134,10 @@ def fit_prototypes(
         sample = runner.reduce(summarize, "Sampling by distance").sample()
 
     rows = coding.encode(Block(sample.rows, 0, {}, sample.positions))
-    firsts, weights = distinct(np.vstack(rows).T, sample.weights)
-    start = Search(rows.take(firsts), weights, coding.starts, gamma).best(n_clusters, n_runs, rng)
-    cheap = sample.complete or passes_are_cheap(runner, n_clusters)
-    method = Alternation(coding, gamma, max_iter, 1e-13 if cheap else 2e-4)
-    return iterate(runner, method, [Prototypes(start)])[0], coding, gamma
+    cells = np.vstack(rows) if len(rows.numbers) else rows.codes
+    firsts, weights = distinct(cells.T, sample.weights)
+    search = Search(rows.take(firsts), weights, coding.starts, gamma)
+    start = Prototypes(search.best(n_clusters, int(settings.n_runs), rng))
+    min_gain = 1e-13 if sample.complete or passes_are_cheap(runner, n_clusters) else 2e-4
+    method = Alternation(coding, gamma, int(settings.max_iter), min_gain, labels)
+    return iterate(runner, method, [start])[0], method

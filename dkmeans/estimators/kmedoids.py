@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from dkmeans.algorithms.measures import MEASURES, Points, fill_distances, prepared
-from dkmeans.algorithms.medoids import MOST_CLUSTERS, fit_medoids
+from dkmeans.algorithms.medoids import MOST_CLUSTERS, Refinement, fit_medoids
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.estimators.measured import Assign, MeasuredClusterer
@@ -113,10 +113,11 @@ class KMedoids(MeasuredClusterer):
                 "Fit KMeans, and take the row nearest to each centre with nearest_rows."
             )
         with self._fitting(X, sample_weight) as (runner, rng):
-            fit = fit_medoids(runner, int(self.n_clusters), self.metric, self.max_iter, rng)
+            method = Refinement(self.metric, self.max_iter, self._room_for_labels(runner.blocks))
+            fit = fit_medoids(runner, int(self.n_clusters), method, rng)
         self.medoid_indices_ = runner.row_numbers(fit.positions)
         self.cluster_centers_, self.n_iter_ = fit.rows, fit.n_iter
-        self._set_clusters(runner.blocks, fit.weights, fit.inertia)
+        self._set_clusters(runner.blocks, fit.weights, fit.inertia, method.labels)
         return self
 
     def _prepared(self, blocks: Blocks) -> Blocks:

@@ -10,21 +10,14 @@ import numpy as np
 import pandas as pd
 
 from dkmeans.algorithms.categories import Coding, Compaction
-from dkmeans.algorithms.prototypes import fit_prototypes
+from dkmeans.algorithms.prototypes import Settings, fit_prototypes
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, find_columns
 from dkmeans.estimators.measured import Assign, MeasuredClusterer
 from dkmeans.estimators.params import check_choice, check_integer, check_number, is_auto
 from dkmeans.io.arrays import check_matrix
-from dkmeans.io.inputs import as_blocks, is_instance, is_paths
-from dkmeans.io.mixed import mixed_dask_array, mixed_memory
+from dkmeans.io.inputs import as_blocks
 from dkmeans.kernels.prototypes import Coded, nearest
-
-
-def _opened(X: Any) -> Any:
-    if is_instance(X, "dask.array", "Array"):
-        return mixed_dask_array(X)
-    return mixed_memory(X) if isinstance(X, np.ndarray | list | tuple) and not is_paths(X) else X
 
 
 def _as_frame(decode: Callable[[Any], Any], piece: Any) -> pd.DataFrame:
@@ -61,32 +54,29 @@ class _TableClusterer(MeasuredClusterer):
         """Which columns are categorical, or None to tell by their dtypes."""
         raise NotImplementedError
 
+    def _set_measure(self, categorical: np.ndarray, gamma: float) -> None:
+        """Keep whatever `_fitted_measure` needs."""
+
     def _fitted_measure(self) -> tuple[np.ndarray, float]:
         """The mask of categorical columns, and what a differing category costs."""
         raise NotImplementedError
 
-    def _fit(self, X: Any, sample_weight: Any, gamma: float | None) -> tuple[Blocks, Any, Any]:
+    def _fit(self, X: Any, sample_weight: Any, gamma: float | None) -> Self:
         for name in ("n_clusters", "n_init", "max_iter", "max_categories"):
             check_integer(name, getattr(self, name))
+        settings = Settings(self.n_clusters, self.n_init, self.max_iter, self.max_categories, gamma)
         with self._fitting(X, sample_weight) as (runner, rng):
-            blocks = runner.blocks
-            fit, coding, gamma = fit_prototypes(
-                runner,
-                list(blocks.names or range(blocks.n_features)),
-                int(self.n_clusters),
-                gamma,
-                int(self.n_init),
-                int(self.max_iter),
-                int(self.max_categories),
-                rng,
-            )
-        self.cluster_centers_ = coding.decode(fit.centers)
+            labels = self._room_for_labels(runner.blocks)
+            fit, method = fit_prototypes(runner, settings, labels, rng)
+        self.cluster_centers_ = method.coding.decode(fit.centers)
         self.n_iter_ = min(fit.n_passes, self.max_iter)
-        return blocks, fit, (coding.categorical, gamma)
+        self._set_measure(method.coding.categorical, method.gamma)
+        self._set_clusters(runner.blocks, fit.weights, fit.inertia, labels)
+        return self
 
     def _blocks(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Blocks:
         check_choice("missing", self.missing, ("category", "raise", "skip"))
-        blocks = as_blocks(_opened(X), sample_weight, columns, numeric=False)
+        blocks = as_blocks(X, sample_weight, columns, numeric=False)
         if blocks.sparse:
             raise TypeError(
                 f"{type(self).__name__} does not take sparse input. Give it the table of categories "
@@ -97,7 +87,8 @@ class _TableClusterer(MeasuredClusterer):
         names = list(blocks.names or (columns if fitted else range(blocks.n_features)))
         chosen = self._chosen_columns(names) if fitted or columns is None else None
         recipe = replace(blocks.recipe, decode=partial(_as_frame, blocks.recipe.decode))
-        blocks = replace(blocks, recipe=recipe).then(Compaction(names, chosen, self.missing))
+        blocks = replace(blocks, recipe=recipe, dtype=np.dtype(object))
+        blocks = blocks.then(Compaction(names, chosen, self.missing))
         return blocks.skipping() if self.missing == "skip" else blocks
 
     def _model(self) -> tuple[Coding, Coded, float]:
@@ -114,6 +105,7 @@ class _TableClusterer(MeasuredClusterer):
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = False
+        tags.transformer_tags.preserves_dtype = ["float64"]
         return tags
 
 
@@ -199,9 +191,7 @@ class KModes(_TableClusterer):
         sample_weight : array of shape (n_samples,), optional
             Not negative. May be lazy, and chunked differently from `X`.
         """
-        blocks, fit, _ = self._fit(X, sample_weight, 1.0)
-        self._set_clusters(blocks, fit.weights, fit.inertia)
-        return self
+        return self._fit(X, sample_weight, 1.0)
 
     def _chosen_columns(self, names: Sequence[Any]) -> list[bool]:
         return [True] * len(names)
@@ -313,10 +303,10 @@ class KPrototypes(_TableClusterer):
             Not negative. May be lazy, and chunked differently from `X`.
         """
         check_number("gamma", self.gamma, most=1e300, auto=True)
-        gamma = None if is_auto(self.gamma) else self.gamma
-        blocks, fit, (self.is_categorical_, self.gamma_) = self._fit(X, sample_weight, gamma)
-        self._set_clusters(blocks, fit.weights, fit.inertia)
-        return self
+        return self._fit(X, sample_weight, None if is_auto(self.gamma) else float(self.gamma))
+
+    def _set_measure(self, categorical: np.ndarray, gamma: float) -> None:
+        self.is_categorical_, self.gamma_ = categorical, gamma
 
     def _chosen_columns(self, names: Sequence[Any]) -> list[bool] | None:
         if self.categorical is None:

@@ -34,10 +34,20 @@ class MeasuredClusterer(CenterClusterer):
     def _labeller(self) -> RowFunction:
         return RowFunction(partial(_labels, self._assigner()), np.int32, "cluster")
 
-    def _set_clusters(self, blocks: Blocks, weights: np.ndarray, inertia: float) -> None:
+    def _room_for_labels(self, blocks: Blocks) -> np.ndarray | None:
+        """An array for the fit's last pass to fill, unless the rows are lazy or it may be replayed."""
+        direct = blocks.in_memory and getattr(self, "checkpoint", None) is None
+        return np.full(blocks.n_rows or 0, -1, np.int32) if direct else None
+
+    def _set_clusters(
+        self, blocks: Blocks, weights: np.ndarray, inertia: float, labels: np.ndarray | None
+    ) -> None:
         self.cluster_sizes_ = weights if "weights" in blocks.extras else weights.astype(np.int64)
         self.inertia_ = inertia
-        self._set_labels(blocks)
+        if labels is None:
+            self._set_labels(blocks)
+        else:
+            self.labels_ = labels
         warn_of_empty_clusters(weights)
 
     def transform(self, X: Any) -> Any:

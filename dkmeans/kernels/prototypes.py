@@ -6,13 +6,18 @@ import numpy as np
 
 from dkmeans.kernels.jit import inner, jit
 
-_TILE = 512
+_TILE = 1024
+
+
+def code_dtype(n_columns: int, n_categories: int) -> np.dtype:
+    """Bytes, where they can count the columns and tell a column's categories from the code -1."""
+    return np.dtype(np.uint8 if max(n_columns, n_categories) < 256 else np.int32)
 
 
 class Coded(NamedTuple):
     """Rows of categories and numbers. Both arrays are C-ordered, with a row's values in a column."""
 
-    codes: np.ndarray  # (n_categorical, n_rows) int32
+    codes: np.ndarray  # (n_categorical, n_rows), of `code_dtype`
     numbers: np.ndarray  # (n_numeric, n_rows) float64
 
     @property
@@ -40,7 +45,8 @@ class Found(NamedTuple):
 def nearest(rows: Coded, centers: Coded, gamma: float) -> Found:
     n_rows = rows.n_rows
     found = Found(np.zeros(n_rows, np.int32), np.empty(n_rows), np.empty(n_rows))
-    _nearest(*rows, *centers, float(gamma), *found, np.empty(_TILE, np.int32), np.empty(_TILE))
+    scratch = np.empty(_TILE, rows.codes.dtype), np.empty(_TILE)
+    _nearest(*rows, *centers, float(gamma), *found, *scratch)
     return found
 
 
