@@ -63,15 +63,16 @@ def race(X: np.ndarray, k: int, kind: str, args: argparse.Namespace) -> str:
         X
     )
     if not args.whole_fits:
-        options |= {"weights_init": start.weights_, "means_init": start.means_}
-        options |= {"precisions_init": start.precisions_, "max_iter": args.steps, "tol": 0}
+        options |= {"max_iter": args.steps, "tol": 0}
+        for name in ("weights", "means", "precisions"):  # In float64 they would slow the peer down.
+            options[f"{name}_init"] = getattr(start, f"{name}_").astype(X.dtype)
     seeds = range(args.whole_fits or 1)
     ours = np.mean([timed(GaussianMixture(k, random_state=s, **options), X) for s in seeds], axis=0)
     seconds = ours[0] / (1 if args.whole_fits else args.steps)
     try:
         theirs = np.mean([timed(Peer(k, random_state=s, **options), X) for s in seeds], axis=0)
-    except ValueError:  # A covariance that is singular in the input's precision.
-        return f"{seconds:.4f} s, peer failed"
+    except ValueError as error:  # Most often, a covariance that is singular in float32.
+        return f"{seconds:.4f} s, peer failed: {str(error)[:40]}"
     return f"{seconds:.4f} s, {theirs[0] / ours[0]:.1f}x, {ours[1] - theirs[1]:+.0e}"
 
 

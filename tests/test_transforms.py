@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 from dkmeans import PCA, KMeans, StandardScaler
+from dkmeans.io import sources
 
 EXACT = ["covariance_eigh", "full"]
 PCA_ATTRIBUTES = [
@@ -130,6 +131,16 @@ def test_pca_gives_scikit_learns_values_far_from_the_origin(
     assert_allclose(
         ours.inverse_transform(scores) - 1e6, theirs.inverse_transform(scores) - 1e6, 1e-6, 1e-7
     )
+
+
+@pytest.mark.parametrize("n_components", [2, 6])
+def test_pca_as_a_density(n_components):
+    X = correlated()
+    ours, theirs = PCA(n_components).fit(X), decomposition.PCA(n_components).fit(X)
+    assert_allclose(ours.get_covariance(), theirs.get_covariance())
+    assert_allclose(ours.get_precision(), theirs.get_precision())
+    assert_allclose(ours.score_samples(X), theirs.score_samples(X))
+    assert_allclose(ours.score(X), theirs.score(X))
 
 
 def test_float32_rows_are_centred_before_they_are_projected():
@@ -256,6 +267,18 @@ def test_frames_keep_their_index_and_names_and_skip_rows(lazy):
     assert_array_equal(labels, [-1, *clean[-1].labels_])
     with pytest.raises(ValueError, match="Row 0 has NaN"):
         pipeline().fit(X)
+
+
+def test_a_pipeline_opens_a_path_once_and_stays_lazy(tmp_path, monkeypatch):
+    table = pd.DataFrame(correlated(), columns=list("abcdef"))
+    table.to_parquet(path := tmp_path / "rows.parquet")
+    opened, open_paths = [], sources.open_paths
+    monkeypatch.setattr(sources, "open_paths", lambda *a: opened.append(a) or open_paths(*a))
+    model = pipeline().fit(path)
+    assert len(opened) == 1
+    assert list(model[0].feature_names_in_) == list("abcdef")
+    assert dask.is_dask_collection(model[:-1].transform(path))
+    assert_array_equal(model.predict(path).compute(), pipeline().fit_predict(table))
 
 
 def test_a_pipeline_on_a_cluster(client):

@@ -70,7 +70,7 @@ class _Factor(NamedTuple):
 
 def _stacked(*parts: np.ndarray) -> np.ndarray:
     rows = np.vstack(parts)
-    return np.linalg.qr(rows, mode="r") if len(rows) > rows.shape[1] else rows
+    return np.asarray(np.linalg.qr(rows, mode="r")) if len(rows) > rows.shape[1] else rows
 
 
 def _block_factor(block: Block) -> _Factor | None:

@@ -19,7 +19,7 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, find_columns
 from dkmeans.engine.outputs import RowFunction, map_rows
 from dkmeans.engine.runner import Runner
-from dkmeans.estimators.base import Clusterer
+from dkmeans.estimators.base import Labeller
 from dkmeans.estimators.params import check_choice, check_integer, check_number, draw_seed
 from dkmeans.estimators.transformer import check_flag
 from dkmeans.io.inputs import is_instance
@@ -30,7 +30,7 @@ MOST_VALUES = 2**27
 _SEEDINGS = {"k-means++": kmeans_plus_plus, "random_from_data": random_rows}
 
 
-class GaussianMixture(Clusterer):
+class GaussianMixture(Labeller):
     """Soft clustering by a mixture of Gaussians, fitted by EM in one read per iteration.
 
     Parameters
@@ -278,7 +278,8 @@ class GaussianMixture(Clusterer):
             Lazy if `X` is lazy or a path. A frame keeps its index, and has a column for each label.
         """
         blocks, compute = self._fitted_blocks(X), partial(_on_rows, self._gaussians().probabilities)
-        return map_rows(blocks, RowFunction(compute, np.float64, list(range(len(self.means_)))))
+        labels = list(range(len(self.means_)))
+        return map_rows(blocks, RowFunction(compute, np.float64, labels, fills=True))
 
     def score_samples(self, X: Any) -> Any:
         """The log of the mixture's density at each row. Lazy if `X` is lazy or a path."""

@@ -1,21 +1,24 @@
 """The `PCA` estimator."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from numbers import Integral, Real
 from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
+from sklearn.utils.validation import check_is_fitted
 
 from dkmeans.algorithms.axes import Axes, axes_by_covariance, axes_by_iteration, axes_by_svd
 from dkmeans.algorithms.moments import centered_slabs
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
-from dkmeans.engine.outputs import RowFunction
+from dkmeans.engine.outputs import RowFunction, map_rows
 from dkmeans.engine.rows import is_sparse
+from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice, check_integer, is_auto
-from dkmeans.estimators.transformer import Transformer, check_flag, result_dtype
+from dkmeans.estimators.transformer import Transformer, check_flag, room
 from dkmeans.kernels.columns import Affine
 
 #: The most values in an exact solver's summary: 1 GiB, of which each thread holds a few.
@@ -174,11 +177,53 @@ class PCA(ClassNamePrefixFeaturesOutMixin, Transformer):
     def _transformer(self) -> RowFunction:
         matrix = np.ascontiguousarray(self.components_.T / self._spreads())
         names = list(self.get_feature_names_out())
-        return RowFunction(partial(_project, self.mean_, matrix), np.float64, names)
+        return RowFunction(partial(_project, self.mean_, matrix), np.float64, names, fills=True)
 
     def _inverter(self) -> RowFunction:
         matrix = self.components_ * self._spreads()[:, None]
-        return RowFunction(partial(_expand, self.mean_, matrix), np.float64, self._input_names())
+        return RowFunction(
+            partial(_expand, self.mean_, matrix), np.float64, self._input_names(), fills=True
+        )
+
+    def _normal(self) -> tuple[np.ndarray, float]:
+        """The variances of probabilistic PCA's Gaussian: along each component, and along the rest."""
+        check_is_fitted(self, "components_")
+        return np.maximum(self.explained_variance_, self.noise_variance_), self.noise_variance_
+
+    def _inverse_normal(self) -> tuple[np.ndarray, float]:
+        along, rest = self._normal()
+        complete = len(along) == self.n_features_in_
+        if not (along.min() > 0 and (complete or rest > 0)):
+            raise ValueError(
+                "The rows have no variance in some direction, so they have no density. "
+                "Ask for fewer components than their rank."
+            )
+        return 1 / along, 0.0 if complete else 1 / rest
+
+    def _matrix(self, along: np.ndarray, rest: float) -> np.ndarray:
+        vectors = self.components_
+        return (vectors.T * (along - rest)) @ vectors + rest * np.eye(self.n_features_in_)
+
+    def get_covariance(self) -> np.ndarray:
+        """The covariance that the components and `noise_variance_` imply, in the input's units."""
+        return self._matrix(*self._normal())
+
+    def get_precision(self) -> np.ndarray:
+        """The inverse of `get_covariance`."""
+        return self._matrix(*self._inverse_normal())
+
+    def _scorer(self) -> Callable[[Block], np.ndarray]:
+        return partial(_log_density, self.mean_, self.components_, *self._inverse_normal())
+
+    def score_samples(self, X: Any) -> Any:
+        """Each row's log-likelihood under probabilistic PCA. Lazy if `X` is lazy or a path."""
+        blocks = self._fitted_blocks(X)
+        return map_rows(blocks, RowFunction(self._scorer(), np.float64, "log_likelihood"))
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """The weighted mean of `score_samples`. One read."""
+        with Runner(self._fitted_blocks(X, sample_weight), keep=False) as runner:
+            return runner.reduce(partial(_total, self._scorer())) / runner.weight
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -217,24 +262,36 @@ def _choose_solver(solver: str, count: int | None, blocks: Blocks) -> str:
     return solver
 
 
-def _project(mean: np.ndarray, matrix: np.ndarray, block: Block) -> np.ndarray:
-    dtype = result_dtype(block.X.dtype)
+def _project(mean: np.ndarray, matrix: np.ndarray, block: Block, out: Any = None) -> np.ndarray:
+    scores = room(block, matrix.shape[1], out)
     if is_sparse(block.X):
-        scores = block.X @ matrix
-        scores -= mean @ matrix
-        return scores.astype(dtype, copy=False)
-    scores, matrix = (
-        np.empty((block.n_rows, matrix.shape[1]), dtype),
-        matrix.astype(dtype, copy=False),
-    )
-    for slab, rows in centered_slabs(block._replace(extras={}), mean, dtype=dtype):
+        return np.subtract(block.X @ matrix, mean @ matrix, out=scores)
+    matrix = matrix.astype(scores.dtype, copy=False)
+    for slab, rows in centered_slabs(block._replace(extras={}), mean, dtype=scores.dtype):
         np.matmul(rows, matrix, out=scores[slab])
     return scores
 
 
-def _expand(mean: np.ndarray, matrix: np.ndarray, block: Block) -> np.ndarray:
-    rows = np.empty((block.n_rows, len(mean)), result_dtype(block.X.dtype))
+def _expand(mean: np.ndarray, matrix: np.ndarray, block: Block, out: Any = None) -> np.ndarray:
+    rows = room(block, len(mean), out)
     uncenter, step = Affine(len(mean), offset=mean), max(2**16 // len(mean), 128)
     for start in range(0, block.n_rows, step):
         uncenter(block.X[start : start + step] @ matrix, rows[start : start + step])
     return rows
+
+
+def _log_density(
+    mean: np.ndarray, vectors: np.ndarray, along: np.ndarray, rest: float, block: Block
+) -> np.ndarray:
+    """`along` and `rest` are precisions: of each of `vectors`, and of every other direction."""
+    squares = np.empty(block.n_rows)
+    for slab, rows in centered_slabs(block._replace(extras={}), mean, fewest_rows=16):
+        scores = rows @ vectors.T
+        rows -= scores @ vectors
+        squares[slab] = scores**2 @ along + rest * np.einsum("ij,ij->i", rows, rows)
+    determinant = np.log(along).sum() + (len(mean) - len(along)) * math.log(rest or 1)
+    return (determinant - len(mean) * math.log(math.tau) - squares) / 2
+
+
+def _total(function: Callable[[Block], np.ndarray], block: Block) -> float:
+    return float(block.weigh(function(block)).sum())

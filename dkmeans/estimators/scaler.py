@@ -12,7 +12,7 @@ from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.engine.outputs import RowFunction, row_array
 from dkmeans.engine.rows import Rows, is_sparse, stack
 from dkmeans.engine.runner import Runner
-from dkmeans.estimators.transformer import Transformer, check_flag, result_dtype
+from dkmeans.estimators.transformer import Transformer, check_flag, result_dtype, room
 from dkmeans.kernels.columns import Affine, scale_stored
 
 #: A column whose spread is below this share of its mean differs only by rounding.
@@ -122,12 +122,12 @@ class StandardScaler(OneToOneFeatureMixin, Transformer):
     def _transformer(self) -> RowFunction:
         mean, scale = self._terms()
         affine = Affine(len(scale), shift=mean, factor=1 / scale)
-        return RowFunction(partial(_rescale, affine), np.float64, self._input_names())
+        return RowFunction(partial(_rescale, affine), np.float64, self._input_names(), fills=True)
 
     def _inverter(self) -> RowFunction:
         mean, scale = self._terms()
         affine = Affine(len(scale), factor=scale, offset=mean)
-        return RowFunction(partial(_rescale, affine), np.float64, self._input_names())
+        return RowFunction(partial(_rescale, affine), np.float64, self._input_names(), fills=True)
 
     def _map(self, blocks: Blocks, function: RowFunction) -> Any:
         self._check_sparsity(blocks.sparse)
@@ -145,10 +145,10 @@ class StandardScaler(OneToOneFeatureMixin, Transformer):
         return tags
 
 
-def _rescale(affine: Affine, block: Block) -> Rows:
+def _rescale(affine: Affine, block: Block, out: np.ndarray | None = None) -> Rows:
     X, dtype = block.X, result_dtype(block.X.dtype)
     if not is_sparse(X):
-        return affine(X, np.empty(X.shape, dtype))
+        return affine(X, room(block, X.shape[1], out))
     if affine.shift.any() or affine.offset.any():
         raise ValueError(_STAY_SPARSE)
     values = scale_stored(X, affine.factor, dtype)

@@ -65,7 +65,10 @@ def stored_sums(X: Any, weights: np.ndarray | None, pivots: np.ndarray) -> np.nd
 
     They are the count, the weight, and the weighted differences from `pivots` and their squares.
     """
-    some, sums = frozen(_UNWEIGHTED if weights is None else weights, np.float64), np.zeros((len(pivots), 4))
+    some, sums = (
+        frozen(_UNWEIGHTED if weights is None else weights, np.float64),
+        np.zeros((len(pivots), 4)),
+    )
     _add_stored(*_stored(X), frozen(X.indptr, np.int64), some, frozen(pivots, np.float64), sums)
     return sums.T
 
@@ -75,7 +78,9 @@ def _stored(X: Any) -> tuple[np.ndarray, np.ndarray]:
 
 
 @jit(fastmath=_FUSE)
-def _add_stored(values: Any, columns: Any, edges: Any, weights: Any, pivots: Any, sums: Any) -> None:
+def _add_stored(
+    values: Any, columns: Any, edges: Any, weights: Any, pivots: Any, sums: Any
+) -> None:
     for i in range(len(edges) - 1):
         weight = weights[i] if len(weights) else 1.0
         for at in range(np.uint64(edges[i]), np.uint64(edges[i + 1] if weight else edges[i])):

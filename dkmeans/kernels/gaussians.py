@@ -4,6 +4,7 @@ No array of rows by components is written, unless the caller asks for the probab
 """
 
 import math
+import operator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,7 +39,7 @@ class Sums(NamedTuple):
     seconds: np.ndarray  # its squares, or its products as lower triangles; one triangle if tied
 
     def merge(self, other: "Sums") -> "Sums":
-        return Sums(*(mine + theirs for mine, theirs in zip(self, other, strict=True)))
+        return Sums(*map(operator.add, self, other))
 
 
 class _Model(NamedTuple):
@@ -232,7 +233,7 @@ def _sweep(
                 bits = tiles.weigh_shares(row, factors[p], model.floors[j])
                 bits &= (1 << min(PANE, n_real - p * PANE)) - 1
                 while bits:
-                    i = np.uint64(trailing_zeros(bits))
+                    i = np.uint64(trailing_zeros(bits))  # type: ignore[call-arg]
                     members[np.uint64(count)], shares[np.uint64(count)] = (
                         p * PANE + np.int64(i),
                         row[i],
