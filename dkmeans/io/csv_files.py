@@ -1,6 +1,7 @@
 """CSV files, parsed once: into memory if they are small, and otherwise into temporary Parquet."""
 
 import io
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import pyarrow.csv
 from dkmeans.engine.blocks import Blocks
 from dkmeans.io import scratch
 from dkmeans.io.columns import Choice, CsvOptions, Request, choose, loose, match
-from dkmeans.io.csv_layout import CsvLayout, find_layout, not_text, open_text
+from dkmeans.io.csv_layout import CsvLayout, Dialect, find_layout, not_text, open_text, squeezed
 from dkmeans.io.files import PIECE_BYTES, File, Probe, reading, writing
 from dkmeans.io.numbers import NumberColumn
 from dkmeans.io.tables import Fragment, Table
@@ -74,14 +75,16 @@ class _Spool:
 class _Utf8(io.RawIOBase):
     """A stream of text and one last line, as the bytes that Arrow parses."""
 
-    def __init__(self, text: Any, last_line: str) -> None:
-        self.text, self.rest = text, f"\n{last_line}\n"
+    def __init__(self, text: Any, last_line: str, aligned: bool) -> None:
+        self.text, self.rest, self.aligned = text, f"\n{last_line}\n", aligned
 
     def readable(self) -> bool:
         return True
 
     def read(self, size: int = -1) -> bytes:
         text = self.text.read(size // 4)
+        if self.aligned:
+            text = squeezed(text + self.text.readline())
         if not text:
             text, self.rest = self.rest, ""
         return bytes(text.encode())
@@ -121,7 +124,9 @@ def _batches(file: File, layout: CsvLayout, encoding: str) -> Iterator[pa.Record
             options = pyarrow.csv.ReadOptions(
                 use_threads=False, block_size=4 * BATCH_BYTES, column_names=layout.names
             )
-            for batch in pyarrow.csv.open_csv(_Utf8(text, last_line), options, parsing, as_text):
+            for batch in pyarrow.csv.open_csv(
+                _Utf8(text, last_line, dialect.separator == " "), options, parsing, as_text
+            ):
                 yield _without_empty_rows(batch)
     except OSError as error:
         if isinstance(error.__cause__, UnicodeError):
@@ -146,6 +151,16 @@ def _without_empty_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
     return batch.filter(filled)
 
 
+def _is_total(text: pa.RecordBatch, numbers: pa.Table, sums: dict[str, float]) -> bool:
+    """Whether a file's last row is called a total, and has the sum of a column above it."""
+    labels = {loose(column[0].as_py()).rstrip(":") for column in text.columns}
+    last = {name: numbers.column(name)[0].as_py() for name in sums}
+    return bool(labels & {"total", "totals", "grand total", "sum"}) and any(
+        last[name] and math.isclose(2 * last[name], total, rel_tol=1e-4)
+        for name, total in sums.items()
+    )
+
+
 def _number(name: str) -> str:
     return f"number {name}"
 
@@ -168,6 +183,7 @@ class _Parser:
         ]
         self.first_numbers: dict[str, File] = {}
         self.first_text: dict[str, File] = {}
+        self.flags = set(self.numbers)
 
     def tables(self, file: File, layout: CsvLayout) -> Iterator[pa.Table]:
         request, candidates = self.request, self.candidates
@@ -180,7 +196,7 @@ class _Parser:
                 name,
                 file,
                 self.options.decimal,
-                layout.likely_mark,
+                layout.readings,
                 required=name == candidates.weight
                 or name in self.first_numbers
                 or (request.numeric and request.columns is not None),
@@ -189,8 +205,12 @@ class _Parser:
             for name in self.numbers
             if name not in self.first_text
         }
-        n_rows = 0
+        n_rows, latest, sums = 0, None, dict.fromkeys(map(_number, columns), 0.0)
         for batch in _batches(file, layout, self.options.encoding):
+            if not len(batch):
+                continue
+            if latest is not None:
+                yield latest
             parsed = {_text(name): batch.column(own[name]) for name in self.texts}
             for name in self.numbers:
                 values = (
@@ -202,8 +222,14 @@ class _Parser:
                     pa.nulls(len(batch), pa.float64()) if values is None else values
                 )
             n_rows += len(batch)
-            yield pa.Table.from_arrays(list(parsed.values()), list(parsed))
+            latest, last_row = pa.Table.from_arrays(list(parsed.values()), list(parsed)), batch[-1:]
+            for name in sums:
+                sums[name] += pc.sum(parsed[name], min_count=0).as_py()
+        if latest is not None:
+            yield latest[:-1] if n_rows > 2 and _is_total(last_row, latest[-1:], sums) else latest
         for name, column in columns.items():
+            if not column.only_flags:
+                self.flags.discard(name)
             if column.is_text:
                 self.first_text[name] = file
             elif column.has_numbers:
@@ -218,9 +244,10 @@ def open_csv(files: Sequence[File], request: Request, options: CsvOptions) -> Bl
     """Parse CSV files that have the same columns, in any order."""
     options.check()
     spool, parser, first, names = _Spool(), None, files[0], []
+    dialects: dict[str, Dialect] = {}
     try:
         for file in files:
-            if (layout := find_layout(file, options)) is None:
+            if (layout := find_layout(file, options, dialects)) is None:
                 continue
             if parser is None:
                 first, names = file, layout.names
@@ -250,7 +277,8 @@ def open_csv(files: Sequence[File], request: Request, options: CsvOptions) -> Bl
         None if choice.weight is None else _number(choice.weight),
         choice.left_out,
     )
-    kinds = {_number(name): pa.float64() for name in parser.numbers}
+    flags = set() if request.numeric else parser.flags
+    kinds = {_number(n): pa.bool_() if n in flags else pa.float64() for n in parser.numbers}
     kinds |= {_text(name): pa.string() for name in parser.texts}
     table = Table(fragments, stored, kinds, [1] * len(choice.features), not spool.written)
     blocks = table.blocks(choice.features, request.numeric)

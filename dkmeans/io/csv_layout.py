@@ -24,7 +24,7 @@ class CsvLayout(NamedTuple):
     dialect: Dialect
     n_lines: int  # above the first row of data
     names: list[str]
-    likely_mark: str | None  # see `NumberColumn`
+    readings: str  # see `NumberColumn`
 
 
 class _Record(NamedTuple):
@@ -46,6 +46,11 @@ def open_text(file: File, encoding: str) -> Any:
     return io.TextIOWrapper(stream, "utf-8-sig" if is_utf8 else encoding, newline="")
 
 
+def squeezed(text: str) -> str:
+    """Lines whose columns are aligned with spaces, with one space between cells."""
+    return "".join(" ".join(line.split()) + "\n" for line in text.splitlines())
+
+
 def not_text(file: File, encoding: str) -> ValueError:
     return ValueError(
         f"{file} is not {encoding} text. Save it as UTF-8, or name its encoding, as in "
@@ -53,8 +58,8 @@ def not_text(file: File, encoding: str) -> ValueError:
     )
 
 
-def find_layout(file: File, options: CsvOptions) -> CsvLayout | None:
-    """The layout of a CSV file, or None if it is blank."""
+def find_layout(file: File, options: CsvOptions, known: dict[str, Dialect]) -> CsvLayout | None:
+    """The layout of a CSV file, or None if it is blank. `known` has dialects by their first line."""
     skipped = options.skip_rows or 0
     try:
         with reading(file), open_text(file, options.encoding) as text:
@@ -68,7 +73,7 @@ def find_layout(file: File, options: CsvOptions) -> CsvLayout | None:
         raise
     if not any(line.strip() for line in lines):
         return None
-    dialect = _dialect(lines, options)
+    dialect = known.get(lines[0]) or _dialect(lines, options)
     records = _records(lines, dialect)
     if not records:
         return None
@@ -83,16 +88,28 @@ def find_layout(file: File, options: CsvOptions) -> CsvLayout | None:
         names, n_lines = [f"column{place}" for place in range(width)], top.line
         below.append(top.cells)
     check_unique(names, file)
-    marks = decimal_marks(as_arrow([cell for cells in below for cell in cells]))
+    if top.line == 0 and width > 1:
+        known[lines[0]] = dialect
+    # A cell with several points may be a date or an address.
+    cells = [cell for cells in below for cell in cells if "," in cell or cell.count(".") == 1]
+    marks = "".join(sorted(decimal_marks(as_arrow(cells))))
     # Semicolons separate columns where commas are decimal, and points group the thousands.
-    default = None if dialect.separator == ";" or len(marks) > 1 else "."
-    return CsvLayout(dialect, skipped + n_lines, names, min(marks) if len(marks) == 1 else default)
+    readings = marks or (".," if dialect.separator == ";" else "")
+    return CsvLayout(
+        dialect,
+        skipped + n_lines,
+        names,
+        "" if marks == ",." and dialect.separator != ";" else readings,
+    )
 
 
 def _records(lines: list[str], dialect: Dialect) -> list[_Record]:
     """The first records that are not empty."""
     reader = csv.reader(
-        lines, delimiter=dialect.separator, quotechar=dialect.quote, escapechar=dialect.escape
+        map(squeezed, lines) if dialect.separator == " " else lines,
+        delimiter=dialect.separator,
+        quotechar=dialect.quote,
+        escapechar=dialect.escape,
     )
     records: list[_Record] = []
     line = 0
@@ -125,6 +142,10 @@ def _dialect(lines: list[str], options: CsvOptions) -> Dialect:
             )
             if header and len(header.cells) == _usual_width(records) > 1:
                 return _sniff(lines, separator)
+    if options.separator is None and _usual_width(_records(lines, dialect)) == 1:
+        cells = lines[min(len(lines) - 1, 5)].split()
+        if len(cells) > 1 and all(classify(cells)):
+            return Dialect(" ")  # As numpy.savetxt writes them.
     return dialect
 
 
@@ -147,8 +168,10 @@ def _sniff(lines: list[str], separator: str | None) -> Dialect:
             found, quote, escape = db.execute(query, parameters).fetchall()[0]
         except duckdb.InvalidInputException:
             return Dialect(separator or ",")
-    quote = quote if len(quote) == 1 else '"'
-    return Dialect(found, quote, escape if escape == "\\" else None)
+    dialect = Dialect(found, quote if len(quote) == 1 else '"', escape if escape == "\\" else None)
+    if dialect.quote == "'" and any(r.next_line > r.line + 1 for r in _records(lines, dialect)):
+        return Dialect(found)  # Two apostrophes would swallow the rows between them.
+    return dialect
 
 
 def _below_title(records: list[_Record], file: File, options: CsvOptions) -> list[_Record]:

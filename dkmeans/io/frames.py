@@ -47,12 +47,22 @@ def from_frame(frame: Any, columns: Sequence[Any] | None, numeric: bool) -> Bloc
 
 def from_request(frame: Any, request: Request) -> Blocks:
     """A frame as `read` takes it: like a file, with an id, a weight and columns left out."""
+    import pyarrow as pa
+
+    from dkmeans.io.numbers import refuse_stray_value
+
     check_unique(list(frame.columns), "The frame")
     if request.id is not None and request.id == frame.index.name and request.id not in frame:
         frame = frame.assign(**{request.id: frame.index})
 
     def usable(names: list[Any]) -> list[Any]:
-        return [name for name in names if not request.numeric or frame[name].dtype.kind in "biuf"]
+        if not request.numeric:
+            return names
+        for name in names if isinstance(frame, pd.DataFrame) else ():
+            if pd.api.types.is_string_dtype(frame[name].dtype):
+                parts = (frame[name].iloc[row : row + 2**14] for row in range(0, len(frame), 2**14))
+                refuse_stray_value(name, "The frame", (pa.array(p.astype("string")) for p in parts))
+        return [name for name in names if frame[name].dtype.kind in "biuf"]
 
     choice = choose(list(frame.columns), request, usable, "The frame")
     blocks = from_frame(frame[choice.features], None, request.numeric)

@@ -1,7 +1,10 @@
 """Numbers written as text: decimal marks, digit groups, missing values and stray words."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -33,6 +36,10 @@ def _matches(text: Any, pattern: str) -> Any:
     return pc.match_substring_regex(text, pattern)
 
 
+def _contains(text: Any, character: str) -> bool:
+    return bool(pc.any(pc.match_substring(text, character)).as_py())
+
+
 def _first(text: Any, where: Any) -> str | None:
     found = text.filter(where)
     return found[0].as_py() if len(found) else None
@@ -40,8 +47,6 @@ def _first(text: Any, where: Any) -> str | None:
 
 def as_arrow(cells: list[str]) -> pa.Array:
     """`pa.array`, without its import of pandas."""
-    import numpy as np
-
     encoded = [cell.encode() for cell in cells]
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
     return pa.StringArray.from_buffers(
@@ -73,12 +78,14 @@ class NumberColumn:
     ----------
     mark : str, optional
         The decimal mark, if the user gave it.
-    likely_mark : str, optional
-        The mark to assume for cells such as "1.234" if the column itself does not show its own.
+    readings : str
+        The decimal marks that the file allows, for cells such as "1.234" in a column that does not
+        show its own. With both, such a cell is refused. With none, a point is decimal.
     required : bool
         Refuse words, however many there are.
     categories : bool
-        A few numbers and a word, as in 2, 3, 4, "more", are text rather than an error.
+        A few numbers and a word, as in 2, 3, 4, "more", are text rather than an error. So are
+        codes with leading zeros.
     """
 
     def __init__(
@@ -86,48 +93,55 @@ class NumberColumn:
         name: str,
         file: Any,
         mark: str | None = None,
-        likely_mark: str | None = ".",
+        readings: str = "",
         required: bool = False,
         categories: bool = False,
     ) -> None:
-        self.name, self.file, self.mark, self.likely_mark = name, file, mark, likely_mark
+        self.name, self.file, self.mark, self.readings = name, file, mark, readings
         self.required, self.categories = required, categories
         self.is_text = self.has_numbers = False
+        self.only_flags = True  # No cell so far has been a number other than "true" or "false".
 
     def parse(self, text: Any, first_row: int) -> Any:
         """float64 values with null for missing ones, or None once the column is text."""
         if self.is_text:
             return None
-        numbers = self._plain(text) if self.has_numbers else None
-        if numbers is None:
-            if not self.has_numbers and not self.required and self._holds_words(text):
-                self.is_text = True
-                return None
-            numbers = self._plain(text)
+        if not self.has_numbers and not self.required and self._holds_words(text):
+            self.is_text = True
+            return None
+        if self.mark is None and (_contains(text, ".") or _contains(text, ",")):
+            self._find_mark(text)
+        numbers = self._plain(text)
         if numbers is None:
             numbers = self._spelt_out(text, first_row)
-        self.has_numbers = self.has_numbers or (
-            numbers is not None and numbers.null_count < len(text)
-        )
+        elif numbers.null_count < len(numbers):
+            self.only_flags = False
+        if numbers is not None and not self.has_numbers:
+            self.has_numbers = bool(pc.any(pc.invert(pc.is_nan(numbers))).as_py())
         return numbers
 
     def _plain(self, text: Any) -> Any:
-        """The quick way, for cells that hold nothing but digits and a known decimal mark."""
+        """The quick way, for cells that hold nothing but digits and a decimal mark."""
         if self.mark == ",":
-            if pc.any(pc.match_substring(text, ".")).as_py():
+            if _contains(text, "."):
                 return None
             text = pc.replace_substring(text, ",", ".")
-        try:
-            numbers = text.cast(pa.float64())
-        except pa.ArrowInvalid:
-            return None
-        if self.mark is None and pc.any(pc.match_substring(text, ".")).as_py():
-            self._find_mark(text)
-        return numbers
+        with suppress(pa.ArrowInvalid):
+            return text.cast(pa.float64())
+        with suppress(pa.ArrowInvalid):
+            text = pc.ascii_trim_whitespace(text)
+            gaps = pc.is_in(text, as_arrow(["", "NA", "N/A", "null", "NULL"]))
+            return pc.if_else(gaps, pa.nulls(len(text), pa.string()), text).cast(pa.float64())
+        return None
 
     def _holds_words(self, text: Any) -> bool:
-        cells = _tidy(text.drop_null()[:10_000])
-        cells = cells.filter(pc.invert(_matches(cells, MISSING)))
+        if self.categories and pc.any(_matches(text, r"^0\d+$")).as_py():
+            return True
+        with suppress(pa.ArrowInvalid):
+            text.cast(pa.float64())
+            return False
+        cells = _tidy(text)
+        cells = cells.filter(pc.invert(_matches(cells, MISSING)))[:10_000]
         numbers = cells.filter(_matches(cells, _LIKE_A_NUMBER))
         if self.categories and len(numbers) < len(cells) and len(pc.unique(numbers)) <= 20:
             return True
@@ -138,10 +152,10 @@ class NumberColumn:
     def _find_mark(self, text: Any) -> None:
         marks = decimal_marks(text[:100]) or decimal_marks(text)
         if marks:
-            self.mark = self.likely_mark if len(marks) > 1 and self.likely_mark else max(marks)
+            self.mark = self.readings if len(marks) > 1 and len(self.readings) == 1 else max(marks)
         elif (cell := _first(text, _matches(_tidy(text), _TWO_READINGS))) is not None:
-            self.mark = self.likely_mark
-            if self.mark is None or (self.mark == "." and "," in cell):
+            self.mark = self.readings or "."
+            if len(self.readings) > 1 or (not self.readings and "," in cell):
                 raise ValueError(
                     f"{self.file} has {cell!r} in column {self.name!r}, which may be a decimal or "
                     "a number in the thousands. Say which mark is decimal: decimal=',' or "
@@ -149,9 +163,9 @@ class NumberColumn:
                 )
 
     def _spelt_out(self, text: Any, first_row: int) -> Any:
-        if self.mark is None:
-            self._find_mark(text)
         mark, cells = self.mark or ".", _tidy(text)
+        if self.only_flags:
+            self.only_flags = pc.all(_matches(cells, f"^(true|false)$|{MISSING}")).as_py()
         for word, digit in (("^true$", "1"), ("^false$", "0"), (MISSING, "nan")):
             cells = pc.replace_substring_regex(cells, word, digit, max_replacements=1)
         stray = pc.invert(_matches(cells, f"{_NUMBER[mark]}|^nan$"))
@@ -167,8 +181,14 @@ class NumberColumn:
             )
         cells = pc.replace_substring_regex(cells, f"[{'.,'.replace(mark, '')}{_SPACE}]", "")
         numbers = pc.replace_substring(cells, ",", ".").cast(pa.float64())
-        return (
-            numbers
-            if pc.any(pc.invert(pc.is_nan(numbers))).as_py()
-            else pa.nulls(len(text), pa.float64())
-        )
+        return pc.if_else(pc.is_nan(numbers), pa.nulls(len(text), pa.float64()), numbers)
+
+
+def refuse_stray_value(name: Any, where: Any, batches: Iterable[Any]) -> None:
+    """One stray word makes pandas keep a whole column of numbers as text. Name that word."""
+    column, first_row = NumberColumn(name, where), 0
+    for text in batches:
+        column.parse(text.cast(pa.string()), first_row)
+        first_row += len(text)
+        if column.is_text:
+            return

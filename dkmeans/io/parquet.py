@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
@@ -122,16 +122,10 @@ class Contents:
         return vectors or [name for name, kind in kinds.items() if is_number(kind)]
 
     def refuse_stray_value(self, name: str) -> None:
-        """One stray word makes pandas save a whole column of numbers as text."""
         if self.schema.field(name).type in (pa.string(), pa.large_string(), pa.string_view()):
-            from dkmeans.io.numbers import NumberColumn
+            from dkmeans.io.numbers import refuse_stray_value
 
-            column, first_row = NumberColumn(name, self.file), 0
-            for text in self.stream(name, 2**14):
-                column.parse(text.cast(pa.string()), first_row)
-                first_row += len(text)
-                if column.is_text:
-                    return
+            refuse_stray_value(name, self.file, self.stream(name, 2**14))
 
 
 def open_parquet(files: Sequence[File], request: Request) -> Blocks:
@@ -182,7 +176,7 @@ def open_parquet(files: Sequence[File], request: Request) -> Blocks:
     if wanted is not None and request.columns != list(wanted):
         # Elements of vectors were asked for by name, as a fitted model does.
         blocks = blocks.select(match(wanted, names, first.file))
-    return replace(blocks, left_out=choice.left_out)
+    return blocks
 
 
 def _whole_vectors(wanted: Sequence[Any], names: Sequence[str]) -> list[Any]:

@@ -48,9 +48,8 @@ def float_for(kinds: Sequence[pa.DataType]) -> np.dtype:
 
 def _numbers(values: pa.Array, dtype: np.dtype) -> np.ndarray:
     """Arrow's numbers in `dtype`, with NaN for null."""
-    values = (
-        values.cast(pa.from_numpy_dtype(dtype), safe=False) if _differs(values, dtype) else values
-    )
+    if values.type != (kind := pa.from_numpy_dtype(dtype)):
+        values = values.cast(kind, safe=False)
     # Arrow's own conversion would import pandas, which takes longer than a small fit.
     if not len(values):
         return np.empty(0, dtype)
@@ -60,10 +59,6 @@ def _numbers(values: pa.Array, dtype: np.dtype) -> np.ndarray:
         return numbers
     bits = np.unpackbits(np.frombuffer(valid, np.uint8), bitorder="little")
     return np.where(bits[values.offset : values.offset + len(values)], numbers, np.nan)
-
-
-def _differs(values: pa.Array, dtype: np.dtype) -> bool:
-    return bool(values.type != pa.from_numpy_dtype(dtype))
 
 
 def _vectors(values: pa.Array, width: int, dtype: np.dtype) -> np.ndarray:
@@ -147,9 +142,13 @@ def _matrix(fragment: Fragment, layout: Layout) -> np.ndarray | Stream:
     return layout.matrix(fragment.read(layout.columns))
 
 
-def _frame(fragment: Fragment, columns: Sequence[str], names: Sequence[Any]) -> Any:
-    frame = fragment.read(columns).select(columns).to_pandas(ignore_metadata=True)
-    return frame.set_axis(names, axis=1)
+def _frame(fragment: Fragment, kinds: dict[str, pa.DataType], names: Sequence[Any]) -> Any:
+    table = fragment.read(list(kinds))
+    columns = [
+        table.column(name).cast(kind) if pa.types.is_boolean(kind) else table.column(name)
+        for name, kind in kinds.items()
+    ]
+    return pa.table(columns, list(kinds)).to_pandas().set_axis(names, axis=1)
 
 
 def _ids(fragment: Fragment, column: str, kind: pa.DataType) -> pa.ChunkedArray:
@@ -178,7 +177,8 @@ class Table(NamedTuple):
             readers["rows"] = partial(_matrix, layout=Layout(choice.features, self.widths, dtype))
         else:
             dtype = np.dtype(object)
-            readers["rows"] = partial(_frame, columns=choice.features, names=names)
+            kinds = {name: self.kinds[name] for name in choice.features}
+            readers["rows"] = partial(_frame, kinds=kinds, names=names)
         if choice.weight is not None:
             readers["weights"] = partial(_weights, column=choice.weight)
         if choice.id is not None:

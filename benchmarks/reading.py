@@ -1,0 +1,162 @@
+"""One pass over each file format, and writing labels, beside the usual Dask way to do it.
+
+    python benchmarks/reading.py make FOLDER [DATA.npy]
+    python benchmarks/reading.py zarr|npy|parquet|csv|labels FOLDER
+
+`make` saves the first 2**20 rows of DATA.npy, or seeded data, in every format. Times are the best
+of a few runs, with the files in the page cache.
+"""
+
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import zarr
+
+from dkmeans import KMeans, read, write_labels
+from dkmeans.engine.runner import Runner
+
+N_ROWS = 2**20
+STORES = {
+    "uncompressed": {"chunks": (2**16, -1), "compressors": None},
+    "zstd": {"chunks": (2**16, -1)},
+    "small-chunks": {"chunks": (2**11, -1)},
+    "sharded": {"chunks": (2**11, -1), "shards": (2**16, -1)},
+    "v2-blosc": {"chunks": (2**16, -1), "zarr_format": 2, "compressors": {"id": "blosc"}},
+}
+
+
+def make(folder, data=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    if data:
+        X = np.array(np.load(data, mmap_mode="r")[:N_ROWS])
+    else:
+        X = np.random.default_rng(0).normal(size=(N_ROWS, 64)).round(2).astype(np.float32)
+    np.save(folder / "x.npy", X)
+    for name, options in STORES.items():
+        shapes = {
+            key: (options[key][0], X.shape[1]) for key in ("chunks", "shards") if key in options
+        }
+        zarr.create_array(folder / f"{name}.zarr", data=X, overwrite=True, **options | shapes)
+    table = pa.table({f"x{i}": column for i, column in enumerate(X.T)})
+    pq.write_table(table, folder / "row-groups.parquet", row_group_size=2**16)
+    pq.write_table(table, folder / "one-row-group.parquet", row_group_size=N_ROWS)
+    narrow = table.select(range(min(8, X.shape[1])))
+    narrow = narrow.append_column("id", pa.array([f"{i:08}" for i in range(len(X))]))
+    pyarrow.csv.write_csv(narrow, folder / "x.csv")
+    pq.write_table(pa.concat_tables([narrow] * 8), folder / "ids.parquet", row_group_size=2**19)
+
+
+def best(action, n_runs=2):
+    times = []
+    for _ in range(n_runs):
+        start = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def n_rows(block):
+    return block.n_rows
+
+
+def one_pass(path):
+    """Open, read and check every value."""
+    with Runner(read(path), keep=False) as runner:
+        return runner.reduce(n_rows)
+
+
+def dask_pass(array):
+    """Open and read. The peer is spared the check."""
+    return dask.compute(*map(dask.delayed(len), array.to_delayed().ravel()))
+
+
+def frame_pass(frame):
+    return dask_pass(frame.select_dtypes("number").to_dask_array())
+
+
+def report(name, ours, **peers):
+    seconds = best(ours)
+    others = {peer: best(action) for peer, action in peers.items()}
+    ratios = [f"{peer} {other:.2f} s ({other / seconds:.1f}x)" for peer, other in others.items()]
+    print(f"{name:24} dkmeans {seconds:.2f} s", *ratios, sep="   ", flush=True)
+
+
+def race_zarr(folder):
+    def through(pipeline, path):
+        with zarr.config.set({"codec_pipeline.path": pipeline}):
+            dask_pass(da.from_zarr(zarr.open_array(path, mode="r"), chunks=(2**16, -1)))
+
+    default = zarr.config.get("codec_pipeline.path")
+    for name in STORES:
+        path = folder / f"{name}.zarr"
+        report(
+            name,
+            lambda path=path: one_pass(path),
+            default=lambda path=path: through(default, path),
+            zarrs=lambda path=path: through("zarrs.ZarrsCodecPipeline", path),
+        )
+
+
+def race_npy(folder):
+    path = folder / "x.npy"
+    report(
+        ".npy",
+        lambda: one_pass(path),
+        from_array=lambda: dask_pass(da.from_array(np.load(path, "r"), (2**16, -1), name=False)),
+    )
+
+
+def race_parquet(folder):
+    for name in ("row-groups", "one-row-group"):
+        path = folder / f"{name}.parquet"
+        report(
+            name,
+            lambda path=path: one_pass(path),
+            read_parquet=lambda path=path: frame_pass(dd.read_parquet(path)),
+        )
+
+
+def race_csv(folder):
+    path = folder / "x.csv"
+    report(
+        f"CSV, {path.stat().st_size / 1e6:.0f} MB",
+        lambda: one_pass(path),
+        read_csv=lambda: frame_pass(dd.read_csv(path, blocksize="16 MB", assume_missing=True)),
+    )
+
+
+def race_labels(folder):
+    path = folder / "ids.parquet"
+    sample = pd.read_csv(folder / "x.csv", nrows=10_000).drop(columns="id")
+    model = KMeans(8, init="random", random_state=0).fit(sample)
+
+    def by_hand(output):
+        frame = dd.read_parquet(path, split_row_groups=True)
+        labels = {"cluster": model.predict(frame), "distance": model.transform(frame).min(axis=1)}
+        shutil.rmtree(output, ignore_errors=True)
+        frame[["id"]].assign(**labels).to_parquet(output, write_index=False)
+
+    def ours(suffix):
+        write_labels(model, path, folder / f"labels{suffix}", id="id", overwrite=True)
+
+    report("labels, Parquet", lambda: ours(".parquet"), to_parquet=lambda: by_hand(folder / "hand"))
+    for suffix in (".csv", ".zarr"):
+        report(f"labels, {suffix}", lambda suffix=suffix: ours(suffix))
+
+
+if __name__ == "__main__":
+    races = {"zarr": race_zarr, "npy": race_npy, "parquet": race_parquet, "csv": race_csv}
+    commands = {**races, "labels": race_labels, "make": make}
+    if len(sys.argv) < 3 or sys.argv[1] not in commands:
+        sys.exit(__doc__)
+    commands[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
