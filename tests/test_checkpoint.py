@@ -146,7 +146,7 @@ def test_resumes_with_other_chunks_and_on_a_cluster(client, tmp_path):
 
 def changed(values, place):
     values = values.copy()
-    values[place] = np.nextafter(values[place], np.inf)
+    values[place] += 1e-7
     return values
 
 
@@ -185,6 +185,21 @@ def test_success_removes_only_its_own_files(tmp_path):
     (tmp_path / "dkmeans-pass-notes.npz").write_text("mine")
     KMeans(2, checkpoint=tmp_path).fit(X)
     assert [path.name for path in tmp_path.iterdir()] == ["dkmeans-pass-notes.npz"]
+
+
+def test_a_truncated_file_is_named_and_the_fit_resumes_once_it_is_restored(tmp_path, capsys):
+    for number, rows in enumerate(np.split(X, 2)):
+        np.save(tmp_path / f"part-{number}.npy", rows)
+    source, model = str(tmp_path / "*.npy"), KMeans(5, init="random", random_state=0)
+    expected = clone(model).fit(source)
+    crash(model.set_params(checkpoint=tmp_path / "run", verbose=1), source, after=3)
+    os.truncate(tmp_path / "part-1.npy", 1000)
+    with pytest.raises(OSError, match=r"part-1\.npy"):
+        model.fit(source)
+    np.save(tmp_path / "part-1.npy", rows)
+
+    assert_same_model(model.fit(source), expected)
+    assert capsys.readouterr().err.count("from the checkpoint") == 3
 
 
 def test_a_damaged_pass_is_run_again(tmp_path):
@@ -261,7 +276,12 @@ def test_records_keep_values_and_types():
         decimal.Decimal("1.5"),
         pd.NA,
     ]
-    plain = (Checksum(2**64 - 1, 0), [np.float32(0.1), -np.inf], {(1, 2): "a"}, np.array(cells))
+    plain = (
+        Checksum(1, 2**64 - 1, 0, np.eye(3)),
+        [np.float32(0.1), -np.inf],
+        {(1, 2): "a"},
+        np.array(cells),
+    )
     assert repr(round_trip(plain)) == repr(plain)
     assert digest(round_trip(plain)) == digest(plain)
 
@@ -307,5 +327,13 @@ def test_a_checksum_follows_the_values_and_not_the_blocks(kind, dtype):
     values = (np.arange(60).reshape(20, 3) % 7).astype(dtype)
     whole = checksum(Block(kind(values), 0, {}))
     halves = [checksum(Block(kind(values[a:b]), a, {})) for a, b in [(0, 9), (9, 20)]]
-    assert halves[0].merge(halves[1]) == whole
-    assert checksum(Block(kind(values[:, ::-1]), 0, {})).rows != whole.rows
+    assert halves[0].merge(halves[1])[:3] == whole[:3]
+    assert not whole.same_rows(checksum(Block(kind(values[:, ::-1]), 0, {})))
+
+
+def test_a_checksum_allows_for_rounding_but_not_for_a_small_change_far_from_zero():
+    def same(first, second):
+        return checksum(Block(first, 0, {})).same_rows(checksum(Block(second, 0, {})))
+
+    assert same((X - 0.1) / 3, (X - np.nextafter(0.1, 1)) / np.nextafter(3, 4))
+    assert not same(X + 1e7, changed(X + 1e7, (5, 0)))

@@ -47,7 +47,7 @@ def test_slurm_job_script_starts_a_worker(tmp_path, monkeypatch):
             client.wait_for_workers(1, timeout=60)
             assert_fits()
         finally:
-            client.shutdown()
+            client.retire_workers(list(client.nthreads()))
             job.wait(60)
 
 

@@ -18,6 +18,8 @@ from pathlib import Path
 from typing import IO, Any
 from zipfile import BadZipFile
 
+import numpy as np
+
 import dkmeans
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
@@ -78,7 +80,8 @@ class Checkpoint:
 
     def _path(self, question: str) -> Path:
         # With the contents in the name, no answer about other data can ever be found.
-        name = digest((dkmeans.__version__, self.header["contents"], question))
+        contents = self.header["contents"]
+        name = digest((dkmeans.__version__, contents["rows"], contents["weights"], question))
         return self.folder / f"dkmeans-pass-{name}.npz"
 
     def _read_header(self) -> dict[str, Any]:
@@ -152,7 +155,6 @@ class ResumingRunner(Runner):
                 if blocks.names is None
                 else list(map(str, blocks.names)),
                 "the number of rows": blocks.n_rows,
-                "the digest of the files' paths, sizes and times": blocks.identity,
             },
         }
         header = self._checkpoint.header
@@ -187,24 +189,19 @@ class ResumingRunner(Runner):
 
     def _verify(self, summarize: Callable[[Block], Any] | None, task: str) -> Any:
         """Run a pass, and start the checkpoint or prove that it is of these rows."""
-        answer, sums = super().visit(partial(_with_checksum, summarize), task) or (
-            None,
-            Checksum(0, 0),
-        )
+        nothing = None, Checksum(0, 0, 0, 0)
+        answer, found = super().visit(partial(_with_checksum, summarize), task) or nothing
         self._verified = True
-        contents = {"n_rows": self.n_rows, "rows": sums.rows, "weights": sums.weights}
         if header := self._checkpoint.header:
-            saved = header["contents"]
-            name = "the number of rows in use"
-            self._compare("data", {name: saved["n_rows"]}, {name: self.n_rows})
-            if saved["rows"] != sums.rows:
-                partitions = " or partitions" if self.blocks.lengths is None else ""
-                raise self._checkpoint.refusal(
-                    f"is from other data: X has other values{partitions}"
-                )
-            if saved["weights"] != sums.weights:
+            saved, name = Checksum(**header["contents"]), "the number of rows in use"
+            self._compare("data", {name: saved.n_rows}, {name: found.n_rows})
+            if not saved.same_rows(found):
+                cause = "values" if self.blocks.lengths else "values or partitions"
+                raise self._checkpoint.refusal(f"is from other data: X has other {cause}")
+            if saved.weights != found.weights:
                 raise self._checkpoint.refusal("is from other data: sample_weight has other values")
         elif self.weight:
+            contents = found._replace(sketch=np.asarray(found.sketch).tolist())._asdict()
             facts = {"lengths": self.lengths, "weight": self.weight, "contents": contents}
             self._checkpoint.begin({"seed": self.seed, **self._described, **facts})
         return answer

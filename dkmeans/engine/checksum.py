@@ -1,29 +1,60 @@
 """A checksum of an input's rows and weights, the same however the rows are cut into blocks."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import Rows, is_sparse
 
+#: Rows are the same up to rounding if they differ by less than this share of their spread.
+_ROUNDING = 1e-11
+
 
 class Checksum(NamedTuple):
-    """Sums over the rows of a hash of each row's values and position. It detects accidents only."""
+    """Sums over the rows. It detects accidents, not forgeries."""
 
-    rows: int
-    weights: int
+    n_rows: int
+    rows: int  # of a hash of each row's values and position
+    weights: int  # likewise
+    sketch: Any  # for dense floats, (3, n_features): of x, of x * x, and of x times a random factor
 
     def merge(self, other: "Checksum") -> "Checksum":
-        return Checksum(*((a + b) % 2**64 for a, b in zip(self, other, strict=True)))
+        return Checksum(
+            self.n_rows + other.n_rows,
+            (self.rows + other.rows) % 2**64,
+            (self.weights + other.weights) % 2**64,
+            self.sketch + other.sketch,
+        )
+
+    def same_rows(self, other: "Checksum") -> bool:
+        """Allows for rounding, as in the output of a scaler that was fitted on other threads."""
+        if self.rows == other.rows:
+            return True
+        if np.shape(self.sketch) != np.shape(other.sketch) or not np.ndim(self.sketch):
+            return False
+        sums, squares, mixed = np.asarray(self.sketch)
+        spread = np.sqrt(np.maximum(squares - sums * (sums / self.n_rows), 0))
+        return bool((abs(mixed - other.sketch[2]) <= _ROUNDING * spread).all() and spread.any())
 
 
 def checksum(block: Block) -> Checksum:
-    places = _mix(block.positions.astype(np.uint64))
+    X, places = block.X, _mix(block.positions.astype(np.uint64))
     weights = np.ones(block.n_rows) if block.weights is None else block.weights
-    return Checksum(
-        *(int(_mix(_row_hashes(rows) + places).sum()) for rows in (block.X, weights[:, None]))
-    )
+    hashes = (int(_mix(_row_hashes(rows) + places).sum()) for rows in (X, weights[:, None]))
+    floats = isinstance(X, np.ndarray) and X.dtype.kind == "f"
+    return Checksum(block.n_rows, next(hashes), next(hashes), _sketch(X, places) if floats else 0)
+
+
+def _sketch(X: np.ndarray, places: np.ndarray) -> np.ndarray:
+    factors = places.view(np.int64) * 2.0**-63
+    factors += np.sign(factors)
+    sketch, step = np.zeros((3, X.shape[1])), 2**16 // X.shape[1] + 1
+    for start in range(0, len(X), step):
+        rows = np.asarray(X[start : start + step], np.float64)
+        squares = np.einsum("ij,ij->j", rows, rows)
+        sketch += np.ones(len(rows)) @ rows, squares, factors[start : start + step] @ rows
+    return sketch
 
 
 def _row_hashes(rows: Rows) -> np.ndarray:

@@ -97,5 +97,5 @@ def _may_read_ahead(blocks: Blocks) -> bool:
     if dask.config.get("num_workers", None):
         return False
     if blocks.lengths is None:
-        return blocks.identity is not None  # Readers of files bound their pieces.
+        return blocks.probe is not None  # Readers of files bound their pieces.
     return max(blocks.lengths) * blocks.n_features <= 2 * MOST_VALUES

@@ -152,7 +152,9 @@ class Runner:
         """What each piece costs, where that is known before a read."""
         blocks, held = self.blocks, self._executor.held
         if all(key in held for key in blocks.keys):
-            return [piece_size(held[key].shape[0], n_values(held[key])) for key in blocks.keys]
+            sizes = [piece_size(held[key].shape[0], n_values(held[key])) for key in blocks.keys]
+            # pandas costs so much per call that a small table of text is quicker in one part.
+            return [1] * len(sizes) if blocks.dtype == object and sum(sizes) < 2**21 else sizes
         if blocks.lengths is None:
             return None
         width = min(blocks.n_features, 100) if blocks.sparse else blocks.n_features
