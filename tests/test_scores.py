@@ -4,6 +4,7 @@ import naive
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from sklearn import metrics as peer
 from sklearn.preprocessing import normalize
 
@@ -131,3 +132,17 @@ def test_ten_billion_rows():
 def test_labels_that_cannot_be_compared(true, pred, message):
     with pytest.raises(ValueError, match=message):
         metrics.adjusted_rand_score(true, pred)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine", "manhattan"])
+def test_sparse_rows_get_the_dense_scores(metric):
+    X, labels = naive.blobs(300, 8, spread=3)
+    X[X < 1] = 0
+    X[:, 0] += 1
+    X[5] = X[6]
+    sparse = scipy.sparse.csr_array(X[:, ::-1])[:, np.arange(8)[::-1]]  # Leaves indices unsorted.
+    sparse.data.flags.writeable = sparse.indices.flags.writeable = False
+    for name in ["silhouette_score", "silhouette_samples", *DISPERSION * (metric != "manhattan")]:
+        score = getattr(metrics, name)
+        expected = pytest.approx(score(X, labels, metric=metric), abs=1e-9)
+        assert score(sparse, labels, metric=metric) == expected

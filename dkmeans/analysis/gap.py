@@ -1,7 +1,8 @@
 """What k-means achieves on data without clusters, for the gap statistic.
 
 As in Tibshirani, Walther and Hastie (2001), the reference sets are uniform in a box along the data's
-columns or its principal axes, whichever is tighter. They are kept small, and their inertia is corrected to the data's size.
+columns or its principal axes, whichever is tighter. They are kept small, and their inertia is
+corrected to the data's size.
 """
 
 from collections.abc import Sequence
@@ -9,16 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dkmeans.algorithms.lloyd import Lloyd
 from dkmeans.algorithms.sampling import Sample
-from dkmeans.algorithms.seeding import greedy_centers
+from dkmeans.analysis.ladder import climb
 from dkmeans.analysis.projection import principal_axes
-from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.rows import Rows, dense
-from dkmeans.engine.runner import Runner
 from dkmeans.kernels.nearest import Centers
 
-_N_SETS = 8
+_N_SETS = 12
 _MOST_AXES = 32
 
 
@@ -61,29 +59,25 @@ def _box(rows: Rows, spherical: bool, rng: np.random.Generator) -> _Box:
     return _Box(low, high, rest, axes.directions @ axes.mean if spherical else None)
 
 
-def _fit(points: np.ndarray, ks: Sequence[int], rng: np.random.Generator) -> list[np.ndarray]:
-    sample = Sample(points, np.ones(len(points)), np.arange(len(points)), complete=True)
-    seeds = greedy_centers(sample, max(ks), rng)
-    with Runner(Blocks.of(points)) as runner:
-        fits = Lloyd(min_gain=3e-4, momentum=0.7).run(runner, [seeds[:k] for k in ks])
-    return [fit.centers for fit in fits]
-
-
 def reference_inertia(
     rows: Rows, n_rows: int, ks: Sequence[int], spherical: bool, rng: np.random.Generator
 ) -> Reference:
     """For data of `n_rows` rows, of which `rows` is a sample."""
     box, size = _box(rows, spherical, rng), min(n_rows, max(2000, 40 * max(ks)))
-    sets = [box.draw(size, rng) for _ in range(_N_SETS)]
-    fitted, held_out = np.empty((2, _N_SETS, len(ks)))
-    for number, points in enumerate(sets):
-        for place, centers in enumerate(map(Centers, _fit(points, ks, rng))):
-            fitted[number, place] = centers.totals(points).inertia
-            held_out[number, place] = centers.totals(sets[number - 1]).inertia
+    sets, ones = [box.draw(size, rng) for _ in range(_N_SETS)], np.ones(size)
+    # Large sets all get much the same centres, so a few of them are fitted and all are measured.
+    n_fitted = min(max(2000 // size, 2), _N_SETS)
+    inertias = np.empty((n_fitted, _N_SETS, len(ks)))
+    for points, found in zip(sets, inertias, strict=False):
+        fits = climb(Sample(points, ones, np.arange(size), complete=True), ks, 1, False, rng)
+        for place, centers in enumerate(map(Centers, fits)):
+            found[:, place] = [centers.totals(other).inertia for other in sets]
     with np.errstate(divide="ignore", invalid="ignore"):
-        fitted, held_out = (np.log(inertia / size + box.rest) for inertia in (fitted, held_out))
+        logs, own = np.log(inertias / size + box.rest), np.arange(n_fitted)
+        optimism = (logs[(own + 1) % n_fitted, own] - logs[own, own]).mean(axis=0)
+        logs[own, own] = logs[(own + 1) % n_fitted, own]
         # Centres fit their own rows too well by as much as they fit new rows too badly, and both
         # errors fall as one over the number of rows.
-        optimism = (held_out - fitted).mean(axis=0) / 2 * (1 - size / n_rows)
-        error = fitted.std(axis=0, ddof=1) * np.sqrt(1 + 1 / _N_SETS)
-        return Reference(fitted.mean(axis=0) + optimism, error)
+        expected = logs.mean(axis=(0, 1)) - optimism * (1 + size / n_rows) / 2
+        variances = logs.var(axis=1, ddof=1).mean(axis=0)
+        return Reference(expected, np.sqrt(variances * (1 + 1 / _N_SETS)))

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dkmeans.algorithms.cosine import unit_length
-from dkmeans.algorithms.default_fit import search_centers
 from dkmeans.algorithms.iteration import iterate
-from dkmeans.algorithms.kmeans import check_enough_rows, passes_are_cheap, with_tolerance
+from dkmeans.algorithms.kmeans import check_enough_rows, passes_are_cheap
 from dkmeans.algorithms.lloyd import Fit, Lloyd
 from dkmeans.algorithms.sampling import new_seed
+from dkmeans.algorithms.seeding import draw_pool, sample_size
+from dkmeans.analysis.ladder import climb
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.rows import Rows, take
 from dkmeans.engine.runner import Runner
@@ -27,6 +27,7 @@ from dkmeans.metrics.strata import Strata, row_keys
 #: Two reads search and one scores. That leaves five of eight for Lloyd: its steps, the pass that
 #: measures the last of them, and one for an emptied cluster or a tie.
 _MOST_STEPS = 3
+_SWAP_CYCLES = 2
 _EXACT_UP_TO, _N_PROBES = 8000, 2000
 
 
@@ -68,13 +69,19 @@ def fit_all(
 ) -> list[tuple[Fit, Moments]]:
     """A fit for each k, with its clusters numbered largest first."""
     check_enough_rows(runner.blocks.n_rows, max(ks))
-    starts = search_centers(runner, ks, 1, spherical, rng)
-    check_enough_rows(runner.n_rows, max(ks))
-    if spherical:
-        starts = [unit_length(centers)[0] for centers in starts]
-    lloyd = Lloyd(_MOST_STEPS, spherical=spherical, by_size=True)
-    lloyd = with_tolerance(lloyd, "auto", passes_are_cheap(runner, max(ks)), searched=True)
-    runs = [Run(Fit(np.array(centers, np.float64, order="C"))) for centers in starts]
+    size = min(sample_size(runner.blocks, ks[-1]), max(2**16, 1024 * ks[-1]))
+    pool = draw_pool(runner, ks[-1], size, rng)
+    few = pool.subsample(max(256 * ks[-1], 2**12), ks[-1], rng)
+    starts = climb(few, ks, _SWAP_CYCLES, spherical, rng)
+    cheap = pool.sample.complete and passes_are_cheap(runner, ks[-1])
+    with pool.sample.runner() as rows:
+        polish = (
+            Lloyd(spherical=spherical)
+            if cheap
+            else Lloyd(12, min_gain=2e-4, spherical=spherical, momentum=0.7)
+        )
+        runs = [Run(Fit(fit.centers)) for fit in polish.run(rows, starts)]
+    lloyd = Lloyd(_MOST_STEPS, min_gain=0 if cheap else 1e-3, spherical=spherical, by_size=True)
     return [
         (fit, moments)
         for fit, moments in iterate(runner, _LloydWithMoments(lloyd), runs)

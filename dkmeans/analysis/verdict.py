@@ -14,8 +14,10 @@ NAMES = {
     "elbow": "the elbow",
 }
 #: Standard errors by which the gap must rise above that of one cluster. The highest of many noisy
-#: gaps is often two or three above it by chance. Less will do at a k that most criteria pick.
-_CLEAR_RISE, _SUPPORTED_RISE = 5, 3
+#: gaps is often three or four above it by chance. Less will do at a k that most criteria pick.
+_CLEAR_RISE, _SUPPORTED_RISE = 5.5, 3.5
+#: Uniform noise reaches about 2.2, where k cuts its box into equal cubes.
+_SHARP_ELBOW = 2.5
 
 
 def elbows(inertias: pd.Series) -> pd.Series:
@@ -37,17 +39,21 @@ def recommend(table: pd.DataFrame, ks: Sequence[int]) -> tuple[int, str, dict[st
         return ks[0], f"k = {ks[0]}: the rows are too few or too alike to score any k.", {}
     votes, ranks = Counter(picks.values()), merits.rank(ascending=False).mean(axis=1)
     best = min(votes, key=lambda k: (-votes[k], ranks[k], k))
+    # The silhouette and Davies-Bouldin both tend to join clusters that are near, though distinct.
+    sharp = picks.get("elbow", 0) == picks.get("gap") and merits["elbow"].max() >= _SHARP_ELBOW
+    best = picks["elbow"] if sharp else best
+    reason = _reason(best, picks, ks, sharp)
 
     rises = (table["gap"] - table["gap"][1]) / table["gap_se"].median()
     if rises.max() > _CLEAR_RISE or (votes[best] >= 4 and rises[best] > _SUPPORTED_RISE):
-        return best, _reason(best, picks, ks), picks
+        return best, reason, picks
     doubt = (
         "by the gap statistic, no k divides these rows clearly better than it divides uniform noise"
     )
     if ks[0] == 1:
         others = "The other criteria cannot judge a single cluster"
         return 1, f"k = 1: {doubt}. {others}, and lean to k = {best}.", picks | {"gap": 1}
-    return best, f"{_reason(best, picks, ks)} There may be no clusters at all: {doubt}.", picks
+    return best, f"{reason} There may be no clusters at all: {doubt}.", picks
 
 
 def _merits(table: pd.DataFrame) -> pd.DataFrame:
@@ -65,7 +71,7 @@ def _listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
-def _reason(best: int, picks: dict[str, int], ks: Sequence[int]) -> str:
+def _reason(best: int, picks: dict[str, int], ks: Sequence[int], sharp: bool) -> str:
     backers: dict[int, list[str]] = {}
     for name, k in picks.items():
         backers.setdefault(k, []).append(NAMES[name])
@@ -77,8 +83,12 @@ def _reason(best: int, picks: dict[str, int], ks: Sequence[int]) -> str:
             for k, names in sorted(backers.items())
         )
         reason += f" The criteria disagree: {others}."
-        if any(len(names) == len(own) for names in backers.values()):
-            reason += f" Of the picks with most votes, {best} has the best mean rank."
+        if max(map(len, backers.values())) >= len(own):
+            reason += (
+                " A sharp elbow at the highest gap decides."
+                if sharp
+                else f" Of the picks with most votes, {best} has the best mean rank."
+            )
     if best == ks[-1]:
         reason += " It is the largest k offered, so try larger ones too."
     return reason

@@ -1,0 +1,128 @@
+from pathlib import Path
+
+import dask.array as da
+import naive
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn import cluster as peer_cluster
+from sklearn import metrics as peer
+from sklearn.exceptions import ConvergenceWarning
+
+from dkmeans import choose_k
+
+FRANTI = Path(__file__).parents[2] / "shared/data/franti"
+
+
+def test_the_table_describes_the_models():
+    X, _ = naive.blobs(700, k=4, spread=1)
+    frame = pd.DataFrame(X + 1e7, columns=list("abcd"))
+    frame.iloc[0, 0] = np.nan
+    choice, X = choose_k(frame, [6, 2, 3, 4, 5], random_state=0, missing="skip"), X[1:]
+    assert choice.best_k == 4
+    assert list(choice.models) == choice.table.index.tolist() == [2, 3, 4, 5, 6]
+    for k, model in choice.models.items():
+        assert_array_equal(model.labels_, model.predict(frame[list("dcba")]))
+        labels = model.labels_[1:]
+        assert_array_equal(model.cluster_sizes_, np.sort(np.bincount(labels))[::-1])
+        expected = {
+            "inertia": naive.inertia(X, model.cluster_centers_ - 1e7),
+            "silhouette": peer.silhouette_score(X, labels),
+            "calinski_harabasz": peer.calinski_harabasz_score(X, labels),
+            "davies_bouldin": peer.davies_bouldin_score(X, labels),
+        }
+        assert choice.table.loc[k, list(expected)].to_dict() == pytest.approx(expected)
+
+
+@pytest.mark.usefixtures("no_cache")
+def test_large_weighted_rows_take_eight_reads_and_get_exact_scores():
+    X, _ = naive.blobs(120_000, 3, k=6, spread=0.5, seed=1)
+    counted, weights = naive.Counted(X), np.random.default_rng(0).integers(3, size=len(X))
+    choice = choose_k(counted.array, range(2, 21), random_state=0, sample_weight=weights)
+    assert counted.reads <= 8
+    assert choice.best_k == 6
+    repeated = X.repeat(weights, axis=0)
+    for k in (3, 17):  # Fits that stop short of convergence are scored about their true means.
+        row, labels = choice.table.loc[k], choice.models[k].predict(repeated)
+        assert row["inertia"] == pytest.approx(
+            naive.inertia(repeated, choice.models[k].cluster_centers_)
+        )
+        assert row["davies_bouldin"] == pytest.approx(peer.davies_bouldin_score(repeated, labels))
+        assert row["calinski_harabasz"] == pytest.approx(
+            peer.calinski_harabasz_score(repeated, labels)
+        )
+        rough = peer.silhouette_score(repeated, labels, sample_size=3000, random_state=0)
+        assert row["silhouette_low"] - 0.02 < rough < row["silhouette_high"] + 0.02
+
+
+def test_the_gap_matches_its_definition():
+    rng = np.random.default_rng(0)
+    X = np.concatenate([rng.uniform(0, 1, (300, 2)), rng.uniform([3, 0], [4, 1], (300, 2))])
+
+    def log_inertia(rows, k):
+        return np.log(peer_cluster.KMeans(k, n_init=2, random_state=0).fit(rows).inertia_)
+
+    table = choose_k(X, [1, 2, 5], random_state=0).table
+    for k in table.index:
+        logs = [log_inertia(rng.uniform(X.min(0), X.max(0), X.shape), k) for _ in range(15)]
+        assert table["gap"][k] == pytest.approx(np.mean(logs) - log_inertia(X, k), abs=0.06)
+        assert 0.4 < table["gap_se"][k] / np.std(logs) < 2.5
+
+
+@pytest.mark.skipif(not FRANTI.exists(), reason="needs Fränti and Sieranoja's data sets")
+@pytest.mark.parametrize(
+    ("name", "k"), [("s1", 15), ("s2", 15), ("s3", 15), ("a1", 20), ("a2", 35), ("unbalance", 8)]
+)
+def test_the_true_k_is_found(name, k):
+    choice = choose_k(np.loadtxt(FRANTI / f"{name}.data.gz"), range(1, k + 6), random_state=k)
+    assert choice.best_k == k
+    assert ("disagree" in choice.reason) == (set(choice.picks.values()) != {k})
+
+
+@pytest.mark.parametrize("shape", [(200, 1), (2000, 2), (20_000, 3), (500, 40)])
+def test_uniform_noise_has_one_cluster(shape):
+    X = np.random.default_rng(0).uniform(size=shape)
+    assert choose_k(X, range(1, 9), random_state=0).best_k == 1
+    assert "may be no clusters" in choose_k(X, range(2, 6), random_state=0).reason
+
+
+def test_sparse_rows_under_cosine():
+    rng = np.random.default_rng(0)
+    topics = rng.random((4, 400)) < 0.1
+    X = (rng.random((500, 400)) < 0.01 + 0.4 * topics[rng.integers(4, size=500)]) * 1.0
+    choice = choose_k(scipy.sparse.csr_array(X), range(1, 7), random_state=0, metric="cosine")
+    assert choice.best_k == 4
+    expected = peer.silhouette_score(X, choice.best_model.labels_, metric="cosine")
+    assert choice.table["silhouette"][4] == pytest.approx(expected)
+
+
+def test_few_distinct_rows():
+    X = np.repeat([[0.0, 0.1], [5, 1], [9, 7]], 20, axis=0)
+    with pytest.warns(ConvergenceWarning):
+        assert choose_k(X, range(1, 7), random_state=0).best_k == 3
+    with pytest.warns(ConvergenceWarning):
+        assert choose_k(X[:20], range(1, 4), random_state=0).best_k == 1
+    assert choose_k(X[::20], [1, 2, 3], random_state=0).table["inertia"][3] == 0
+
+
+@pytest.mark.parametrize(
+    ("ks", "message"),
+    [
+        (5, "such as range"),
+        ([], "such as range"),
+        ([0, 2], "at least 1"),
+        ([2, 9], "more than the"),
+    ],
+)
+def test_bad_ks(ks, message):
+    with pytest.raises(ValueError, match=message):
+        choose_k(np.eye(4), ks)
+
+
+@pytest.mark.usefixtures("client")
+def test_a_cluster_gives_the_same_table():
+    X, _ = naive.blobs(9000, spread=1)
+    lazy = choose_k(da.from_array(X, chunks=(2000, -1)), range(3, 7), random_state=0)
+    assert_allclose(lazy.table, choose_k(X, range(3, 7), random_state=0).table, rtol=1e-6)
