@@ -68,11 +68,14 @@ def _search(
     for _ in range(n_runs):
         seeds = greedy_centers(seeding, k, rng, n_trials=3 if k > 512 else None)
         swapping = _grouped(swapping, seeds)
-        starts.append(breathe(swapping, seeds, n_cycles, 2 + k // 16, spherical, rng).centers)
+        starts.append(
+            breathe(swapping, seeds, n_cycles, min(2 + k // 4, 6), spherical, rng).centers
+        )
     with _grouped(pool.sample, starts[0]).runner() as runner:
         if n_runs > 1:
             starts = [best_fit(Lloyd(1, spherical=spherical).run(runner, starts)).centers]
-        polish = Lloyd(2 * n_cycles + 8, min_gain=5e-5, spherical=spherical, momentum=0.7)
+        n_steps = min(max(int(3e9 / _pass_cost(pool.sample, k)), 8), 2 * most_cycles + 8)
+        polish = Lloyd(n_steps, min_gain=1e-5, spherical=spherical, momentum=0.8)
         return polish.run(runner, starts)[0].centers
 
 

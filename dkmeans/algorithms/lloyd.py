@@ -13,7 +13,9 @@ import numpy as np
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.refill import refill
 from dkmeans.engine.block import Block
+from dkmeans.engine.notes import notes_on
 from dkmeans.engine.runner import Runner
+from dkmeans.kernels.ledger import Ledger
 from dkmeans.kernels.nearest import Centers, Totals
 from dkmeans.kernels.steps import move_centers, renumber
 
@@ -30,6 +32,7 @@ class Fit(NamedTuple):
     moves: np.ndarray = _NO_MOVES  # each centre's last step, under momentum
     last: bool = False  # the next pass only measures
     done: bool = False
+    number: int = 0  # among the runs that share their reads
 
     @property
     def inertia(self) -> float:
@@ -54,6 +57,30 @@ def block_totals(centers: Centers, labels: np.ndarray | None, block: Block) -> T
     return totals
 
 
+def _tracked_totals(
+    centers: Centers, labels: np.ndarray | None, run: int, fresh: bool, block: Block
+) -> Totals:
+    """`block_totals`, from only the rows that changed cluster where the last pass left a ledger."""
+    notes = None
+    if isinstance(block.X, np.ndarray) and block.X.size >= 2**14:
+        notes = notes_on(block, (run, len(centers.values)), Ledger.size(block.n_rows, centers))
+    if notes is None:
+        return block_totals(centers, labels, block)
+    try:
+        ledger = notes.pop()
+    except IndexError:
+        ledger = None
+    if fresh or ledger is None:
+        ledger = Ledger(centers, block.X, block.weights)
+    else:
+        ledger.update(centers, block.X, block.weights)
+    if labels is not None:
+        labels[block.place] = ledger.labels
+    totals = ledger.totals()
+    notes[:] = [ledger]
+    return totals
+
+
 @dataclass(frozen=True)
 class Lloyd:
     """How to step and when to stop. The defaults run to convergence."""
@@ -68,12 +95,20 @@ class Lloyd:
 
     def run(self, runner: Runner, starts: Sequence[np.ndarray]) -> list[Fit]:
         """Refine each set of starting centres, all in the same reads."""
-        return iterate(
-            runner, self, [Fit(np.array(centers, np.float64, order="C")) for centers in starts]
-        )
+        fits = [
+            Fit(np.array(centers, np.float64, order="C"), number=i)
+            for i, centers in enumerate(starts)
+        ]
+        return iterate(runner, self, fits)
 
     def summarizer(self, state: Fit) -> Callable[[Block], Totals]:
-        return partial(block_totals, Centers(state.centers), self.labels)
+        return partial(
+            _tracked_totals,
+            Centers(state.centers),
+            self.labels,
+            state.number,
+            not state.history.size,
+        )
 
     def advance(self, runner: Runner, state: Fit, summary: Totals) -> Fit:
         centers, inertia = state.centers, summary.inertia
@@ -81,8 +116,9 @@ class Lloyd:
             raise ValueError(
                 "The squared distances overflow float64. Scale the data or the weights down."
             )
+        history = np.append(state.history, inertia)
         fit = Fit(
-            centers, summary.weights.copy(), summary.costs.copy(), np.append(state.history, inertia)
+            centers, summary.weights.copy(), summary.costs.copy(), history, number=state.number
         )
         final = state.last or len(fit.history) > self.max_iter
         moves = (

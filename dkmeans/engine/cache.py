@@ -5,16 +5,15 @@ Passes visit blocks in a cycle, so evicting the oldest would never hit. The firs
 
 import threading
 from collections import deque
+from collections.abc import Hashable
 from typing import Any
 
 import dask.config
+import psutil
 from dask.utils import parse_bytes
 
-#: Every machine has this much to spare, so small inputs need not ask for the memory limit.
-_ALWAYS_FITS = 2**25
-
 _lock = threading.Lock()
-_shelves: dict[str, dict[int, tuple[Any, int]]] = {}
+_shelves: dict[str, dict[Hashable, tuple[Any, int]]] = {}
 _closed: deque[str] = deque(maxlen=1000)
 _used = 0
 
@@ -31,10 +30,14 @@ def configured_budget() -> int | None:
     return budget
 
 
-def _default_budget() -> int:
+def _fits_by_default(size: int) -> bool:
+    """Whether `size` is within a quarter of the memory limit."""
+    # The limit is no less than what the process holds, which often spares a slow import.
+    if size <= 2**25 or 4 * size <= psutil.Process().memory_info().rss:
+        return True
     from distributed.system import MEMORY_LIMIT
 
-    return int(MEMORY_LIMIT) // 4
+    return 4 * size <= int(MEMORY_LIMIT)
 
 
 def used() -> int:
@@ -44,16 +47,16 @@ def used() -> int:
 
 def has_room(size: int, budget: int | None) -> bool:
     if budget is None:
-        return _used + size <= _ALWAYS_FITS or _used + size <= _default_budget()
+        return _fits_by_default(_used + size)
     return size == 0 or _used + size <= budget
 
 
-def get(owner: str, number: int) -> Any:
+def get(owner: str, number: Hashable) -> Any:
     """What `owner` stored under `number` in this process, or None."""
     return _shelves.get(owner, {}).get(number, (None,))[0]
 
 
-def put(owner: str, number: int, value: Any, size: int, budget: int | None) -> bool:
+def put(owner: str, number: Hashable, value: Any, size: int, budget: int | None) -> bool:
     """Keep `value` if its `size` in bytes fits. Returns whether it was kept.
 
     A value of None reserves room for one that is still being read. A later `put` takes over that

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.typing import Key
 
-from dkmeans.engine import cache
+from dkmeans.engine import cache, notes
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.blocks import Recipe
 from dkmeans.engine.plan import FEWEST_VALUES, Part, piece_size, stretches
@@ -64,7 +64,7 @@ def run_part(
     if job.owner and (found := cache.get(job.owner, number)):
         blocks, receipt = found
         for block in blocks:
-            summary = merge(summary, job.summarize(block))
+            summary = _merge_two(summary, _summarize(job, block, cached=True))
         return summary, [receipt]
 
     lengths: dict[int, int] = {}
@@ -80,7 +80,7 @@ def run_part(
             kept = [*kept, block] if cache.put(job.owner, number, None, size, job.budget) else None
         n_rows += block.n_rows
         weight += block.n_rows if block.weights is None else float(block.weights.sum())
-        summary = merge(summary, job.summarize(block))
+        summary = _merge_two(summary, _summarize(job, block, cached=kept is not None))
     receipt = Receipt(number, lengths, n_rows, weight, _address())
     if not (
         job.owner
@@ -89,6 +89,14 @@ def run_part(
     ):
         receipt = receipt._replace(cached_at=None)
     return summary, [receipt]
+
+
+def _summarize(job: Pass, block: Block, cached: bool) -> Any:
+    token = notes.shelf.set((job.owner, job.budget) if job.owner and cached else None)
+    try:
+        return job.summarize(block)
+    finally:
+        notes.shelf.reset(token)
 
 
 def _read(
@@ -143,9 +151,9 @@ def _compact(block: Block, held: Sequence[np.ndarray], budget: int | None) -> tu
 
 
 def _address() -> str:
-    if "distributed" in sys.modules:
-        try:
-            return str(sys.modules["distributed"].get_worker().address)
-        except ValueError:
-            pass
-    return ""
+    # Another thread may be halfway through importing `distributed`, which makes this no worker.
+    get_worker = getattr(sys.modules.get("distributed"), "get_worker", None)
+    try:
+        return str(get_worker().address) if get_worker else ""
+    except ValueError:
+        return ""

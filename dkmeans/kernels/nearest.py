@@ -13,8 +13,9 @@ import numpy as np
 
 from dkmeans.kernels.codegen.exact import ALIGNMENT, TALLIES
 from dkmeans.kernels.jit import frozen, slabs, working_dtype
+from dkmeans.kernels.scratch import aligned
 from dkmeans.kernels.screens import build_screen, ladder
-from dkmeans.kernels.tiles import aligned, search_tiles
+from dkmeans.kernels.tiles import search_tiles
 
 
 class Totals(NamedTuple):
@@ -65,6 +66,7 @@ class Outputs(NamedTuple):
     second_labels: np.ndarray
     second_distances: np.ndarray
     totals: np.ndarray
+    update: bool = False  # `labels` and `totals` are filled already, and change with the labels
 
 
 _NO_LABELS, _NO_VALUES = np.empty(0, np.int32), np.empty(0)
@@ -119,6 +121,13 @@ class Centers:
         )
         return Totals(table, X.shape[1], ties)
 
+    def update(
+        self, X: np.ndarray, weights: np.ndarray | None, labels: np.ndarray, table: np.ndarray
+    ) -> int:
+        """Correct `labels`, moving each changed row within a `Totals.table`. Returns the ties."""
+        outputs = Outputs(labels, _NO_VALUES, _NO_LABELS, _NO_VALUES, table.ravel(), update=True)
+        return self._search(X, weights, outputs)
+
     def _form(self, build: Callable[..., Any], *options: Any) -> Any:
         """`build(values, *options)`, made by the first thread that needs it."""
         with self._lock:
@@ -137,23 +146,15 @@ class Centers:
             return self._form(SparseSearch).search(X, weights, outputs)
         dtype, ties = working_dtype(X.dtype), 0
         weights = frozen(_NO_VALUES if weights is None else weights, np.float64)
+        padded = self._form(_padded, self._width)
         rungs = iter(ladder(*self.values.shape))
         bits, allowance = next(rungs)
         for slab in slabs(X):
             rows, done = frozen(X[slab], dtype), 0
             while True:
-                padded, screen = (
-                    self._form(_padded, self._width),
-                    self._form(build_screen, dtype, bits),
-                )
+                screen = self._form(build_screen, dtype, bits)
                 advanced, tied = search_tiles(
-                    rows[done:],
-                    slab.start + done,
-                    weights,
-                    padded,
-                    screen,
-                    allowance,
-                    outputs,
+                    rows[done:], slab.start + done, weights, padded, screen, allowance, outputs
                 )
                 done, ties = done + advanced, ties + tied
                 if done == len(rows):

@@ -10,6 +10,10 @@ Both squares are therefore multiplied by `keep`, a little under 1 - (2d + 32) u.
 int8 and int16: x and c are rounded to x' and c', whole multiples of a step of their own, and
 x'.c' is exact. By Cauchy-Schwarz, x.c <= x'.c' + |x - x'| |c'| + |x| |c - c'|. The two error terms
 get 1% extra, which covers their own rounding up to `_MOST_INTEGER_FEATURES`.
+
+The same terms bound a distance from above. With g = 1 - keep, it exceeds its bound b by at most
+2g (|x|² + |c|²), and |c|² <= 2 |x|² + 2 |x - c|², so by under 8g (b + |x|²), plus twice the
+integer terms. A row whose second bound lies beyond that needs no measuring.
 """
 
 import math

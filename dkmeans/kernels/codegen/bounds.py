@@ -37,7 +37,9 @@ from dkmeans.kernels.codegen.vectors import (
 )
 
 SQUARE, STEP, LENGTH, OFFSET = range(4)
-FLOOR, SECOND, LIMIT, ROW_SQUARE, ROW_STEP, ROW_ERROR, ROW_SLACK, N_STATS = range(0, 8 * TILE, TILE)
+FLOOR, LOWEST, SECOND, LIMIT, ROW_SQUARE, ROW_STEP, ROW_ERROR, ROW_SLACK, N_STATS = range(
+    0, 9 * TILE, TILE
+)
 
 #: The length of a vector in int16 steps. A dot product of two then fits in int32.
 INT16_LENGTH = 32_000.0
@@ -178,6 +180,7 @@ class _TwoLowest:
 
     def store(self, first: int, found: Memory, stats: Memory) -> None:
         found[first] = self.center.value
+        stats[LOWEST + first] = self.lowest.value
         stats[SECOND + first] = self.second.value
 
 
@@ -192,7 +195,7 @@ def _scanner(
         shortlist: Memory, n_listed: Value, scores: Memory, found: Memory, stats: Memory,
         upcoming: Memory, n_upcoming: Value,
     ) -> None:  # fmt: skip
-        """Fill `scores`, `found` and SECOND. Meanwhile, prefetch `n_upcoming` values."""
+        """Fill `scores`, `found`, LOWEST and SECOND. Meanwhile, prefetch `n_upcoming` values."""
         lowest = [_TwoLowest(code) for _ in range(VECTORS)]
         stride = (n_upcoming * PANEL / (n_listed * n_words) + 1).min(16)
         with code.loop(n_listed, PANEL) as entry:
@@ -246,7 +249,7 @@ if not INTEGER_DOTS:  # No integer screen is ever built, so these calls are neve
 def rescan(
     code: Code, scores: Memory, n_centers: Value, found: Memory, stats: Memory
 ) -> None:  # fmt: skip
-    """Fill `found` and SECOND again, from the stored scores of every centre."""
+    """Fill `found`, LOWEST and SECOND again, from the stored scores of every centre."""
     lowest = [_TwoLowest(code) for _ in range(VECTORS)]
     with code.loop(n_centers) as center:
         for v in range(VECTORS):
@@ -256,12 +259,39 @@ def rescan(
 
 
 @vector_code(types.int64)
+def unsure_rows(
+    code: Code, bits: Value, keep: Value, terms: Memory, found: Memory, stats: Memory, first: Value
+) -> Value:  # fmt: skip
+    """Of LANES rows, the bits of those whose bounds alone do not prove the centre `found` nearest."""
+    floor, lowest, second, square, error, slack = (
+        stats[first + stat, LANES]
+        for stat in (FLOOR, LOWEST, SECOND, ROW_SQUARE, ROW_ERROR, ROW_SLACK)
+    )
+    share = keep.like(1) - keep
+    share = (share < 1 / 32).where(share * 8, math.inf)
+    margin = Variable(((lowest + floor).max(0) + square + TINY_SQUARE * 2**20) * share)
+    with code.builder.if_then((bits < 32).raw):
+        steps, lengths = (
+            code.vector([terms[found[first + i].widen() * 4 + term] for i in range(LANES)])
+            for term in (STEP, LENGTH)
+        )
+        margin.value += error.mul_add(lengths, slack * steps) * -2.3
+    return (~((lowest + margin.value < second) & (lowest.like(-math.inf) < lowest))).bits()
+
+
+@vector_code(types.int64)
+def changed_rows(code: Code, found: Memory, labels: Memory, first: Value) -> Value:
+    """Of LANES rows, the bits of those whose centre is not the one in `labels`."""
+    new, old = found[first, LANES], labels[first, LANES]
+    return ((new < old) | (old < new)).bits()
+
+
+@vector_code(types.int64)
 def open_rows(code: Code, distances: Memory, scale: Value, stats: Memory, first: Value) -> Value:
     """Of LANES rows, the bits of those that a second centre might beat. Sets their LIMIT."""
     limit = (distances[first, LANES] * scale * scale - stats[first + FLOOR, LANES].to(F64)).to(F32)
-    settled = limit < stats[first + SECOND, LANES]
-    stats[first + LIMIT] = settled.where(limit.like(-math.inf), limit)
-    return (~settled).bits()
+    stats[first + LIMIT] = limit
+    return (~(limit < stats[first + SECOND, LANES])).bits()
 
 
 @vector_code(types.int64)

@@ -100,6 +100,34 @@ def add_rows(
 
 
 @vector_code()
+def move_row(
+    code: Code, row: Memory, n_features: Value, centers: Memory, width: Value, old: Value,
+    new: Value, weight: Value, totals: Memory,
+) -> None:  # fmt: skip
+    """Take a row out of the totals of centre `old` and add it to those of `new`."""
+    sides = [
+        (
+            centers + label * width,
+            totals + label * (width + TALLIES),
+            sign,
+            Variable(code.constant(F64, [0] * DOUBLES)),
+        )
+        for label, sign in ((old, -1), (new, 1))
+    ]
+    with code.loop(width, DOUBLES) as t:
+        moves = [
+            (_difference(row, center, t, n_features), total[t, DOUBLES])
+            for center, total, *_ in sides
+        ]
+        for (difference, before), (_, total, sign, square) in zip(moves, sides, strict=True):
+            square.value = difference.mul_add(difference, square.value)
+            total[t] = difference.mul_add(weight * sign, before)
+    for _, total, sign, square in sides:
+        tallies = code.vector([weight, weight * square.value.sum(), weight.like(1), weight.like(0)])
+        total[width] = tallies.mul_add(sign, total[width, 4])
+
+
+@vector_code()
 def copy_tile(code: Code, source: Memory, target: Memory, place: Value, size: Value) -> None:
     """Copy `size` values, at most TILE, from `source` to `target[place:]`."""
     with code.builder.if_else((size < TILE).raw) as (partial, whole):

@@ -211,6 +211,12 @@ class Code:
     def constant(self, element: Any, values: Sequence[float]) -> Value:
         return Value(self, ir.VectorType(element, len(values))(list(values)))
 
+    def vector(self, scalars: Sequence[Value]) -> Value:
+        raw = ir.VectorType(scalars[0].element, len(scalars))(None)
+        for lane, scalar in enumerate(scalars):
+            raw = self.builder.insert_element(raw, scalar.raw, I32(lane))
+        return Value(self, raw)
+
     def first_lanes(self, count: Value, lanes: int) -> Value:
         """A mask of the first `count` lanes."""
         return self.constant(I32, range(lanes)) < count.to(I32)

@@ -1,0 +1,73 @@
+"""The nearest-centre kernel's working memory."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dkmeans.kernels.codegen import bounds
+from dkmeans.kernels.codegen.cpu import LANES, TILE
+from dkmeans.kernels.codegen.exact import ALIGNMENT
+from dkmeans.kernels.jit import jit
+
+#: Pairs of row and centre that can wait to be measured together.
+QUEUE = 4 * TILE
+#: Values that vector loads may read past the last row.
+OVERRUN = max(LANES, ALIGNMENT)
+
+
+class Scratch(NamedTuple):
+    """One thread's working memory. `codegen/bounds.py` gives the layouts."""
+
+    tile: np.ndarray
+    words: np.ndarray
+    scores: np.ndarray
+    stats: np.ndarray
+    found: np.ndarray
+    distances: np.ndarray
+    counting: np.ndarray  # 0, 1, 2, ...
+    everyone: np.ndarray  # the shortlist of all centres
+    shortlist: np.ndarray
+    queue: np.ndarray  # rows, then their centres
+    queue_distances: np.ndarray
+    middle: np.ndarray
+    spare: np.ndarray  # a copy of the last rows, with room to read past them
+    totals: np.ndarray
+    window_labels: np.ndarray  # a window is the rows that are summed together
+    window_distances: np.ndarray
+    window_weights: np.ndarray
+    order: np.ndarray
+    tally: np.ndarray
+
+
+@jit
+def aligned(size: int) -> Any:
+    """Room for `size` float64 values, starting on a cache line."""
+    buffer = np.empty(size + 8)
+    skip = -np.int64(buffer.ctypes.data) % 64 // 8
+    return buffer[skip : skip + size]
+
+
+@jit(no_cpython_wrapper=True)
+def new_scratch(n_features: int, n_padded: int, n_totals: int, window: int) -> Scratch:
+    tile_size = (n_features + 2 * LANES) * TILE // 2
+    return Scratch(
+        aligned(tile_size).view(np.float32),
+        aligned(tile_size).view(np.int32),
+        aligned((n_padded * TILE + n_features + TILE + LANES) // 2).view(np.float32),
+        aligned(bounds.N_STATS // 2).view(np.float32),
+        aligned(TILE // 2).view(np.int32),
+        aligned(TILE),
+        aligned(TILE // 2).view(np.int32),
+        aligned(n_padded // 2).view(np.int32),
+        aligned(n_padded // 2).view(np.int32),
+        aligned(QUEUE).view(np.int32),
+        aligned(QUEUE),
+        aligned(n_features + LANES),
+        aligned(TILE * n_features + OVERRUN),
+        aligned(n_totals),
+        aligned(window // 2).view(np.int32),
+        aligned(window),
+        aligned(window),
+        aligned(window // 2).view(np.int32),
+        aligned(n_padded // 2 + 1).view(np.int32),
+    )
