@@ -6,7 +6,7 @@ from distributed import Client, LocalCluster
 @pytest.fixture(scope="session")
 def cluster():
     """Two worker processes on loopback, shared by the tests that leave them running."""
-    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
     with LocalCluster(n_workers=2, **options) as cluster:
         yield cluster
 

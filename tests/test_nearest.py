@@ -1,0 +1,168 @@
+"""The nearest-centre kernel against a naive reference, on every screen and vector width."""
+
+import os
+import pickle
+import platform
+import subprocess
+import sys
+
+import naive
+import numpy as np
+import pytest
+from hypothesis import given, seed, settings
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+from numpy.testing import assert_allclose, assert_array_equal
+
+from dkmeans.kernels import nearest
+from dkmeans.kernels.codegen.cpu import INTEGER_DOTS
+from dkmeans.kernels.ledger import Ledger
+from dkmeans.kernels.nearest import Centers
+from dkmeans.kernels.pairwise import squared_distances
+
+
+@pytest.fixture(params=[8, 16, 32] if INTEGER_DOTS else [32])
+def every_screen(request, monkeypatch):
+    monkeypatch.setattr(nearest, "ladder", lambda *_: [(request.param, np.inf)])
+
+
+def check(X, centers, weights=None):
+    expected, search = naive.squared_distances(X, centers), Centers(centers)
+    order, rows = np.argsort(expected, axis=1, kind="stable"), np.arange(len(X))
+    assert_array_equal(search.labels(X), order[:, 0])
+    for rank, found in enumerate(
+        search.two_nearest(X) if len(centers) > 1 else [search.nearest(X)]
+    ):
+        assert_array_equal(found.labels, order[:, rank])
+        assert_allclose(found.distances, expected[rows, order[:, rank]], rtol=1e-12)
+    totals, labels = search.totals(X, weights), order[:, 0]
+    weights = np.ones(len(X)) if weights is None else weights
+    parts, residuals = (X - centers[labels]) * weights[:, None], np.zeros(centers.shape)
+    np.add.at(residuals, labels, parts)
+    assert_allclose(totals.residuals, residuals, atol=1e-11 * np.abs(parts).max())
+    assert_array_equal(totals.counts, np.bincount(labels, minlength=len(centers)))
+    assert_allclose(totals.weights, np.bincount(labels, weights, len(centers)))
+    assert_allclose(totals.inertia, weights @ expected.min(axis=1))
+
+
+@seed(0)
+@settings(deadline=None, max_examples=60, database=None)
+@given(st.data(), st.sampled_from([np.float32, np.float64]), st.integers(1, 19))
+def test_ties_go_to_the_lowest_centre(data, dtype, n_features):
+    shapes = st.tuples(st.integers(1, 150), st.just(n_features))
+    points = arrays(dtype, shapes, elements=st.integers(-3, 3).map(float))
+    check(data.draw(points), data.draw(points).astype(float))
+
+
+@pytest.mark.usefixtures("every_screen")
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-12, 0), (1e12, 0), (1e-30, 0), (1, 1e6)])
+def test_labels_are_exact_at_any_scale(dtype, scale, offset):
+    rng = np.random.default_rng(0)
+    for n_rows, n_features, k in [
+        (1, 1, 2),
+        (700, 3, 300),
+        (333, 12, 8),
+        (400, 67, 33),
+        (200, 131, 5),
+    ]:
+        # A random walk makes neighbouring rows alike, which brings in the shortlists.
+        for rows in (
+            rng.normal(size=(n_rows, n_features)),
+            rng.normal(size=(n_rows, n_features)).cumsum(0),
+        ):
+            centers = rows[rng.integers(n_rows, size=k)] + rng.normal(size=(k, n_features))
+            check(
+                (rows * scale + offset).astype(dtype), centers * scale + offset, rng.random(n_rows)
+            )
+
+
+@pytest.mark.usefixtures("every_screen")
+@pytest.mark.parametrize("gap", [1e-2, 1e-4, 1e-7, 1e-10])
+def test_rows_near_a_boundary_are_settled(gap):
+    rng = np.random.default_rng(1)
+    centers = rng.standard_t(2, size=(30, 40))
+    first, second = centers[rng.integers(15, size=500)], centers[rng.integers(15, 30, size=500)]
+    check(first + (second - first) * (0.5 + gap * rng.choice([-1, 1], (500, 1))), centers)
+
+
+@pytest.mark.usefixtures("every_screen")
+@pytest.mark.parametrize("remote", [1e6, 1e12, 1e30, 1e100])
+def test_remote_rows_and_centres(remote):
+    rng = np.random.default_rng(2)
+    centers, X = rng.normal(size=(30, 5)) * 1e-3, rng.normal(size=(300, 5)) * 1e-3
+    centers[-2:] = remote * rng.normal(size=(2, 5))
+    X[::7] += centers[-1] * 1.001
+    assert_array_equal(
+        Centers(centers).labels(X), naive.squared_distances(X, centers).argmin(axis=1)
+    )
+    near = Centers(centers[:-2]).nearest(X).distances
+    assert_allclose(near, naive.squared_distances(X, centers[:-2]).min(axis=1), rtol=1e-12)
+
+
+def test_a_screen_that_rules_out_little_is_dropped_midway():
+    rng = np.random.default_rng(3)
+    X = rng.normal(size=(6000, 128))
+    X[2000:, 0] += 1e5
+    check(X.astype(np.float32), X[::50].copy())
+
+
+@pytest.mark.parametrize("dtype", ["f2", "u1", "i2", "i8", ">f4", "?"])
+def test_other_types_and_layouts(dtype):
+    X = np.random.default_rng(4).integers(0, 200, (1500, 400)).astype(dtype)
+    for rows in X, np.asfortranarray(X), X[::-2, ::3]:
+        check(rows, rows[:6].astype(float) + 0.25)
+
+
+def test_pairwise_distances_far_from_the_origin():
+    X = np.random.default_rng(5).normal(size=(301, 7)) + 1e9
+    assert_allclose(squared_distances(X, X[:150]), naive.squared_distances(X, X[:150]), rtol=1e-13)
+
+
+def test_pickles_hold_only_the_values():
+    search = Centers(np.eye(50))
+    before = pickle.dumps(search)
+    search.labels(np.eye(50))
+    assert pickle.dumps(search) == before
+
+
+@pytest.mark.usefixtures("every_screen")
+def test_a_ledger_matches_fresh_totals():
+    rng = np.random.default_rng(6)
+    X, weights = rng.normal(size=(3001, 21)).astype(np.float32), rng.exponential(size=3001) ** 8
+    weights[::5] = 0
+    centers = X[:40].astype(float)
+    ledger = Ledger(Centers(centers), X, weights)
+    for jump in [0.01, 0.3, 0, 1e7, 0.1, 1]:
+        search = Centers(centers + jump * rng.normal(size=centers.shape))
+        ledger.update(search, X, weights)
+        carried, fresh = ledger.totals(), search.totals(X, weights)
+        assert_array_equal(ledger.labels, search.labels(X))
+        assert_array_equal(carried.counts, fresh.counts)
+        assert_allclose(carried.weights, fresh.weights, rtol=1e-9)
+        assert_allclose(carried.costs, fresh.costs, rtol=1e-9)
+        assert_allclose(
+            carried.residuals, fresh.residuals, atol=1e-12 * np.abs(fresh.residuals).max()
+        )
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="These targets are x86.")
+@pytest.mark.parametrize(("features", "lanes"), [("+avx,+avx2,+fma", 8), ("+sse2", 4)])
+def test_narrower_cpus_give_the_same_labels(tmp_path, features, lanes):
+    rng = np.random.default_rng(7)
+    X = rng.normal(size=(3000, 70)).cumsum(axis=0).astype(np.float32)
+    np.save(tmp_path / "X.npy", X)
+    script = (
+        "import numpy as np; from dkmeans.kernels.nearest import Centers;"
+        f"from dkmeans.kernels.codegen.cpu import LANES; assert LANES == {lanes};"
+        "X = np.load('X.npy'); c = Centers(X[::30]);"
+        "np.savez('out', c.labels(X), c.two_nearest(X)[1].labels, c.totals(X).table)"
+    )
+    target = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | target, check=True
+    )
+    search, (labels, seconds, table) = Centers(X[::30]), np.load(tmp_path / "out.npz").values()
+    assert_array_equal(labels, search.labels(X))
+    assert_array_equal(seconds, search.two_nearest(X)[1].labels)
+    assert_allclose(table, search.totals(X).table, atol=1e-9)
