@@ -5,11 +5,15 @@ import dask
 import dask.array as da
 import naive
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
+import sklearn.metrics
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.metrics import normalized_mutual_info_score
 
-from dkmeans import KMeans
+from dkmeans import KMeans, metrics
 from dkmeans.kernels.nearest import Centers
 from dkmeans.kernels.pairwise import squared_distances
 
@@ -151,3 +155,22 @@ def test_on_a_cluster(client):
     assert_array_equal(
         KMeans(3, random_state=0).fit(lazy).labels_, KMeans(3, random_state=0).fit(X).labels_
     )
+
+
+@pytest.mark.skipif(not BBC.exists(), reason="needs the BBC articles")
+def test_cosine_finds_the_topics_of_the_bbc_articles():
+    articles = pd.read_csv(BBC)
+    X = TfidfVectorizer(stop_words="english").fit_transform(articles["text"])
+    for seed in range(3):
+        labels = KMeans(5, metric="cosine", random_state=seed).fit_predict(X)
+        assert normalized_mutual_info_score(articles["label"], labels) > 0.8
+
+
+@pytest.mark.parametrize(
+    "name", ["silhouette_score", "calinski_harabasz_score", "davies_bouldin_score"]
+)
+def test_scores_match_scikit_learn(name):
+    X = scattered()
+    labels = X[:, :3].argmax(axis=1)
+    expected = getattr(sklearn.metrics, name)(X, labels)
+    assert getattr(metrics, name)(unsorted(X), labels) == pytest.approx(expected)

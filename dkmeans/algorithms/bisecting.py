@@ -14,37 +14,45 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkmeans.algorithms.kmeans import check_enough_rows
-from dkmeans.algorithms.lloyd import Fit, Lloyd, block_totals
-from dkmeans.algorithms.sampling import Sample, sample_rows
-from dkmeans.algorithms.seeding import greedy_centers, random_rows, sample_by_error, sample_size
+from dkmeans.algorithms.lloyd import block_totals
+from dkmeans.algorithms.minibatch import check_overflow
+from dkmeans.algorithms.sampling import Sample
+from dkmeans.algorithms.seeding import draw_pool, sample_by_error, sample_size
 from dkmeans.algorithms.tree import Tree, leaves_of
-from dkmeans.engine.rows import dense, take
+from dkmeans.engine.rows import Rows, dense, is_sparse, take
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.descent import Descent
-from dkmeans.kernels.nearest import Centers
+from dkmeans.kernels.halving import Rules, divide, two_means
+from dkmeans.kernels.jit import frozen, working_dtype
+from dkmeans.kernels.sparse import Csr
 from dkmeans.kernels.steps import renumber
 
 STRATEGIES = ("biggest_gain", "biggest_inertia", "largest_cluster")
-#: The tree that steers the second sample has at most this many leaves, from this many rows each.
-_PILOT_LEAVES, _PILOT_ROWS = 256, 64
+#: The sample only places the borders, so it can be smaller than one that must give the centres.
+_ROWS_PER_LEAF = 256
+#: The first splits shape all the others, so by default they get more seedings.
+_FIRST_NODES, _FIRST_RUNS = 15, 4
+#: A larger leaf finds its split on about this many of its rows.
+_ROWS_PER_SPLIT = 512
 
 
 class _Leaf(NamedTuple):
-    """A part of the sample that waits to be split. The lowest rank goes first."""
+    """Rows of the sample that wait to be split. The lowest rank goes first."""
 
     rank: float
     node: int
-    sample: Sample
-    split: Fit | None = None  # once it has been tried
+    members: np.ndarray
+    weights: np.ndarray
+    errors: np.ndarray  # each row's weight times its squared distance to the leaf's guide
+    pair: np.ndarray | None = None  # the guides of its children, once they have been found
 
 
 @dataclass(frozen=True)
 class Bisecting:
     """How to split a leaf, and which to split next."""
 
-    lloyd: Lloyd
-    init: str = "k-means++"
-    n_runs: int = 1
+    rules: Rules
+    n_runs: int | None = None
     strategy: str = "biggest_gain"
 
     def fit(
@@ -52,17 +60,8 @@ class Bisecting:
     ) -> Tree:
         """Two reads for a small input and three for a large one. Fills `labels`, if given."""
         check_enough_rows(runner.blocks.n_rows, n_clusters)
-        size = sample_size(runner.blocks, n_clusters)
-        sample = sample_rows(runner, size, rng)
-        check_enough_rows(runner.n_rows, n_clusters)
-        if not sample.complete:
-            # A second draw, by error, holds the rare remote rows that a uniform sample misses.
-            n_leaves = min(n_clusters, _PILOT_LEAVES)
-            with sample.runner() as rows:
-                few = sample_rows(rows, _PILOT_ROWS * n_leaves, rng)
-                pilot = self._measure(rows, *self._grow(few, n_leaves, rng), None)
-            del sample
-            sample = _sample_against(runner, pilot, size, rng)
+        size = min(sample_size(runner.blocks, n_clusters), max(_ROWS_PER_LEAF * n_clusters, 2**15))
+        sample = draw_pool(runner, n_clusters, size, rng).sample
         n_filled = 0
         while True:
             tree = self._measure(runner, *self._grow(sample, n_clusters, rng), labels)
@@ -70,7 +69,8 @@ class Bisecting:
             if sample.complete or not (n_before < n_filled < n_clusters and tree.inertia > 0):
                 return tree
             # The sample had too few distinct rows, but the input has more.
-            sample = _sample_against(runner, tree, size, rng)
+            centers, weights = tree.centers[tree.leaves], tree.weights[tree.leaves]
+            sample = sample_by_error(runner, centers, weights, tree.inertia, size, rng)[0]
 
     def _measure(
         self, runner: Runner, splits: np.ndarray, guides: np.ndarray, labels: np.ndarray | None
@@ -78,7 +78,8 @@ class Bisecting:
         leaves = leaves_of(splits)
         descent: Any = Descent(splits, guides, leaves, guides[leaves])
         totals = runner.reduce(partial(block_totals, descent, labels), "Measuring")
-        tree = Tree.measured(splits, guides, totals, self.lloyd.spherical)
+        check_overflow(totals.inertia)
+        tree = Tree.measured(splits, guides, totals, self.rules.spherical)
         if labels is not None:
             renumber(labels, np.argsort(tree.leaves))
         return tree
@@ -87,52 +88,73 @@ class Bisecting:
         self, sample: Sample, n_leaves: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """Split the sample until it has `n_leaves` parts. Returns the splits and the guides."""
-        guides = np.empty((2 * n_leaves - 1, sample.rows.shape[1]))
-        guides[0] = dense(take(sample.rows, np.array([0])))[0]
-        splits: list[int] = []
-        waiting = [_Leaf(0.0, 0, sample)]
+        X, origin = _flat(sample.rows, self.rules.spherical)
+        guides = np.empty((2 * n_leaves - 1, len(origin)))
+        everyone, splits = np.arange(len(sample.weights)), list[int]()
+        guides[0] = dense(take(sample.rows, everyone[:1]))[0] - origin
+        errors = sample.weights * divide(X, everyone, guides[[0, 0]])[1]
+        check_overflow(errors.sum())
+        waiting = [_Leaf(0.0, 0, everyone, sample.weights, errors)]
         while waiting and len(splits) < n_leaves - 1:
             leaf = heapq.heappop(waiting)
-            if (fit := leaf.split or self._split(leaf.sample, rng)) is None:
-                continue
-            if self.strategy == "biggest_gain" and leaf.split is None:
-                # Until now its rank assumed that a split would save all of its cost.
-                heapq.heappush(waiting, leaf._replace(rank=leaf.rank + fit.inertia, split=fit))
+            if (pair := leaf.pair) is None:
+                saved, pair = self._try(X, leaf, len(origin), rng)
+                if not saved > 0:
+                    continue
+                if self.strategy == "biggest_gain":
+                    # Until now its rank assumed that a split would save all of its cost.
+                    heapq.heappush(waiting, leaf._replace(rank=-saved, pair=pair))
+                    continue
+            sides, distances = divide(X, leaf.members, pair)
+            halves = np.flatnonzero(~sides), np.flatnonzero(sides)
+            if not min(map(len, halves)):
                 continue
             first = 2 * len(splits) + 1
-            guides[first : first + 2] = fit.centers
+            guides[first : first + 2] = pair
             splits.append(leaf.node)
-            sides = Centers(fit.centers).labels(leaf.sample.rows)
-            merits = fit.weights if self.strategy == "largest_cluster" else fit.costs
-            for side in range(2):
-                part = subset(leaf.sample, np.flatnonzero(sides == side))
-                heapq.heappush(waiting, _Leaf(-merits[side], first + side, part))
+            for node, half in enumerate(halves, first):
+                weights = leaf.weights[half]
+                errors = weights * distances[half]
+                merit = (weights if self.strategy == "largest_cluster" else errors).sum()
+                heapq.heappush(waiting, _Leaf(-merit, node, leaf.members[half], weights, errors))
         while len(splits) < n_leaves - 1:  # No leaf has two distinct rows: add empty ones.
             node = 2 * len(splits)
             guides[node + 1 : node + 3] = guides[node]
             splits.append(node)
-        return np.array(splits, np.int64), guides
+        return np.array(splits, np.int64), guides + origin
 
-    def _split(self, sample: Sample, rng: np.random.Generator) -> Fit | None:
-        """2-means, or None if the rows are all the same."""
-        starts = [greedy_centers(sample, 2, rng)]
-        if np.array_equal(*starts[0]):
-            return None
-        with sample.runner() as runner:
-            if self.init == "random":
-                starts = random_rows(runner, 2, self.n_runs, rng)
-            else:
-                starts += [greedy_centers(sample, 2, rng) for _ in range(self.n_runs - 1)]
-            fit = min(self.lloyd.run(runner, starts), key=lambda fit: fit.inertia)
-        return fit if fit.weights.all() else None
+    def _try(
+        self, X: Csr, leaf: _Leaf, n_features: int, rng: np.random.Generator
+    ) -> tuple[float, np.ndarray]:
+        """The best of `n_runs` splits of a leaf: the sum of squares that it saves, and its guides."""
+        members, weights = leaf.members, leaf.weights
+        if len(members) > 2 * _ROWS_PER_SPLIT and (cost := leaf.errors.sum()):
+            # Half by weight and half by error (Bachem, Lucic and Krause, 2018).
+            chances = (weights / weights.sum() + leaf.errors / cost) * (_ROWS_PER_SPLIT / 2)
+            kept = np.flatnonzero(rng.random(len(members)) < chances)
+            members, weights = members[kept], weights[kept] / np.minimum(chances[kept], 1)
+        n_runs = self.n_runs or (_FIRST_RUNS if leaf.node < _FIRST_NODES else 1)
+        best = 0.0, np.empty(0)
+        for draws in rng.random((n_runs, 3)):
+            pair = np.zeros((2, n_features))
+            if (saved := two_means(X, members, weights, self.rules, draws, pair)) > best[0] * (
+                1 + 1e-9
+            ):
+                best = saved, pair
+        return best
 
 
-def subset(sample: Sample, which: np.ndarray) -> Sample:
-    """Some rows of a sample, with their weights."""
-    return Sample(take(sample.rows, which), sample.weights[which], sample.positions[which], False)
-
-
-def _sample_against(runner: Runner, tree: Tree, size: int, rng: np.random.Generator) -> Sample:
-    leaves = tree.leaves
-    centers, weights = tree.centers[leaves], tree.weights[leaves]
-    return sample_by_error(runner, centers, weights, tree.inertia, size, rng)[0]
+def _flat(rows: Rows, spherical: bool) -> tuple[Csr, np.ndarray]:
+    """Rows as `kernels/halving.py` takes them, and the origin that was subtracted from them."""
+    n_rows, n_features = rows.shape
+    origin = np.zeros(n_features)
+    if not is_sparse(rows):
+        data, starts = frozen(rows, working_dtype(rows.dtype)), np.arange(n_rows + 1) * n_features
+        return Csr(data.ravel(), frozen(np.empty(0), np.uint32), frozen(starts, np.int64)), origin
+    X = Csr.of(rows)
+    # Sparse distances cancel in a column that is far from zero. Only a full one can be.
+    full = np.bincount(X.indices, minlength=n_features) == n_rows
+    if spherical or not full.any():
+        return X, origin
+    origin[full] = dense(take(rows, np.array([0])))[0, full]
+    return X._replace(data=frozen(X.data - origin[X.indices], np.float64)), origin

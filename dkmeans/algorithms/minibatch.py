@@ -14,24 +14,28 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dkmeans.algorithms.bisecting import subset
 from dkmeans.algorithms.cosine import unit_length
+from dkmeans.algorithms.default_fit import search_in_memory
 from dkmeans.algorithms.iteration import iterate
-from dkmeans.algorithms.kmeans import check_enough_rows, fit_kmeans
-from dkmeans.algorithms.lloyd import Lloyd
+from dkmeans.algorithms.kmeans import SEEDINGS, check_enough_rows
+from dkmeans.algorithms.lloyd import Lloyd, best_fit
 from dkmeans.algorithms.moments import block_moments
 from dkmeans.algorithms.sampling import Draw, Sample, draw, known_total, new_seed, sample_rows
 from dkmeans.algorithms.seeding import random_rows, sample_size
 from dkmeans.engine.block import Block
+from dkmeans.engine.rows import take
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.nearest import Centers, Totals
 from dkmeans.kernels.steps import move_centers
 
 _NO_MOVES = np.empty((0, 0))
-#: In a fit, batch t counts in proportion to t to this power, since early labels are the worst.
-_RECENCY = 3
-#: Lloyd steps on the seeding sample, after the search of init="auto".
-_SEEDING_STEPS = 5
+
+
+def check_overflow(inertia: float) -> None:
+    if not math.isfinite(inertia):
+        raise ValueError(
+            "The squared distances overflow float64. Scale the data or the weights down."
+        )
 
 
 def absorb(
@@ -41,10 +45,7 @@ def absorb(
 
     Returns the centres, the counts and the sum of squared shifts.
     """
-    if not math.isfinite(totals.inertia):
-        raise ValueError(
-            "The squared distances overflow float64. Scale the data or the weights down."
-        )
+    check_overflow(totals.inertia)
     counts = counts + totals.weights
     moved, _, shift, _ = move_centers(
         centers, totals.table, counts, totals.costs.copy(), spherical, 0.0, _NO_MOVES
@@ -77,11 +78,14 @@ class Seeding:
         if isinstance(self.init, np.ndarray):
             return unit_length(self.init)[0] if self.spherical else self.init
         sample = sample_rows(runner, self.size, rng)
-        if len(sample.weights) < self.n_clusters:  # The others have no weight.
-            sample = subset(sample, np.arange(self.n_clusters) % len(sample.weights))
-        lloyd = Lloyd(_SEEDING_STEPS if self.init == "auto" else 0, spherical=self.spherical)
+        k, spherical = self.n_clusters, self.spherical
+        check_enough_rows(runner.n_rows, k)
         with sample.runner() as rows:
-            return fit_kmeans(rows, self.n_clusters, self.init, self.n_runs, 0, lloyd, rng).centers
+            if self.init == "auto":
+                starts = search_in_memory(sample, [k] * self.n_runs, rng, spherical=spherical)
+            else:
+                starts = SEEDINGS[self.init](rows, k, self.n_runs, rng)
+            return best_fit(Lloyd(0, spherical=spherical).run(rows, starts)).centers
 
 
 class Progress(NamedTuple):
@@ -102,7 +106,7 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class MiniBatch:
-    """How to step and when to stop. The stopping rules are scikit-learn's."""
+    """How to step and when to stop."""
 
     seeding: Seeding
     batch_size: int
@@ -142,12 +146,13 @@ class MiniBatch:
         """Take a step for each batch of the sample."""
         n_rows = len(sample.weights)
         for batch in np.array_split(rng.permutation(n_rows), -(-n_rows // self.batch_size)):
-            rows = subset(sample, batch)
+            rows = _subset(sample, batch)
             totals = Centers(state.centers).totals(rows.rows, rows.weights)
             t = state.n_steps + 1
+            # Early labels are the worst, so batch t counts in proportion to t.
             centers, counts, shift = absorb(
                 state.centers,
-                state.counts * (1 - 1 / t) ** _RECENCY,
+                state.counts * (1 - 1 / t),
                 totals,
                 self.seeding.spherical,
             )
@@ -158,7 +163,10 @@ class MiniBatch:
             share = max(min(2 * len(batch) / (n_rows + 1), 1), 1 / max(t - 1, 1))
             smoothed = (1 - share) * state.smoothed + share * totals.inertia / rows.weights.sum()
             n_stale = 0 if smoothed < state.lowest else state.n_stale + 1
-            lowest = min(smoothed, state.lowest) if t > 1 else math.inf
+            # An average of too few batches is mostly luck, and must not set the record.
+            lowest = (
+                min(smoothed, state.lowest) if t > max(n_rows / len(batch) / 2, 1) else math.inf
+            )
             done = shift <= least_shift or n_stale >= (self.max_no_improvement or math.inf)
             state = state._replace(
                 centers=centers,
@@ -181,3 +189,7 @@ def _mean_variance(sample: Sample) -> float:
         moments = runner.reduce(block_moments)
     assert moments is not None
     return float(moments.variance.mean())
+
+
+def _subset(sample: Sample, which: np.ndarray) -> Sample:
+    return Sample(take(sample.rows, which), sample.weights[which], sample.positions[which], False)

@@ -10,12 +10,12 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from dkmeans.algorithms.bisecting import STRATEGIES, Bisecting
-from dkmeans.algorithms.lloyd import Lloyd
 from dkmeans.algorithms.tree import Tree
 from dkmeans.estimators.base import CenterClusterer
 from dkmeans.estimators.kmeans import warn_of_empty_clusters
 from dkmeans.estimators.params import check_choice, check_integer, check_number, is_auto
 from dkmeans.kernels.descent import Descent
+from dkmeans.kernels.halving import Rules
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -36,8 +36,8 @@ class BisectingKMeans(CenterClusterer):
         How many leaves to make. Cannot exceed the number of rows.
     init : {"k-means++", "random"}, default="k-means++"
         How to seed each split.
-    n_init : int, default=1
-        Seedings to try for each split.
+    n_init : int or "auto", default="auto"
+        Seedings to try for each split. "auto" is 4 near the root, and 1 below.
     max_iter : int, default=300
         The most Lloyd steps for each split.
     tol : float or "auto", default="auto"
@@ -82,7 +82,7 @@ class BisectingKMeans(CenterClusterer):
         n_clusters: int = 8,
         *,
         init: str = "k-means++",
-        n_init: int = 1,
+        n_init: Any = "auto",
         max_iter: int = 300,
         tol: Any = "auto",
         bisecting_strategy: str = "biggest_gain",
@@ -106,15 +106,23 @@ class BisectingKMeans(CenterClusterer):
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Grow the tree. The arguments are those of `KMeans.fit`."""
-        for name in ("n_clusters", "n_init", "max_iter"):
+        for name in ("n_clusters", "max_iter"):
             check_integer(name, getattr(self, name))
+        check_integer("n_init", self.n_init, auto=True)
         check_choice("init", self.init, ("k-means++", "random"))
         check_number("tol", self.tol, auto=True)
         check_choice("bisecting_strategy", self.bisecting_strategy, STRATEGIES)
         check_choice("metric", self.metric, ("euclidean", "cosine"))
         tol, min_gain = (0.0, _MIN_GAIN) if is_auto(self.tol) else (self.tol, 0.0)
-        lloyd = Lloyd(self.max_iter, tol=tol, min_gain=min_gain, spherical=self.metric == "cosine")
-        method = Bisecting(lloyd, self.init, int(self.n_init), self.bisecting_strategy)
+        rules = Rules(
+            self.init == "k-means++",
+            int(self.max_iter),
+            float(tol),
+            min_gain,
+            self.metric == "cosine",
+        )
+        n_runs = None if is_auto(self.n_init) else int(self.n_init)
+        method = Bisecting(rules, n_runs, self.bisecting_strategy)
         with self._fitting(X, sample_weight) as (runner, rng):
             blocks = runner.blocks
             labels = np.full(blocks.n_rows or 0, -1, np.int32) if blocks.in_memory else None

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from dkmeans.algorithms.kmeans import check_enough_rows
 from dkmeans.algorithms.lloyd import Lloyd, block_totals
 from dkmeans.algorithms.minibatch import MiniBatch, Seeding, absorb, reassign
 from dkmeans.engine.blocks import Blocks
@@ -177,7 +176,7 @@ class MiniBatchKMeans(CenterClusterer):
         labels = np.full(blocks.n_rows or 0, -1, np.int32) if blocks.in_memory else None
         with Runner(blocks, bool(self.verbose)) as runner:
             if first:
-                centers = self._first_centers(runner, np.random.default_rng(seed))
+                centers = self._seeding(blocks).centers(runner, np.random.default_rng(seed))
                 counts = np.zeros(len(centers))
             else:
                 centers, counts = self.cluster_centers_, self.cluster_sizes_
@@ -198,9 +197,3 @@ class MiniBatchKMeans(CenterClusterer):
         self.inertia_, self.n_steps_ = totals.inertia, n_steps + 1
         self._set_labels(blocks, labels)
         return self
-
-    def _first_centers(self, runner: Runner, rng: np.random.Generator) -> np.ndarray:
-        centers = self._seeding(runner.blocks).centers(runner, rng)
-        if runner.n_reads:
-            check_enough_rows(runner.n_rows, self.n_clusters)
-        return centers
