@@ -133,6 +133,13 @@ def test_pca_gives_scikit_learns_values_far_from_the_origin(
     )
 
 
+@pytest.mark.parametrize("n_features", [1, 20, 200])
+def test_the_covariance_of_rows_of_any_length(n_features):
+    X, weights = correlated(5000, n_features, decay=0.98) + 1e6, np.arange(5000) % 4
+    found = PCA().fit(X, sample_weight=weights).get_covariance()
+    assert_allclose(found, np.cov(X.T - 1e6, fweights=weights), atol=1e-9)
+
+
 @pytest.mark.parametrize("n_components", [2, 6])
 def test_pca_as_a_density(n_components):
     X = correlated()

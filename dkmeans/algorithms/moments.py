@@ -13,6 +13,10 @@ import numpy as np
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import is_sparse
 from dkmeans.kernels.columns import Affine, column_moments, stored_sums
+from dkmeans.kernels.gaussians import scatter_matrix
+
+#: Up to this many features, the mixture's kernel multiplies columns faster than BLAS does.
+_SHORT_ROW = 192
 
 
 class Moments(NamedTuple):
@@ -70,6 +74,8 @@ def block_covariance(block: Block) -> Moments | None:
         return None
     if is_sparse(block.X):
         return moments._replace(scatter=_sparse_products(block, moments))
+    if len(moments.mean) <= _SHORT_ROW:
+        return moments._replace(scatter=scatter_matrix(block.X, block.weights, moments.mean))
     scatter = np.zeros((len(moments.mean),) * 2)
     with np.errstate(over="ignore", invalid="ignore"):
         for _, rows in centered_slabs(block, moments.mean, fewest_rows=4096):
@@ -82,7 +88,7 @@ def centered_slabs(
 ) -> Iterator[tuple[slice, np.ndarray]]:
     """Runs of rows, less `mean` and times the root of their weights. Each overwrites the last."""
     n_rows, n_features = block.X.shape
-    step = max(2**16 // n_features, fewest_rows)
+    step = max(2**20 // (n_features * np.dtype(dtype).itemsize), fewest_rows)
     center, space = Affine(n_features, mean), np.empty((min(step, n_rows), n_features), dtype)
     for start in range(0, n_rows, step):
         slab = slice(start, start + step)

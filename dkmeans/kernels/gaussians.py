@@ -245,6 +245,30 @@ def _sweep(
     return total
 
 
+def scatter_matrix(X: np.ndarray, weights: np.ndarray | None, mean: np.ndarray) -> np.ndarray:
+    """The weighted products of the rows' differences from `mean`. Beats BLAS on short rows."""
+    size = len(mean)
+    width = size + -size % STRIP
+    pivot, products = _padded(mean[None], 1, width), np.zeros((width, width))
+    for slab in slabs(X):
+        some = frozen(_NO_VALUES if weights is None else weights[slab], np.float64)
+        _add_scatter(frozen(X[slab], working_dtype(X.dtype)), some, pivot, products)
+    return np.where(np.tri(width, dtype=bool), products, products.T)[:size, :size]
+
+
+@jit
+def _add_scatter(X: Any, weights: Any, pivot: Any, products: Any) -> None:
+    size, width = 64, len(products)
+    rows, space, firsts = _aligned(size, width), _aligned(2 * size, width), _aligned(1, width)
+    members, shares = np.empty(size, np.int64), np.empty(size)
+    for start in range(0, len(X), size):
+        count = min(size, len(X) - start)
+        _copy(X[start : start + count], rows)
+        for i in range(count):
+            members[i], shares[i] = i, weights[start + i] if len(weights) else 1.0
+        tiles.add_products(rows, width, members, shares, count, pivot, firsts, products, space)
+
+
 @inner
 def _copy(source: Any, rows: Any) -> None:
     for i in range(len(source)):
