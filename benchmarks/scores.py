@@ -2,8 +2,8 @@
 
     python benchmarks/scores.py exact [DATA.npy] [--rows 30000]
     python benchmarks/scores.py others [DATA.npy]
-    python benchmarks/scores.py choose [DATA.npy] [--sample 10000]
-    python benchmarks/scores.py coverage [DATA.npy] [--rows 40000] [-k 8] [--seeds 200]
+    python benchmarks/scores.py choose [DATA.npy] [--sample 2000]
+    python benchmarks/scores.py coverage [DATA.npy] [--rows 40000] [-k 8] [--sample 2000] [--seeds 200]
     python benchmarks/scores.py true-k FOLDER [--seeds 5]
 
 Without a file, the data is 1,000,000 x 16 seeded blobs. FOLDER holds NAME.data.gz and
@@ -70,10 +70,9 @@ def others(options):
 def choose(options):
     X, ks = load(options), range(2, 21)
     ours, choice = timed(choose_k, X, ks, random_state=0, repeats=3)
-    fitting, scoring, ratios = 0, 0, []
-    for k in ks:
-        seconds, model = timed(peer_cluster.KMeans(k, random_state=0).fit, X)
-        fitting += seconds
+    fitting, models = timed(lambda: [peer_cluster.KMeans(k, random_state=0).fit(X) for k in ks])
+    scoring, ratios = 0, []
+    for k, model in zip(ks, models, strict=True):
         scoring += timed(peer.silhouette_score, X, model.labels_, sample_size=options.sample)[0]
         theirs = ((X - model.cluster_centers_[model.labels_]) ** 2).sum(dtype=np.float64)
         ratios.append(choice.models[k].inertia_ / theirs)
@@ -118,7 +117,7 @@ def main():
     parser.add_argument("data", type=Path, nargs="?")
     parser.add_argument("--rows", type=int, help="use this many rows, drawn at random")
     parser.add_argument("-k", type=int, default=8)
-    parser.add_argument("--sample", type=int, default=10_000, help="rows in a sampled silhouette")
+    parser.add_argument("--sample", type=int, default=2000, help="rows in a sampled silhouette")
     parser.add_argument("--seeds", type=int, default=5)
     options = parser.parse_args()
     parts[options.part](options)

@@ -14,7 +14,7 @@ NAMES = {
     "elbow": "the elbow",
 }
 #: Standard errors by which the gap must rise above that of one cluster. The highest of many noisy
-#: gaps is often three or four above it by chance. Less will do at a k that most criteria pick.
+#: gaps is often three or four above it by chance. Less will do at a sharp elbow.
 _CLEAR_RISE, _SUPPORTED_RISE = 5.5, 3.5
 #: Uniform noise reaches about 2.2, where k cuts its box into equal cubes.
 _SHARP_ELBOW = 2.5
@@ -45,7 +45,7 @@ def recommend(table: pd.DataFrame, ks: Sequence[int]) -> tuple[int, str, dict[st
     reason = _reason(best, picks, ks, sharp)
 
     rises = (table["gap"] - table["gap"][1]) / table["gap_se"].median()
-    if rises.max() > _CLEAR_RISE or (votes[best] >= 4 and rises[best] > _SUPPORTED_RISE):
+    if rises.max() > _CLEAR_RISE or (sharp and rises[best] > _SUPPORTED_RISE):
         return best, reason, picks
     doubt = (
         "by the gap statistic, no k divides these rows clearly better than it divides uniform noise"

@@ -57,7 +57,7 @@ def _as_blocks(name: str, labels: Any) -> Blocks:
         blocks = Blocks.of(labels[:, None])
         blocks = attach(blocks, name, labels, name)
     else:
-        labels = labels.optimize() if hasattr(labels, "optimize") else labels
+        labels = labels.optimize(fuse=False) if hasattr(labels, "optimize") else labels
         keys, chunks = (
             list(flatten(labels.__dask_keys__())),
             getattr(labels, "chunks", [[np.nan]])[0],
