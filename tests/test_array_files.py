@@ -1,6 +1,8 @@
 import os
 import subprocess
 import sys
+import threading
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import dask.array as da
 import naive
@@ -165,6 +167,22 @@ def test_a_path_gives_the_model_of_its_array_and_lazy_labels(client):
     model = KMeans(5, init=X[:5], tol=0).fit("x.zarr")
     assert_allclose(model.cluster_centers_, expected.cluster_centers_, rtol=1e-5)
     assert_array_equal(model.predict("x.zarr").compute(), expected.labels_)
+
+
+def test_a_web_server_that_lists_nothing(tmp_path):
+    class Handler(SimpleHTTPRequestHandler):
+        def list_directory(self, path):
+            self.send_error(404)
+
+    zarr.create_array("x.zarr", data=X, chunks=(500, 6))
+    pd.DataFrame(X.astype(float)).add_prefix("x").to_csv("x.csv")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            for name in ("x.zarr", "x.csv"):
+                assert_array_equal(rows_of(f"http://127.0.0.1:{server.server_port}/{name}"), X)
+        finally:
+            server.shutdown()
 
 
 CUBE = np.random.default_rng(0).integers(1, 200, (2, 30, 20, 3)).astype(np.int16)

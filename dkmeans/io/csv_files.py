@@ -2,7 +2,9 @@
 
 import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.threads import thread_count
 from dkmeans.io import scratch
 from dkmeans.io.columns import Choice, CsvOptions, Request, choose, loose, match
 from dkmeans.io.csv_layout import CsvLayout, Dialect, find_layout, not_text, open_text, squeezed
@@ -19,7 +22,7 @@ from dkmeans.io.numbers import NumberColumn
 from dkmeans.io.tables import Fragment, Table
 
 #: Text is parsed this much at a time, so no row may be longer.
-BATCH_BYTES = 2**22
+BATCH_BYTES = 2**21
 
 
 class _InMemory(NamedTuple):
@@ -90,7 +93,7 @@ class _Utf8(io.RawIOBase):
         return bytes(text.encode())
 
 
-def _batches(file: File, layout: CsvLayout, encoding: str) -> Iterator[pa.RecordBatch]:
+def _batches(file: File, layout: CsvLayout, encoding: str) -> Generator[pa.RecordBatch, None, None]:
     """The rows of a file as text, with null for an empty cell, less the rows that are empty."""
     dialect, ragged, ended = layout.dialect, [], []
     # Arrow takes all that follows an unclosed quote for one cell. This line shows if it did.
@@ -181,63 +184,69 @@ class _Parser:
             for name in candidates.used
             if name == candidates.id or (not request.numeric and name in candidates.features)
         ]
-        self.first_numbers: dict[str, File] = {}
-        self.first_text: dict[str, File] = {}
+        self.with_numbers: set[str] = set()
+        self.with_words: set[str] = set()
         self.flags = set(self.numbers)
 
     def tables(self, file: File, layout: CsvLayout) -> Iterator[pa.Table]:
-        request, candidates = self.request, self.candidates
-        needed = [
-            name for name in candidates.used if name in self.texts or name not in self.first_text
-        ]
+        """One file's rows, less a row of totals at the end."""
+        used = self.candidates.used
+        needed = [name for name in used if name in self.texts or name not in self.with_words]
         own = dict(zip(needed, match(needed, layout.names, file), strict=True))
         columns = {
-            name: NumberColumn(
-                name,
-                file,
-                self.options.decimal,
-                layout.readings,
-                required=name == candidates.weight
-                or name in self.first_numbers
-                or (request.numeric and request.columns is not None),
-                categories=not request.numeric and name != candidates.weight,
-            )
+            name: self._column(name, file, layout)
             for name in self.numbers
-            if name not in self.first_text
+            if name not in self.with_words
         }
         n_rows, latest, sums = 0, None, dict.fromkeys(map(_number, columns), 0.0)
-        for batch in _batches(file, layout, self.options.encoding):
-            if not len(batch):
-                continue
-            if latest is not None:
-                yield latest
-            parsed = {_text(name): batch.column(own[name]) for name in self.texts}
-            for name in self.numbers:
-                values = (
-                    columns[name].parse(batch.column(own[name]), n_rows)
-                    if name in columns
-                    else None
-                )
-                parsed[_number(name)] = (
-                    pa.nulls(len(batch), pa.float64()) if values is None else values
-                )
-            n_rows += len(batch)
-            latest, last_row = pa.Table.from_arrays(list(parsed.values()), list(parsed)), batch[-1:]
-            for name in sums:
-                sums[name] += pc.sum(parsed[name], min_count=0).as_py()
+        batches = _batches(file, layout, self.options.encoding)
+        # The next batch is split into cells while the columns of this one become numbers.
+        with closing(batches), ThreadPoolExecutor(thread_count() + 1) as pool:
+            following = pool.submit(next, batches, None)
+            while (batch := following.result()) is not None:
+                following = pool.submit(next, batches, None)
+                if not batch.num_rows:
+                    continue
+                pending = {
+                    name: pool.submit(column.parse, batch.column(own[name]), n_rows)
+                    for name, column in columns.items()
+                }
+                if latest is not None:
+                    yield latest
+                parsed = {_text(name): batch.column(own[name]) for name in self.texts}
+                blank = pa.nulls(batch.num_rows, pa.float64())
+                for name in self.numbers:
+                    values = pending[name].result() if name in pending else None
+                    parsed[_number(name)] = blank if values is None else values
+                for name in sums:
+                    sums[name] += pc.sum(parsed[name], min_count=0).as_py()
+                latest = pa.Table.from_arrays(list(parsed.values()), list(parsed))
+                n_rows, last_row = n_rows + batch.num_rows, batch[-1:]
         if latest is not None:
             yield latest[:-1] if n_rows > 2 and _is_total(last_row, latest[-1:], sums) else latest
         for name, column in columns.items():
             if not column.only_flags:
                 self.flags.discard(name)
             if column.is_text:
-                self.first_text[name] = file
+                self.with_words.add(name)
             elif column.has_numbers:
-                self.first_numbers.setdefault(name, file)
+                self.with_numbers.add(name)
+
+    def _column(self, name: str, file: File, layout: CsvLayout) -> NumberColumn:
+        request, is_weight = self.request, name == self.candidates.weight
+        asked_for = is_weight or (request.numeric and request.columns is not None)
+        return NumberColumn(
+            name,
+            file,
+            self.options.decimal,
+            layout.readings,
+            required=asked_for or name in self.with_numbers,
+            categories=not request.numeric and not is_weight,
+        )
 
     def usable(self, names: list[str]) -> list[str]:
-        texts = {} if self.request.numeric else self.first_text
-        return [name for name in names if name in self.first_numbers or name in texts]
+        texts = set() if self.request.numeric else self.with_words
+        return [name for name in names if name in self.with_numbers or name in texts]
 
 
 def open_csv(files: Sequence[File], request: Request, options: CsvOptions) -> Blocks:
@@ -272,7 +281,7 @@ def open_csv(files: Sequence[File], request: Request, options: CsvOptions) -> Bl
         raise
 
     stored = Choice(
-        [(_text if name in parser.first_text else _number)(name) for name in choice.features],
+        [(_text if name in parser.with_words else _number)(name) for name in choice.features],
         None if choice.id is None else _text(choice.id),
         None if choice.weight is None else _number(choice.weight),
         choice.left_out,

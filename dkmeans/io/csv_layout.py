@@ -162,7 +162,9 @@ def _sniff(lines: list[str], separator: str | None) -> Dialect:
         duckdb.connect(config=offline | {"threads": 1}) as db,
     ):
         top = Path(folder, "top.csv")
-        top.write_text("".join(line.rstrip("\r\n") + "\n" for line in lines[:2000]), "utf-8")
+        top.write_text(
+            "".join(line.rstrip("\r\n") + "\n" for line in lines[: 2 * _TOP_RECORDS]), "utf-8"
+        )
         parameters = {"path": str(top)} | ({"separator": separator} if separator else {})
         try:
             found, quote, escape = db.execute(query, parameters).fetchall()[0]

@@ -89,6 +89,8 @@ def find(urls: Sequence[Any], storage_options: Mapping[str, Any] | None) -> tupl
 def _expand(place: File) -> list[tuple[str, File]]:
     fs, path = place.fs, place.path
     fs.invalidate_cache()
+    if _is_zarr(place):
+        return [("zarr", place)]
     if fs.exists(path):
         return _contents(fs, fs.info(path))
     if not has_magic(path):
@@ -106,7 +108,7 @@ def _contents(fs: Any, info: Mapping[str, Any]) -> list[tuple[str, File]]:
     place = File.listed(fs, info)
     if info["type"] != "directory":
         return [(format_of(place.path) or _format_by_content(place), place)]
-    if any(fs.exists(place.child(name).path) for name in ZARR_METADATA):
+    if _is_zarr(place):
         return [("zarr", place)]
     files = [
         File.listed(fs, info)
@@ -133,6 +135,12 @@ def _contents(fs: Any, info: Mapping[str, Any]) -> list[tuple[str, File]]:
 def format_of(path: str) -> str | None:
     """The format that a file's suffix stands for."""
     return next((kind for kind, ends in _SUFFIXES.items() if path.lower().endswith(ends)), None)
+
+
+def _is_zarr(place: File) -> bool:
+    return format_of(place.path) is None and any(
+        place.fs.exists(place.child(name).path) for name in ZARR_METADATA
+    )
 
 
 def _is_parquet(file: File) -> bool:

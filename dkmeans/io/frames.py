@@ -38,7 +38,7 @@ def from_frame(frame: Any, columns: Sequence[Any] | None, numeric: bool) -> Bloc
         return replace(
             Blocks.of(frame), dtype=dtype, recipe=recipe, present=partial(_on_index, frame.index)
         )
-    optimized = frame.optimize()
+    optimized = frame.optimize(fuse=False)
     graph, keys = dict(optimized.__dask_graph__()), optimized.__dask_keys__()
     return Blocks(
         graph, keys, None, len(frame.columns), dtype, recipe, present=partial(_on_partitions, frame)

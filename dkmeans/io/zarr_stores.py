@@ -83,13 +83,13 @@ class ZarrArray(NamedTuple):
             with reading(self.file):
                 raise
         # Zarr takes a lost file for a chunk of fill values.
-        for index, file, part in self._chunks(box) if self.absent is not None else ():
-            corner = tuple(
-                inner.start - outer.start for inner, outer in zip(part, box, strict=True)
-            )
-            if index not in (self.absent or ()) and _is_fill(values[corner], array):
-                with reading(file):
-                    file.fs.info(file.path)
+        corners = values[tuple(slice(None, None, size) for size in array.chunks)]
+        if self.absent is not None and _is_fill(corners, array).any():
+            for index, file, part in self._chunks(box):
+                corner = tuple(a.start - b.start for a, b in zip(part, box, strict=True))
+                if index not in self.absent and _is_fill(values[corner], array):
+                    with reading(file):
+                        file.fs.info(file.path)
         return np.asarray(values)
 
     def _read_raw(self, array: Any, stored: np.dtype, rows: slice) -> np.ndarray:
@@ -164,7 +164,10 @@ def dimensions_of(array: Any) -> list[Any]:
 
 def listed(store: File) -> tuple[File, set[str]]:
     """The store with a version that changes when any of its files does, and their paths."""
-    found = store.fs.find(store.path, detail=True)
+    try:
+        found = store.fs.find(store.path, detail=True)
+    except PermissionError:
+        found = {}
     files = [File.listed(store.fs, found[name]) for name in sorted(found)]
     return File(store.fs, store.path, 0, identity(files)), set(found)
 
@@ -202,6 +205,10 @@ def open_zarr(store: File) -> ZarrArray:
     array = _opened(store)
     opened = ZarrArray(store, tuple(array.shape), np.dtype(array.dtype).newbyteorder("="))
     if not array.ndim or not any(store.child(name).path in paths for name in ZARR_METADATA):
-        return opened  # Some web servers list nothing.
+        return opened  # Web servers and some buckets list nothing.
+    grid = zip(array.shape, array.shards or array.chunks, strict=True)
+    n_stored = sum(not path.endswith((*ZARR_METADATA, ".zattrs")) for path in paths)
+    if n_stored == math.prod(-(-size // chunk) for size, chunk in grid):
+        return opened._replace(absent=frozenset())
     chunks = opened._chunks(tuple(slice(0, size) for size in array.shape))
     return opened._replace(absent=frozenset(i for i, file, _ in chunks if file.path not in paths))
