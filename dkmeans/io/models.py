@@ -9,13 +9,13 @@ import io
 import json
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import dkmeans
-from dkmeans.engine.atomic import replacing
 from dkmeans.engine.records import read_record, write_record
-from dkmeans.io.files import File, locate, writing
+from dkmeans.io.files import File, locate
+from dkmeans.io.outputs import write_file
+from dkmeans.io.values import UnknownName
 
 FORMAT = 1
 _SIGNATURE = b"dkmeans model\n"
@@ -60,16 +60,7 @@ def save(
     write_record(record, state_of(model))
     header = json.dumps({"format": FORMAT, "dkmeans": dkmeans.__version__}).encode()
     body = header + b"\n" + record.getvalue()
-    content = _SIGNATURE + _checksum(body) + b"\n" + body
-
-    output = locate(path, storage_options)
-    _check_place(output, overwrite)
-    with writing(output):
-        if output.is_local:
-            with replacing(Path(output.path)) as file:
-                file.write(content)
-        else:  # An object store shows an upload only once it is complete.
-            output.fs.pipe_file(output.path, content)
+    write_file(path, _SIGNATURE + _checksum(body) + b"\n" + body, overwrite, storage_options)
 
 
 def load(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> Any:
@@ -96,7 +87,7 @@ def load(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | N
     if checksum != _checksum(body):
         raise _damaged(file)
 
-    from dkmeans.estimators.state import UnknownName, model_of
+    from dkmeans.estimators.state import model_of
 
     line, _, record = body.partition(b"\n")
     try:
@@ -129,33 +120,14 @@ def _damaged(file: File) -> ValueError:
 
 def _after_signature(file: File) -> bytes:
     """A file of any other kind, however large, is refused by its first bytes."""
-    file.fs.invalidate_cache()
-    if file.fs.isdir(file.path):
-        raise IsADirectoryError(f"{file} is a folder. Give the file that dkmeans.save wrote.")
+    length = len(_SIGNATURE)
     try:
-        with file.fs.open(file.path, "rb") as stream:
-            start = stream.read(len(_SIGNATURE))
-            if _SIGNATURE.startswith(start):
-                return bytes(stream.read())
+        if _SIGNATURE.startswith(file.fs.cat_file(file.path, start=0, end=length)[:length]):
+            return bytes(file.fs.cat_file(file.path)[length:])
     except FileNotFoundError:
         raise FileNotFoundError(f"{file} does not exist. Check the path.") from None
+    except IsADirectoryError:
+        raise IsADirectoryError(f"{file} is a folder. Give the model's own file.") from None
     raise ValueError(
         f"{file} is not a dkmeans model. Give a file written by dkmeans.save or dkmeans fit --model."
     )
-
-
-def _check_place(output: File, overwrite: bool) -> None:
-    fs, path = output.fs, output.path
-    fs.invalidate_cache()
-    if output.is_local and not os.path.isdir(parent := os.path.dirname(path)):
-        raise FileNotFoundError(
-            f"The folder {parent} does not exist. Create it, or check the path."
-        )
-    if not fs.exists(path):
-        return
-    if not fs.isfile(path):
-        raise FileExistsError(f"{output} is a folder or a device. Give the name of a file.")
-    if not overwrite:
-        raise FileExistsError(
-            f"{output} exists. Choose another name, or replace it with overwrite=True (--overwrite)."
-        )
