@@ -124,10 +124,10 @@ def test_weights_repeat_rows_in_any_chunks(kind, monkeypatch):
 
 
 @every_type
-@pytest.mark.parametrize("init", ["kmeans", "k-means++", "random_from_data"])
+@pytest.mark.parametrize("init", ["auto", "kmeans", "k-means++", "random_from_data"])
 def test_it_finds_separate_clusters_and_numbers_them_by_weight(kind, init):
     X, truth = naive.blobs(k=3, spread=0.6)
-    model = GaussianMixture(3, covariance_type=kind, init_params=init, n_init=8, random_state=0)
+    model = GaussianMixture(3, covariance_type=kind, init_params=init, n_init=5, random_state=0)
     labels = model.fit_predict(X)
     assert_array_equal(labels, np.argsort(np.argsort(-np.bincount(truth)))[truth])
     assert_array_equal(labels, model.predict(X))
@@ -138,6 +138,21 @@ def test_more_starts_find_a_more_likely_mixture():
     X = overlapping(300, 2, 6)
     one, many = (GaussianMixture(8, n_init=n, random_state=0).fit(X) for n in (1, 12))
     assert many.lower_bound_ > one.lower_bound_
+
+
+def test_the_default_start_beats_the_best_k_means_and_saves_reads(no_cache):
+    # The k-means optimum cuts the long cluster in two, and joins the small round ones.
+    rng = np.random.default_rng(0)
+    shapes = [((0, 0), (4, 0.1), 10_000), ((0, 12), 0.3, 5_000), ((0, 18), 0.3, 5_000)]
+    rows = np.concatenate([rng.normal(mean, spread, (n, 2)) for mean, spread, n in shapes])
+    X = naive.Counted(rows)
+    plain = GaussianMixture(3, init_params="kmeans", random_state=0).fit(X.array)
+    plain_reads = X.reads
+    model = GaussianMixture(3, random_state=0).fit(X.array)
+    assert X.reads - plain_reads < plain_reads
+    assert model.lower_bound_ > plain.lower_bound_ + 0.5
+    assert_allclose(model.weights_, [0.5, 0.25, 0.25], atol=1e-3)
+    assert_same_mixture(model, GaussianMixture(3, random_state=0).fit(rows))
 
 
 @every_type

@@ -92,7 +92,9 @@ class EM:
     by_size: bool = False  # number the final components heaviest first
     labels: np.ndarray | None = None  # receives the final labels: one run, on rows in memory
 
-    def start(self, runner: Runner, starts: Sequence[np.ndarray], fixed: bool) -> list[Mixture]:
+    def start(
+        self, runner: Runner, starts: Sequence[np.ndarray], fixed: bool = False
+    ) -> list[Mixture]:
         """For each set of centres, a mixture fitted to the rows nearest to each. One read.
 
         If they are `fixed`, the centres stay the means, and one without rows gets the pooled spread.
@@ -107,10 +109,10 @@ class EM:
             for centers, sums in zip(starts, found, strict=True)
         ]
 
-    def run(self, runner: Runner, starts: Sequence[Mixture]) -> Mixture:
-        """Refine each start, all in the same reads, and return the most likely."""
+    def run(self, runner: Runner, starts: Sequence[Mixture]) -> list[Mixture]:
+        """Refine each start, all in the same reads. The most likely comes first."""
         runs = iterate(runner, self, [self._ending(start) for start in starts])
-        return max(runs, key=lambda run: run.history[-1])
+        return sorted(runs, key=lambda run: -run.history[-1])
 
     def summarizer(self, state: Mixture) -> Callable[[Block], Any]:
         model = Gaussians(self.shape, state.weights, state.means, state.factors)

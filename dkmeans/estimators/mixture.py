@@ -12,9 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
 from dkmeans.algorithms.em import EM, Mixture, block_likelihood
-from dkmeans.algorithms.kmeans import fit_kmeans, passes_are_cheap, with_tolerance
-from dkmeans.algorithms.lloyd import Lloyd
-from dkmeans.algorithms.seeding import kmeans_plus_plus, random_rows
+from dkmeans.algorithms.em_starts import INITS, starting_mixtures
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, find_columns
 from dkmeans.engine.outputs import RowFunction, map_rows
@@ -27,7 +25,6 @@ from dkmeans.kernels.gaussians import SHAPES, SPARSE_REFUSAL, Gaussians
 
 #: The most values in the covariances of all runs: 1 GiB, of which each thread holds a few copies.
 MOST_VALUES = 2**27
-_SEEDINGS = {"k-means++": kmeans_plus_plus, "random_from_data": random_rows}
 
 
 class GaussianMixture(Labeller):
@@ -45,11 +42,13 @@ class GaussianMixture(Labeller):
     reg_covar : float, default=1e-6
         Added to every variance, so that a component on repeated or flat rows has a finite density.
     max_iter : int, default=100
-        The most EM iterations.
+        The most EM iterations on all rows.
     n_init : int, default=1
         Runs from different starts, which share their reads. The most likely is kept.
-    init_params : {"kmeans", "k-means++", "random_from_data"}, default="kmeans"
+    init_params : {"auto", "kmeans", "k-means++", "random_from_data"}, default="auto"
         How to find the first centres. Each component starts from the rows nearest to its centre.
+        "auto" is "kmeans", and where rows are plenty it also tries EM from several k-means fits on
+        a sample in memory, and starts from the most likely result.
     weights_init, means_init, precisions_init : array, optional
         Starting values, shaped as the attributes. With `means_init` there is one run, and the
         components keep its order.
@@ -102,7 +101,7 @@ class GaussianMixture(Labeller):
         reg_covar: float = 1e-6,
         max_iter: int = 100,
         n_init: int = 1,
-        init_params: str = "kmeans",
+        init_params: str = "auto",
         weights_init: Any = None,
         means_init: Any = None,
         precisions_init: Any = None,
@@ -152,13 +151,13 @@ class GaussianMixture(Labeller):
         with self._fitting(blocks) as (runner, rng):
             if len(given) == 4:
                 starts = [Mixture(**given)]
+            elif "means" in given:
+                starts = em.start(runner, [given["means"]], fixed=True)
             else:
-                centers = self._seed(runner, n_runs, rng) if by_size else [given["means"]]
-                starts = [
-                    start._replace(**given) for start in em.start(runner, centers, not by_size)
-                ]
-                self._check_rows(runner.n_rows)
-            fit = em.run(runner, starts)
+                # Given weights or precisions would undo the trials' work.
+                init = "kmeans" if given and self.init_params == "auto" else self.init_params
+                starts = starting_mixtures(runner, em, int(self.n_components), init, n_runs, rng)
+            fit = em.run(runner, [start._replace(**given) for start in starts])[0]
             self._check_rows(runner.n_rows)
         self._set_fit(fit)
         if labels is None:
@@ -166,17 +165,6 @@ class GaussianMixture(Labeller):
         else:
             self.labels_ = labels
         return self
-
-    def _seed(self, runner: Runner, n_runs: int, rng: np.random.Generator) -> list[np.ndarray]:
-        count = int(self.n_components)
-        if self.init_params != "kmeans":
-            return _SEEDINGS[self.init_params](runner, count, n_runs, rng)
-        starts = [fit_kmeans(runner, count, "auto", 1, "auto", Lloyd(), rng).centers]
-        if n_runs > 1:  # The default search would find much the same centres again.
-            lloyd = with_tolerance(Lloyd(), "auto", passes_are_cheap(runner, count), searched=True)
-            others = lloyd.run(runner, kmeans_plus_plus(runner, count, n_runs - 1, rng))
-            starts += [fit.centers for fit in others]
-        return starts
 
     def _set_fit(self, fit: Mixture) -> None:
         self.weights_, self.means_, self.covariances_ = fit.weights, fit.means, fit.covariances
@@ -199,7 +187,7 @@ class GaussianMixture(Labeller):
         check_number("reg_covar", self.reg_covar, most=1e300)
         check_integer("max_iter", self.max_iter, least=0)
         check_integer("n_init", self.n_init)
-        check_choice("init_params", self.init_params, ("kmeans", *_SEEDINGS))
+        check_choice("init_params", self.init_params, INITS)
         check_flag("warm_start", self.warm_start)
 
     def _check_rows(self, n_rows: int | None) -> None:

@@ -83,7 +83,7 @@ class StandardScaler(OneToOneFeatureMixin, Transformer):
             self._check_sparsity(runner.blocks.sparse)
             moments = runner.reduce(block_moments, "Moments")
             assert moments is not None
-            self._set_moments(moments, whole=sample_weight is None)
+            self._set_moments(moments, whole="weights" not in runner.blocks.extras)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -99,7 +99,7 @@ class StandardScaler(OneToOneFeatureMixin, Transformer):
             mean, variance = (
                 zeros if known is None else known for known in (self.mean_, self.var_)
             )
-            whole = sample_weight is None and isinstance(seen, int | np.integer)
+            whole = "weights" not in blocks.extras and isinstance(seen, int | np.integer)
             self._set_moments(Moments(0, seen, mean, variance * seen).merge(moments), whole)
         return self
 
