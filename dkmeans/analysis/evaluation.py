@@ -1,0 +1,168 @@
+"""`evaluate`: a fitted model's sizes and scores on some rows, in two reads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dkmeans.algorithms.cosine import unit_rows
+from dkmeans.algorithms.sampling import new_seed
+from dkmeans.analysis.assigned import assigned, some
+from dkmeans.engine.block import Block, join
+from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.runner import Runner
+from dkmeans.estimators.base import Estimator
+from dkmeans.estimators.chained import transformed
+from dkmeans.estimators.measured import MeasuredClusterer
+from dkmeans.estimators.params import check_integer, draw_seed, is_auto
+from dkmeans.estimators.pipelines import Assign, assigner, steps_of
+from dkmeans.io.inputs import as_blocks
+from dkmeans.metrics.dispersion import calinski_harabasz, davies_bouldin, sums_of_distances
+from dkmeans.metrics.labelled import codes_among
+from dkmeans.metrics.moments import Moments, block_moments, can_be_scored
+from dkmeans.metrics.silhouettes import _AUTO_SIZE, _EXACT_UP_TO, Silhouette, sampled_silhouette
+from dkmeans.metrics.strata import Strata, row_keys
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """What `evaluate` found. Scores are in the clusterer's space, after a pipeline's transforms.
+
+    Attributes
+    ----------
+    n_rows, n_skipped : int
+        All rows of the input, and those of them that have no cluster or no weight.
+    sizes : pandas.Series
+        The rows in each of the model's clusters, or their weight.
+    inertia : float
+        As the model's `inertia_`. For a mixture, the sum of squared distances from the rows to the
+        means of their components.
+    silhouette : metrics.Silhouette or None
+    calinski_harabasz, davies_bouldin : float or None
+        These three are None for categories, for one cluster, and for one row in each cluster.
+    """
+
+    n_rows: int
+    n_skipped: int
+    sizes: pd.Series
+    inertia: float
+    silhouette: Silhouette | None = None
+    calinski_harabasz: float | None = None
+    davies_bouldin: float | None = None
+
+
+def evaluate(
+    model: Any,
+    X: Any,
+    *,
+    sample_weight: Any = None,
+    sample_size: Any = "auto",
+    random_state: Any = None,
+    verbose: bool = False,
+) -> Evaluation:
+    """Measure a fitted model on `X`, which need not be the rows that it was fitted on. Two reads.
+
+    Parameters
+    ----------
+    model : a fitted dkmeans clusterer, or a Pipeline that ends in one
+    X : array, frame or path, of shape (n_samples, n_features)
+    sample_weight : array of shape (n_samples,), optional
+    sample_size : int or "auto", default="auto"
+        As for `metrics.silhouette`. 0 measures only sizes and inertia, in one read.
+    random_state : int, RandomState, Generator or None, default=None
+        Seeds the silhouette's sample.
+    verbose : bool, default=False
+        Show a progress bar for each read.
+
+    Examples
+    --------
+    >>> from dkmeans import KMeans
+    >>> X = [[0.0], [1.0], [2.0], [10.0], [12.0]]
+    >>> found = evaluate(KMeans(2, random_state=0).fit(X), X)
+    >>> found.sizes.tolist(), found.inertia, round(found.silhouette.score, 2)
+    ([3, 2], 4.0, 0.84)
+    """
+    check_integer("sample_size", sample_size, least=0, auto=True)
+    *transformers, last = steps_of(model)
+    blocks, assign = assigner(last, _through(transformers, X), sample_weight)
+    blocks = replace(blocks, extras={k: keys for k, keys in blocks.extras.items() if k != "id"})
+    metric, numeric = getattr(last, "metric", "euclidean"), blocks.dtype != object
+    prepare = partial(_prepare, assign, metric)
+    with Runner(blocks, verbose, keep=numeric and sample_size != 0) as runner:
+        distances, moments = some(runner.reduce(partial(_measure, prepare, numeric), "Measuring"))
+        sizes = distances.weights if "weights" in blocks.extras else distances.counts
+        clusters = pd.RangeIndex(_n_clusters(last), name="cluster")
+        n_rows, n_scored = sum(runner.lengths or ()), int(distances.counts.sum())
+        found = Evaluation(
+            n_rows,
+            n_rows - n_scored,
+            pd.Series(sizes, distances.labels, name="size").reindex(clusters, fill_value=0),
+            _inertia(last, distances, moments),
+        )
+        if sample_size == 0 or not numeric or not can_be_scored(moments):
+            return found
+        if is_auto(sample_size):
+            sample_size = _AUTO_SIZE if n_scored > _EXACT_UP_TO else _EXACT_UP_TO
+        seed = new_seed(np.random.default_rng(draw_seed(random_state)))
+        strata = Strata.of(moments, sample_size, metric)
+        sums, parts = runner.reduce(partial(_score, prepare, moments, strata, seed), "Scoring")
+    sample = join(parts)
+    codes = codes_among(moments.labels, sample.extras["labels"])
+    return replace(
+        found,
+        silhouette=sampled_silhouette(sample, codes, seed, strata, moments, metric),
+        calinski_harabasz=calinski_harabasz(moments),
+        davies_bouldin=davies_bouldin(moments, sums),
+    )
+
+
+def _through(transformers: list[Any], X: Any) -> Any:
+    for step in transformers:
+        if isinstance(step, Estimator):
+            X = as_blocks(X, columns=getattr(step, "feature_names_in_", None))
+        ours = isinstance(X, Blocks) and isinstance(step, Estimator) and not X.sparse
+        X = transformed(step, X) if ours else step.transform(X)
+    return X
+
+
+def _n_clusters(model: Any) -> int:
+    return len(model.means_ if hasattr(model, "means_") else model.cluster_centers_)
+
+
+def _prepare(assign: Assign, metric: str, block: Block) -> Block:
+    block = assigned(assign, block)
+    return unit_rows(block) if metric == "cosine" and block.n_rows else block
+
+
+def _measure(prepare: Any, numeric: bool, block: Block) -> tuple[Moments, Moments | None] | None:
+    """The moments of the distances, and those of the rows."""
+    block = prepare(block)
+    if not block.n_rows:
+        return None
+    distances = block._replace(X=block.extras["distances"].astype(np.float64)[:, None])
+    return block_moments(distances), block_moments(block) if numeric else None
+
+
+def _inertia(model: Any, distances: Moments, moments: Moments) -> float:
+    if hasattr(model, "means_"):
+        shifts = ((moments.means - model.means_[moments.labels]) ** 2).sum(axis=1)
+        return float(moments.squares.sum() + moments.weights @ shifts)
+    if isinstance(model, MeasuredClusterer):
+        return float(distances.weights @ distances.means[:, 0])
+    return float(distances.weights @ distances.means[:, 0] ** 2 + distances.squares.sum())
+
+
+def _score(
+    prepare: Any, moments: Moments, strata: Strata, seed: int, block: Block
+) -> tuple[np.ndarray, list[Block]] | None:
+    """Each cluster's sum of distances to its mean, and the rows that the silhouette needs."""
+    block = prepare(block)
+    if not block.n_rows:
+        return None
+    codes = codes_among(moments.labels, block.extras["labels"])
+    drawn = np.flatnonzero(row_keys(block, seed) < strata.member_rates[codes])
+    return sums_of_distances(block, codes, moments.means), [block.take(drawn)]
