@@ -1,0 +1,103 @@
+"""`report`: a fitted model and its rows as one self-contained HTML page."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import TYPE_CHECKING, Any
+
+import jinja2
+
+import dkmeans
+from dkmeans.analysis.evaluation import Evaluation, evaluate
+from dkmeans.analysis.profiles import describe
+from dkmeans.analysis.rows import nearest_rows, outliers
+from dkmeans.estimators.pipelines import steps_of
+from dkmeans.io.inputs import as_blocks, is_paths
+from dkmeans.io.outputs import check_place, write_file
+from dkmeans.reports import tables
+from dkmeans.reports.figures import figures
+from dkmeans.wording import printable, score_lines, written
+
+if TYPE_CHECKING:
+    from dkmeans.analysis.choose import Choice
+
+_N_TYPICAL, _N_REMOTE = 3, 10
+
+
+def report(
+    model: Any,
+    X: Any,
+    path: str | os.PathLike[str],
+    *,
+    title: str = "Clusters",
+    evaluation: Evaluation | None = None,
+    choice: Choice | None = None,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> None:
+    """Write sizes, scores, profiles, typical and remote rows and plots as one HTML page. Six reads.
+
+    The page has no scripts and loads nothing. It quotes some rows of ``X``, ids included.
+
+    Parameters
+    ----------
+    model : a fitted dkmeans clusterer, or a Pipeline that ends in one
+    X : array, frame, path or the result of ``read``
+        Give ``read`` an ``id`` to name the rows, and a ``weight`` to weigh them.
+    path : path or fsspec URL
+    title : str, default="Clusters"
+    evaluation : the result of ``evaluate(model, X)``, optional
+        Saves two reads.
+    choice : a result of ``choose_k``, optional
+        Adds the reason for k, and its plots.
+    overwrite : bool, default=False
+        Replace an earlier file, once the new one is complete.
+    storage_options : dict, optional
+        For fsspec, at ``path``.
+
+    Examples
+    --------
+    >>> import os, tempfile
+    >>> from dkmeans import KMeans
+    >>> X = [[0.0], [1.0], [2.0], [10.0], [12.0]]
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     report(KMeans(2, random_state=0).fit(X), X, f"{folder}/report.html")
+    ...     os.listdir(folder)
+    ['report.html']
+    """
+    check_place(path, overwrite, storage_options)
+    steps = steps_of(model)
+    if is_paths(X):  # So that a CSV file is parsed once.
+        names = getattr(steps[0], "feature_names_in_", None)
+        X = as_blocks(X, columns=names, numeric=getattr(steps[0], "_numeric", True))
+    found = evaluation or evaluate(model, X, random_state=0)
+    profile = describe(model, X)
+    view = tables.View.of(profile)
+    typical = nearest_rows(model, X, _N_TYPICAL)
+    page = _template().render(
+        title=title,
+        version=dkmeans.__version__,
+        steps=[type(step).__name__ for step in steps],
+        metric=getattr(steps[-1], "metric", None),
+        found=found,
+        scores=score_lines(found),
+        view=view,
+        left_out=getattr(X, "left_out", ()),
+        clusters=tables.overview(view, found),
+        profiles=tables.profiles(view),
+        typical=tables.rows(view, typical[typical["cluster"].isin(view.clusters.index)]),
+        remote=tables.rows(view, outliers(model, X, _N_REMOTE)),
+        choice=choice,
+        figures=figures(model, X, found, choice),
+    )
+    write_file(path, page.encode(), overwrite, storage_options)
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters |= {"text": printable, "written": written}
+    return environment.from_string((files(__package__) / "page.html").read_text("utf-8"))
