@@ -1,0 +1,6 @@
+"""`python -m dkmeans`."""
+
+from dkmeans.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="dkmeans")

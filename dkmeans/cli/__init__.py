@@ -1,0 +1,27 @@
+"""The `dkmeans` command. It imports no heavy library until a command has work to do."""
+
+import click
+
+import dkmeans
+from dkmeans.cli.apply import describe, label, score
+from dkmeans.cli.choose import choose_k
+from dkmeans.cli.fit import fit
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(dkmeans.__version__, prog_name="dkmeans")
+def main() -> None:
+    """Cluster Parquet, CSV, Zarr and .npy data of any size.
+
+    \b
+      dkmeans fit sales.csv -k 5 --standardize --model shops.dkm --report shops.html
+      dkmeans label shops.dkm june.csv --id shop --labels june.parquet
+
+    \b
+    Exit codes: 0 done, 1 a fault in dkmeans, 2 a wrong option or output path,
+    3 unusable data or model, 4 a file or cluster failed, 130 or 143 stopped.
+    """
+
+
+for command in (fit, label, choose_k, score, describe):
+    main.add_command(command)

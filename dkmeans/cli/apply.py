@@ -1,0 +1,112 @@
+"""The commands that apply a saved model: `label`, `score` and `describe`."""
+
+from typing import Any
+
+import click
+
+import dkmeans
+from dkmeans.cli import files, models, summary
+from dkmeans.cli import options as shared
+from dkmeans.cli.running import Options, Result, on_cluster, runs
+from dkmeans.cli.text import table
+
+_MOST_COLUMNS = 8
+_model_and_input = shared.together(shared.saved_model, shared.inputs)
+_reading = shared.together(shared.columns, shared.missing, shared.running, shared.formats)
+
+
+def _read_for(options: Options, model: Any) -> Any:
+    """The input, with the columns that the model was fitted on."""
+    names = getattr(models.steps_of(model)[0], "feature_names_in_", None)
+    return files.read(options, models.is_numeric(model), None if names is None else list(names))
+
+
+@click.command(short_help="Label rows with a saved model.")
+@shared.together(_model_and_input, shared.labels(required=True), shared.id, shared.overwrite)
+@_reading
+@runs
+def label(options: Options) -> Result:
+    """Write each row's cluster and distance, by a saved model.
+
+    The model brings its columns, its scaling and its rule for missing values.
+    """
+    files.check_outputs(options)
+    model = models.load(options)
+    with on_cluster(options):
+        source = _read_for(options, model)
+        n_rows = files.write_labels(options, model, source)
+    columns = files.column_names(options, source)
+    return Result({"n_rows": n_rows, "columns": columns, "labels": options.labels}, [])
+
+
+@click.command(short_help="Score a saved model on some rows.")
+@shared.together(_model_and_input, shared.weight, shared.sample_size, shared.seed, _reading)
+@runs
+def score(options: Options) -> Result:
+    """Print the sizes, inertia, silhouette and other scores of a saved model on INPUT."""
+    model = models.load(options)
+    with on_cluster(options):
+        source = _read_for(options, model)
+        return summary.summarize(options, model, source, summary.evaluate(options, model, source))
+
+
+@click.command(short_help="Profile the clusters of a saved model.")
+@shared.together(_model_and_input, shared.id, shared.weight)
+@click.option(
+    "--typical", type=click.IntRange(1), metavar="N", help="List the N rows nearest to each centre."
+)
+@click.option(
+    "--outliers", type=click.IntRange(1), metavar="N", help="List the N rows farthest from theirs."
+)
+@shared.together(shared.report, shared.overwrite, _reading)
+@runs
+def describe(options: Options) -> Result:
+    """Print what sets each cluster apart on INPUT, and its means in the input's own units."""
+    files.check_outputs(options)
+    model = models.load(options)
+    with on_cluster(options):
+        source = _read_for(options, model)
+        result = _profiles(dkmeans.describe(model, source), files.column_names(options, source))
+        for key, title, find in (
+            ("typical", "Typical rows", dkmeans.nearest_rows),
+            ("outliers", "Remote rows", dkmeans.outliers),
+        ):
+            if count := getattr(options, key):
+                fields, lines = _rows(find(model, source, count), result.fields["columns"])
+                result.fields[key] = fields
+                result.lines.extend(["", title, *lines])
+        files.write_report(options, model, source)
+    return result
+
+
+def _heads(names: list[Any]) -> list[str]:
+    return [str(name) for name in names[:_MOST_COLUMNS]]
+
+
+def _profiles(profile: Any, names: list[Any]) -> Result:
+    clusters = [
+        {"cluster": cluster, "size": size, "share": share, "spread": spread}
+        | {"distinctive": distinctive, "values": values}
+        for cluster, size, share, spread, distinctive, *values in profile.itertuples(name=None)
+    ]
+    overview = [
+        (c["cluster"], c["size"], f"{c['share']:.1%}", c["spread"], c["distinctive"])
+        for c in clusters
+    ]
+    lines = table(["cluster", "size", "share", "spread", "distinctive"], overview, left=[4])
+    for first in range(0, min(len(names), 5 * _MOST_COLUMNS), _MOST_COLUMNS):
+        rows = [(c["cluster"], *c["values"][first : first + _MOST_COLUMNS]) for c in clusters]
+        lines += ["", *table(["cluster", *_heads(names[first:])], rows)]
+    if len(names) > 5 * _MOST_COLUMNS:
+        lines += ["", f"--json has all {len(names):,} columns."]
+    return Result({"columns": names, "clusters": clusters}, lines)
+
+
+def _rows(rows: Any, names: list[Any]) -> tuple[list[dict[str, Any]], list[str]]:
+    key, found = rows.index.name, list(rows.itertuples(name=None))
+    fields = [
+        {key: id, "cluster": cluster, "distance": distance, "values": values}
+        for id, cluster, distance, *values in found
+    ]
+    cells = [(str(id), *rest[: 2 + _MOST_COLUMNS]) for id, *rest in found]
+    return fields, table([key, "cluster", "distance", *_heads(names)], cells)

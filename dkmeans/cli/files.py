@@ -1,0 +1,122 @@
+"""A command's input and outputs."""
+
+import os
+from collections.abc import Iterable, Sequence
+from itertools import permutations
+from pathlib import Path
+from typing import Any
+
+import click
+
+import dkmeans
+from dkmeans.cli.options import FORMAT_OPTIONS
+from dkmeans.cli.running import Options
+from dkmeans.cli.text import listed, log
+from dkmeans.wording import printable
+
+
+def _outputs(options: Options) -> dict[str, str]:
+    paths = {name: getattr(options, name, None) for name in ("model", "labels", "report")}
+    return {f"--{name}": path for name, path in paths.items() if path is not None}
+
+
+def _place(path: Any) -> Path:
+    """One spelling for each file, and for each URL."""
+    text = str(path).removeprefix("file://")
+    return Path(text) if "://" in text else Path(os.path.realpath(os.path.expanduser(text)))
+
+
+def _holds(outer: Any, inner: Any) -> bool:
+    outer, inner = _place(outer), _place(inner)
+    return inner.is_relative_to(outer) or (
+        outer.exists() and inner.exists() and outer.samefile(inner)
+    )
+
+
+def _refuse(option: str, reason: object) -> click.UsageError:
+    return click.UsageError(f"{option}: {printable(reason)}")
+
+
+def check_outputs(options: Options) -> None:
+    """Refuse now any output that could not be written, or would take the place of another file."""
+    from dkmeans.io.labels import check_output
+    from dkmeans.io.outputs import check_place
+
+    outputs = _outputs(options)
+    for (option, path), (other, other_path) in permutations(outputs.items(), 2):
+        if path and other_path and _holds(path, other_path):
+            raise _refuse(option, f"{path} would replace the output of {other}. Rename one.")
+    if (folder := getattr(options, "checkpoint", None)) is not None:
+        _protect(outputs, [folder], "the checkpoint", stores=False)
+    kept = [*options.inputs, getattr(options, "saved", None), options.cluster]
+    _protect(outputs, filter(None, kept), "an input", stores=False)
+    for option, path in outputs.items():
+        check = check_output if option == "--labels" else check_place
+        try:
+            check(path, options.overwrite)
+        except (OSError, ValueError) as error:
+            reason = str(error).replace("overwrite=True (--overwrite)", "--overwrite")
+            raise _refuse(option, reason) from None
+
+
+def _protect(outputs: dict[str, str], inputs: Iterable[Any], what: str, stores: bool) -> None:
+    """With `stores`, an input that is a folder is a Zarr store, and nothing may go inside it."""
+    for kept in inputs if outputs else ():
+        for option, path in outputs.items():
+            if path and (_holds(path, kept) or (stores and _holds(kept, path))):
+                raise _refuse(
+                    option, f"{path} would overwrite {what}, {kept}. Choose another name."
+                )
+
+
+def read(options: Options, numeric: bool, columns: Sequence[Any] | None = None) -> Any:
+    """Open the input, once, and say which columns count. --columns wins over `columns`."""
+    options.columns = options.columns or columns
+    source = dkmeans.read(
+        list(options.inputs),
+        options.columns,
+        id=getattr(options, "id", None),
+        weight=getattr(options, "weight", None),
+        numeric=numeric,
+        **{name: getattr(options, name) for name in FORMAT_OPTIONS},
+    )
+    _protect(_outputs(options), source.files, "an input", stores=True)
+    if source.names is not None:
+        log(f"Columns used: {listed(source.names)}")
+    if source.left_out:
+        log(f"Columns left out: {listed(source.left_out)}")
+    return source
+
+
+def column_names(options: Options, source: Any) -> list[Any]:
+    """The features' names, or their positions in an array."""
+    if source.names is not None:
+        return list(source.names)
+    return [int(place) for place in options.columns or range(source.n_features)]
+
+
+def write_model_and_labels(options: Options, model: Any, source: Any) -> None:
+    """The model goes first, so that no later failure costs the fit."""
+    if options.model is not None:
+        dkmeans.save(model, options.model, overwrite=options.overwrite)
+        log(f"Saved the model to {options.model}")
+    if options.labels is not None:
+        write_labels(options, model, source)
+
+
+def write_labels(options: Options, model: Any, source: Any) -> int:
+    n_rows: int = dkmeans.write_labels(
+        model, source, options.labels, overwrite=options.overwrite, verbose=options.progress
+    )
+    log(f"Wrote {n_rows:,} labels to {options.labels}")
+    return n_rows
+
+
+def write_report(options: Options, model: Any, source: Any, **found: Any) -> None:
+    if options.report is not None:
+        from dkmeans.reports.page import report
+
+        names = [os.path.basename(name.rstrip("/")) for name in options.inputs]
+        title = f"Clusters of {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else "")
+        report(model, source, options.report, title=title, overwrite=options.overwrite, **found)
+        log(f"Wrote the report to {options.report}")

@@ -1,0 +1,137 @@
+"""From options to a fitted model, and from a saved model to the input that it needs."""
+
+import os
+from typing import Any, NamedTuple
+
+import click
+
+import dkmeans
+from dkmeans.cli.running import Options
+
+
+class Algorithm(NamedTuple):
+    estimator: str  # its name in dkmeans, looked up late so that --help stays quick
+    metrics: tuple[str, ...] = ()
+    numeric: bool = True
+
+
+_ANGLES_TOO = ("euclidean", "cosine")
+ALGORITHMS = {
+    "kmeans": Algorithm("KMeans", _ANGLES_TOO),
+    "minibatch": Algorithm("MiniBatchKMeans", _ANGLES_TOO),
+    "bisecting": Algorithm("BisectingKMeans", _ANGLES_TOO),
+    "gmm": Algorithm("GaussianMixture"),
+    "kmedoids": Algorithm("KMedoids", (*_ANGLES_TOO, "manhattan")),
+    "kmodes": Algorithm("KModes", numeric=False),
+    "kprototypes": Algorithm("KPrototypes", numeric=False),
+}
+
+
+def check_method(options: Options) -> None:
+    """Refuse an option that the algorithm cannot honour."""
+    name, algorithm = options.algorithm, ALGORITHMS[options.algorithm]
+    refused = {
+        "--standardize": options.standardize and not algorithm.numeric,
+        "--pca": options.pca is not None and not algorithm.numeric,
+        f"--metric {options.metric}": options.metric not in (None, *algorithm.metrics),
+        "--covariance": options.covariance is not None and name != "gmm",
+        "--categorical": options.categorical is not None and name != "kprototypes",
+        "--gamma": options.gamma is not None and name != "kprototypes",
+        "--missing category": options.missing == "category" and algorithm.numeric,
+    }
+    for option in filter(refused.get, refused):
+        raise click.UsageError(f"{option} does not apply to --algorithm {name}.")
+
+
+def given(**parameters: Any) -> dict[str, Any]:
+    """Those that are not None, so that the library's defaults stand for the others."""
+    return {name: value for name, value in parameters.items() if value is not None}
+
+
+def fit_transformers(options: Options, source: Any) -> tuple[list[Any], Any]:
+    """The steps that --standardize and --pca ask for, and the rows that come out of them."""
+    from dkmeans.estimators.chained import transformed
+
+    shared = given(missing=options.missing, verbose=int(options.progress))
+    steps = [dkmeans.StandardScaler(**shared)] if options.standardize else []
+    if options.pca is not None:
+        if options.pca > source.n_features:
+            raise ValueError(
+                f"--pca {options.pca} is more than the {source.n_features} columns. Ask for fewer."
+            )
+        folder = getattr(options, "checkpoint", None)
+        shared["checkpoint"] = folder and os.path.join(folder, "pca")
+        steps.append(dkmeans.PCA(options.pca, random_state=options.seed, **shared))
+    for step in steps:
+        source = transformed(step.fit(source), source)
+    return steps, source
+
+
+def clusterer(options: Options, k: int, source: Any) -> Any:
+    """The estimator that the options describe, not yet fitted."""
+    categorical = options.categorical
+    if categorical and source.names is None:
+        categorical = [int(name) if name.isdecimal() else name for name in categorical]
+    parameters = given(
+        metric=options.metric,
+        missing=options.missing,
+        covariance_type=options.covariance,
+        categorical=categorical,
+        gamma=options.gamma,
+        checkpoint=getattr(options, "checkpoint", None),
+    )
+    make = getattr(dkmeans, ALGORITHMS[options.algorithm].estimator)
+    return make(k, random_state=options.seed, verbose=int(options.progress), **parameters)
+
+
+def finished(options: Options, steps: list[Any], source: Any) -> Any:
+    """Fitted steps as one model, with nothing in it of how this run was made."""
+    import numpy as np
+    from sklearn.pipeline import make_pipeline
+
+    for step in steps:
+        step.set_params(verbose=0, checkpoint=None)
+    if source.names is None and options.columns:
+        # An array's columns were picked by position, and later inputs need the same ones.
+        steps[0].feature_names_in_ = np.array(options.columns, object)
+    return steps[0] if len(steps) == 1 else make_pipeline(*steps)
+
+
+def steps_of(model: Any) -> list[Any]:
+    if hasattr(model, "steps"):
+        return [inner for _, step in model.steps for inner in steps_of(step)]
+    return [] if model is None or isinstance(model, str) else [model]
+
+
+def is_numeric(model: Any) -> bool:
+    name = type(steps_of(model)[0]).__name__
+    return all(known.numeric for known in ALGORITHMS.values() if known.estimator == name)
+
+
+def load(options: Options) -> Any:
+    """The saved model, with the --missing of this run if it has one."""
+    model = dkmeans.load(options.saved)
+    last = steps_of(model)[-1]
+    if not hasattr(last, "predict"):
+        raise ValueError(
+            f"{options.saved} holds a {type(last).__name__}, which makes no clusters. "
+            "Give a model that dkmeans fit saved."
+        )
+    if options.missing == "category" and is_numeric(model):
+        raise click.UsageError(f"--missing category does not apply to a {type(last).__name__}.")
+    for step in steps_of(model) if options.missing else ():
+        step.set_params(missing=options.missing)
+    return model
+
+
+def input_centers(model: Any) -> Any:
+    """The centres in the input's own units and columns."""
+    *transformers, last = steps_of(model)
+    centers = fitted_centers(last)
+    for step in reversed(transformers):
+        centers = step.inverse_transform(centers)
+    return centers
+
+
+def fitted_centers(clusterer: Any) -> Any:
+    return clusterer.means_ if hasattr(clusterer, "means_") else clusterer.cluster_centers_

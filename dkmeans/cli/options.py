@@ -1,0 +1,175 @@
+"""The options that several commands share."""
+
+import csv
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from dkmeans.cli.models import ALGORITHMS
+
+Decorator = Callable[[Any], Any]
+
+
+def together(*decorators: Decorator) -> Decorator:
+    def decorate(command: Any) -> Any:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def names(text: str) -> list[str]:
+    """Names between commas. One that holds a comma goes in double quotes."""
+    found = next(csv.reader([text.replace("\n", " ")], skipinitialspace=True), [])
+    if not found or not all(found):
+        raise ValueError("a name is empty. Write a list such as age,income.")
+    return found
+
+
+def _dimension(text: str) -> int | str:
+    return int(text) if text.removeprefix("-").isdecimal() else text
+
+
+def _separator(text: str) -> str:
+    return "\t" if text in ("tab", r"\t") else text
+
+
+def _components(text: str) -> int | float:
+    if text.isdecimal() and int(text) > 0:
+        return int(text)
+    if text.replace(".", "", 1).isdecimal() and 0 < float(text) < 1:
+        return float(text)
+    raise ValueError("give a number of components, or a share of the variance such as 0.9.")
+
+
+option = click.option
+
+inputs = click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+saved_model = click.argument("saved", metavar="MODEL")
+columns = option(
+    "--columns",
+    type=names,
+    metavar="A,B",
+    help="The columns to use, by name, or by position from 0 in an array.",
+)
+id = option("--id", metavar="COLUMN", help="A column that names each row. It is copied exactly.")
+weight = option("--weight", metavar="COLUMN", help="A column of row weights.")
+missing = option(
+    "--missing",
+    type=click.Choice(["raise", "skip", "category"]),
+    help="Stop at a row with a missing value, label it -1, or count a missing category as one more.",
+)
+seed = option(
+    "--seed",
+    type=click.IntRange(0, 2**32 - 1),
+    default=0,
+    metavar="S",
+    help="One seed gives one result.  [default: 0]",
+)
+sample_size = option(
+    "--sample-size",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Rows to score for the silhouette. 0 leaves it out.  [default: all up to 20,000, then 8,000]",
+)
+
+method = together(
+    option(
+        "--algorithm",
+        type=click.Choice(list(ALGORITHMS)),
+        default="kmeans",
+        metavar="NAME",
+        help=f"{', '.join(ALGORITHMS)}.  [default: kmeans]",
+    ),
+    option("--standardize", is_flag=True, help="Scale each column to mean 0 and variance 1 first."),
+    option(
+        "--pca",
+        type=_components,
+        metavar="N",
+        help="Reduce to N principal components first, or to a share of the variance such as 0.9.",
+    ),
+    option(
+        "--metric",
+        type=click.Choice(["euclidean", "cosine", "manhattan"]),
+        help="manhattan is for kmedoids.  [default: euclidean]",
+    ),
+    option(
+        "--covariance",
+        type=click.Choice(["full", "tied", "diag", "spherical"]),
+        help="For gmm.  [default: full]",
+    ),
+    option(
+        "--categorical",
+        type=names,
+        metavar="A,B",
+        help="For kprototypes: the columns of categories.  [default: those that are not numbers]",
+    ),
+    option(
+        "--gamma",
+        type=click.FloatRange(0, 1e300),
+        metavar="G",
+        help="For kprototypes: what a differing category costs.",
+    ),
+    missing,
+    seed,
+)
+
+report = option("--report", metavar="FILE.html", help="Write a report as one page.")
+overwrite = option("--overwrite", is_flag=True, help="Replace outputs that exist.")
+
+
+def labels(required: bool = False) -> Decorator:
+    return option(
+        "--labels",
+        metavar="OUT",
+        required=required,
+        help="Write each row's id, cluster and distance to .parquet, .csv, .csv.gz or .zarr.",
+    )
+
+
+outputs = together(
+    option("--model", metavar="FILE", help="Save the fitted model."), labels(), report, overwrite
+)
+
+running = together(
+    option("--cluster", metavar="YAML_OR_ADDRESS", help="Run on a Dask cluster."),
+    option("--json", is_flag=True, help="Print one JSON object in place of the tables."),
+    option(
+        "--progress/--no-progress",
+        default=None,
+        help="Show progress bars on stderr.  [default: on a terminal]",
+    ),
+)
+
+#: These go to `dkmeans.read` under their own names.
+FORMAT_OPTIONS = (
+    "separator",
+    "decimal",
+    "header",
+    "skip_rows",
+    "encoding",
+    "feature_dim",
+    "nodata",
+    "absent_chunks",
+)
+formats = together(
+    option("--separator", type=_separator, metavar="CHAR", help="CSV: between cells, or 'tab'."),
+    option("--decimal", type=click.Choice([".", ","]), help="CSV: the decimal mark."),
+    option("--header/--no-header", default=None, help="CSV: whether the first row has names."),
+    option(
+        "--skip-rows", type=click.IntRange(0), metavar="N", help="CSV: the lines above the table."
+    ),
+    option("--encoding", default="utf-8", metavar="NAME", help="CSV.  [default: utf-8]"),
+    option(
+        "--feature-dim",
+        type=_dimension,
+        metavar="DIM",
+        help="Raster: the name or number of the dimension of features.",
+    ),
+    option("--nodata", type=float, metavar="VALUE", help="Raster: the value for no data."),
+    option(
+        "--absent-chunks", is_flag=True, help="Zarr: read chunks without a file as fill values."
+    ),
+)
