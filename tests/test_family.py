@@ -113,3 +113,21 @@ def test_rows_that_a_sample_misses_still_get_clusters(make):
 def test_more_clusters_than_rows_are_refused(make):
     with pytest.raises(ValueError, match="more than the number of rows"):
         make(3, missing="skip").fit([[0.0], [1.0], [np.nan]])
+
+
+@both
+def test_rows_without_weight_count_as_rows(make):
+    with pytest.warns(ConvergenceWarning, match="only 2 distinct"):
+        model = make(3).fit(np.arange(9.0)[:, None], sample_weight=np.arange(9) < 2)
+    assert model.cluster_sizes_.tolist() == [1, 1, 0]
+
+
+@both
+@pytest.mark.parametrize(("n_remote", "offset"), [(0, 0), (1, 1e20), (200, 1e9)])
+def test_sparse_rows_match_dense_with_unused_and_remote_columns(make, n_remote, offset):
+    X = np.zeros((600, 12))
+    X[:, 2::3] = naive.blobs(spread=3)[0]
+    X[:n_remote, 5] += offset
+    model, expected = (make(7, tol=1e-3, random_state=0).fit(rows) for rows in (sp.csr_array(X), X))
+    assert_array_equal(model.labels_, expected.labels_)
+    assert model.inertia_ == pytest.approx(expected.inertia_)

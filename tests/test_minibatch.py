@@ -72,3 +72,8 @@ def test_a_refused_batch_leaves_the_model_as_it_was():
     with pytest.raises(ValueError, match="Row 1 has NaN"):
         model.partial_fit([[5.0], [np.nan]])
     assert (model.cluster_centers_[0, 0], model.n_steps_) == (1, 1)
+
+
+def test_the_first_batch_needs_a_row_for_each_cluster():
+    with pytest.raises(ValueError, match="more than the number of rows"):
+        MiniBatchKMeans(3).partial_fit([[1.0], [2.0]])

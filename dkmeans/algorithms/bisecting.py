@@ -16,6 +16,7 @@ import numpy as np
 from dkmeans.algorithms.kmeans import check_enough_rows
 from dkmeans.algorithms.lloyd import block_totals
 from dkmeans.algorithms.minibatch import check_overflow
+from dkmeans.algorithms.narrowing import narrow
 from dkmeans.algorithms.sampling import Sample
 from dkmeans.algorithms.seeding import draw_pool, sample_by_error, sample_size
 from dkmeans.algorithms.tree import Tree, leaves_of
@@ -65,7 +66,7 @@ class Bisecting:
         n_filled = 0
         while True:
             tree = self._measure(runner, *self._grow(sample, n_clusters, rng), labels)
-            n_before, n_filled = n_filled, np.count_nonzero(tree.weights[tree.leaves])
+            n_before, n_filled = n_filled, int(np.count_nonzero(tree.weights[tree.leaves]))
             if sample.complete or not (n_before < n_filled < n_clusters and tree.inertia > 0):
                 return tree
             # The sample had too few distinct rows, but the input has more.
@@ -88,17 +89,19 @@ class Bisecting:
         self, sample: Sample, n_leaves: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """Split the sample until it has `n_leaves` parts. Returns the splits and the guides."""
-        X, origin = _flat(sample.rows, self.rules.spherical)
+        narrowed = narrow(sample.rows)
+        X, origin = _flat(narrowed.rows, self.rules.spherical)
+        rules = self.rules._replace(tol=self.rules.tol * len(origin) / narrowed.n_features)
         guides = np.empty((2 * n_leaves - 1, len(origin)))
         everyone, splits = np.arange(len(sample.weights)), list[int]()
-        guides[0] = dense(take(sample.rows, everyone[:1]))[0] - origin
+        guides[0] = dense(take(narrowed.rows, everyone[:1]))[0] - origin
         errors = sample.weights * divide(X, everyone, guides[[0, 0]])[1]
         check_overflow(errors.sum())
         waiting = [_Leaf(0.0, 0, everyone, sample.weights, errors)]
         while waiting and len(splits) < n_leaves - 1:
             leaf = heapq.heappop(waiting)
             if (pair := leaf.pair) is None:
-                saved, pair = self._try(X, leaf, len(origin), rng)
+                saved, pair = self._try(X, len(origin), rules, leaf, rng)
                 if not saved > 0:
                     continue
                 if self.strategy == "biggest_gain":
@@ -121,10 +124,10 @@ class Bisecting:
             node = 2 * len(splits)
             guides[node + 1 : node + 3] = guides[node]
             splits.append(node)
-        return np.array(splits, np.int64), guides + origin
+        return np.array(splits, np.int64), narrowed.widen(guides + origin)
 
     def _try(
-        self, X: Csr, leaf: _Leaf, n_features: int, rng: np.random.Generator
+        self, X: Csr, n_features: int, rules: Rules, leaf: _Leaf, rng: np.random.Generator
     ) -> tuple[float, np.ndarray]:
         """The best of `n_runs` splits of a leaf: the sum of squares that it saves, and its guides."""
         members, weights = leaf.members, leaf.weights
@@ -134,12 +137,10 @@ class Bisecting:
             kept = np.flatnonzero(rng.random(len(members)) < chances)
             members, weights = members[kept], weights[kept] / np.minimum(chances[kept], 1)
         n_runs = self.n_runs or (_FIRST_RUNS if leaf.node < _FIRST_NODES else 1)
-        best = 0.0, np.empty(0)
+        best = 0.0, np.empty((0, 0))
         for draws in rng.random((n_runs, 3)):
             pair = np.zeros((2, n_features))
-            if (saved := two_means(X, members, weights, self.rules, draws, pair)) > best[0] * (
-                1 + 1e-9
-            ):
+            if (saved := two_means(X, members, weights, rules, draws, pair)) > best[0] * (1 + 1e-9):
                 best = saved, pair
         return best
 
@@ -152,9 +153,9 @@ def _flat(rows: Rows, spherical: bool) -> tuple[Csr, np.ndarray]:
         data, starts = frozen(rows, working_dtype(rows.dtype)), np.arange(n_rows + 1) * n_features
         return Csr(data.ravel(), frozen(np.empty(0), np.uint32), frozen(starts, np.int64)), origin
     X = Csr.of(rows)
-    # Sparse distances cancel in a column that is far from zero. Only a full one can be.
+    # Sparse sums lose digits in a column that is far from zero. Only a full one can be.
     full = np.bincount(X.indices, minlength=n_features) == n_rows
     if spherical or not full.any():
         return X, origin
-    origin[full] = dense(take(rows, np.array([0])))[0, full]
+    origin[full] = np.median(dense(rows[:: 1 + n_rows // 32][:, np.flatnonzero(full)]), axis=0)
     return X._replace(data=frozen(X.data - origin[X.indices], np.float64)), origin

@@ -20,6 +20,7 @@ from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans import SEEDINGS, check_enough_rows
 from dkmeans.algorithms.lloyd import Lloyd, best_fit
 from dkmeans.algorithms.moments import block_moments
+from dkmeans.algorithms.narrowing import narrow
 from dkmeans.algorithms.sampling import Draw, Sample, draw, known_total, new_seed, sample_rows
 from dkmeans.algorithms.seeding import random_rows, sample_size
 from dkmeans.engine.block import Block
@@ -79,13 +80,16 @@ class Seeding:
             return unit_length(self.init)[0] if self.spherical else self.init
         sample = sample_rows(runner, self.size, rng)
         k, spherical = self.n_clusters, self.spherical
-        check_enough_rows(runner.n_rows, k)
+        if len(sample.weights) < k:  # The other rows have no weight.
+            sample = _subset(sample, np.arange(k) % len(sample.weights))
+        narrowed = narrow(sample.rows)
+        sample = sample._replace(rows=narrowed.rows)
         with sample.runner() as rows:
             if self.init == "auto":
                 starts = search_in_memory(sample, [k] * self.n_runs, rng, spherical=spherical)
             else:
                 starts = SEEDINGS[self.init](rows, k, self.n_runs, rng)
-            return best_fit(Lloyd(0, spherical=spherical).run(rows, starts)).centers
+            return narrowed.widen(best_fit(Lloyd(0, spherical=spherical).run(rows, starts)).centers)
 
 
 class Progress(NamedTuple):
@@ -135,10 +139,13 @@ class MiniBatch:
                 centers = self.seeding.centers(rows, rng)
             state = state._replace(centers=centers, counts=np.zeros(len(centers)))
         least_shift = self.tol * _mean_variance(sample) if self.tol else -1.0
+        narrowed = narrow(sample.rows, state.centers)
+        sample = sample._replace(rows=narrowed.rows)
+        state = state._replace(centers=np.ascontiguousarray(state.centers[:, narrowed.columns]))
         state = self._sweep(state, sample, least_shift, rng)
         while sample.complete and not state.done:  # Another read would bring the same rows.
             state = self._sweep(state, sample, least_shift, rng)
-        return state._replace(seed=new_seed(rng))
+        return state._replace(centers=narrowed.widen(state.centers), seed=new_seed(rng))
 
     def _sweep(
         self, state: Progress, sample: Sample, least_shift: float, rng: np.random.Generator

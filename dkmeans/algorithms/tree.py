@@ -44,7 +44,8 @@ class Tree(NamedTuple):
             costs[node] = costs[a] + costs[b] + weights[a] * share * (gap @ gap)
         if not spherical:
             return cls(splits, guides, means, weights, costs)
-        centers = unit_length(means)[0]
+        centers, pointed = unit_length(means)
+        centers[~pointed] = guides[~pointed]
         means -= centers
         return cls(splits, guides, centers, weights, costs + weights * np.vecdot(means, means))
 

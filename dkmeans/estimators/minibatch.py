@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from dkmeans.algorithms.kmeans import check_enough_rows
 from dkmeans.algorithms.lloyd import Lloyd, block_totals
 from dkmeans.algorithms.minibatch import MiniBatch, Seeding, absorb, reassign
 from dkmeans.engine.blocks import Blocks
@@ -177,7 +178,9 @@ class MiniBatchKMeans(CenterClusterer):
         with Runner(blocks, bool(self.verbose)) as runner:
             if first:
                 centers = self._seeding(blocks).centers(runner, np.random.default_rng(seed))
-                counts = np.zeros(len(centers))
+                if isinstance(self.init, str):
+                    check_enough_rows(runner.n_rows, self.n_clusters)
+                counts: np.ndarray = np.zeros(len(centers))
             else:
                 centers, counts = self.cluster_centers_, self.cluster_sizes_
             totals = runner.reduce(partial(block_totals, Centers(centers), None), "Stepping")

@@ -29,18 +29,31 @@ def _row(X: Csr, i: int) -> tuple[Any, Any]:
 
 
 @inner(fastmath=REORDER)
-def _distances(X: Csr, i: int, pair: Any, squares: tuple[float, float]) -> tuple[float, float]:
-    """Squared distances from row `i` to two points, whose own `squares` serve sparse rows."""
+def _differences(row: Any, pair: Any) -> tuple[float, float]:
+    a = b = 0.0
+    for t in range(len(row)):
+        a += (row[t] - pair[0, t]) ** 2
+        b += (row[t] - pair[1, t]) ** 2
+    return a, b
+
+
+@inner(fastmath=REORDER)
+def _distances(X: Csr, i: int, pair: Any, squares: Any, zeros: Any) -> tuple[float, float]:
+    """Squared distances from row `i` to two points. Their `squares` and `zeros` serve sparse rows."""
     (data, indices), a, b = _row(X, i), 0.0, 0.0
     if not len(X.indices):
-        for t in range(len(data)):
-            a += (data[t] - pair[0, t]) ** 2
-            b += (data[t] - pair[1, t]) ** 2
-        return a, b
+        return _differences(data, pair)
     for s in range(len(data)):
         a += data[s] * (data[s] - 2 * pair[0, indices[s]])
         b += data[s] * (data[s] - 2 * pair[1, indices[s]])
-    return max(a + squares[0], 0.0), max(b + squares[1], 0.0)
+    a, b = a + squares[0], b + squares[1]
+    if a < 1e-10 * squares[0] or b < 1e-10 * squares[1]:  # The terms have cancelled.
+        for s in range(len(data)):
+            zeros[indices[s]] = data[s]
+        a, b = _differences(zeros, pair)
+        for feature in indices:
+            zeros[feature] = 0.0
+    return a, b
 
 
 @inner
@@ -85,16 +98,17 @@ def _seed(X: Csr, members: Any, weights: Any, by_distance: bool, draws: Any, pai
     """Draw one row, then the better of two others that differ from it."""
     first = members[_draw(weights, draws[0])]
     _put(X, first, pair[0])
+    zeros = np.zeros(pair.shape[1])
     squares, reach, masses = _squares(X, pair), np.empty(len(members)), np.empty(len(members))
     for m in range(len(members)):
-        reach[m] = _distances(X, members[m], pair, squares)[0]
+        reach[m] = _distances(X, members[m], pair, squares, zeros)[0]
         masses[m] = weights[m] * (reach[m] if by_distance else reach[m] > 0)
     one, other = members[_draw(masses, draws[1])], members[_draw(masses, draws[2])]
     _put(X, other, pair[0])
     _put(X, one, pair[1])
     squares, excess = _squares(X, pair), 0.0
     for m in range(len(members) if by_distance else 0):
-        a, b = _distances(X, members[m], pair, squares)
+        a, b = _distances(X, members[m], pair, squares, zeros)
         excess += weights[m] * (min(b, reach[m]) - min(a, reach[m]) * (1 + 1e-9))
     _put(X, other if excess > 0 else one, pair[1])
     _put(X, first, pair[0])
@@ -108,13 +122,14 @@ def two_means(X: Csr, members: Any, weights: Any, rules: Rules, draws: Any, pair
     """
     _seed(X, members, weights, rules.by_distance, draws, pair)
     n_features = pair.shape[1]
-    origin = np.zeros(n_features) if len(X.indices) else pair[0].copy()
+    zeros = np.zeros(n_features)
+    origin = zeros if len(X.indices) else pair[0].copy()
     sums, mean, totals = np.zeros((2, n_features)), np.empty(n_features), np.zeros(2)
     sides, n_second, saved = np.full(len(members), -1), 0, 0.0
     for _ in range(rules.max_iter):
         squares, inertia, n_moved = _squares(X, pair), 0.0, 0
         for m in range(len(members)):
-            a, b = _distances(X, members[m], pair, squares)
+            a, b = _distances(X, members[m], pair, squares, zeros)
             inertia += weights[m] * min(a, b)
             side = int(b < a)
             if side != sides[m]:  # Only the rows that change sides change the sums.
@@ -166,8 +181,8 @@ def _gap(sums: Any, first: float, second: float) -> float:
 def divide(X: Csr, members: Any, pair: Any) -> tuple[Any, Any]:
     """Whether each row is nearer to the second of `pair`, and its squared distance to the nearer."""
     sides, distances = np.empty(len(members), np.bool_), np.empty(len(members))
-    squares = _squares(X, pair)
+    squares, zeros = _squares(X, pair), np.zeros(pair.shape[1])
     for m in range(len(members)):
-        a, b = _distances(X, members[m], pair, squares)
+        a, b = _distances(X, members[m], pair, squares, zeros)
         sides[m], distances[m] = b < a, min(a, b)
     return sides, distances

@@ -264,7 +264,7 @@ def _search(
         stored = slice(X.indptr[i], X.indptr[i + 1])
         data, indices = X.data[stored], X.indices[stored]
         if given:
-            j, square = np.int64(out.labels[i]), 0.0
+            j, square = out.labels[i], 0.0
             distance = _measure(data, indices, columns, j, marks)
         else:
             square = _expand(data, indices, columns, expanded)
