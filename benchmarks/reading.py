@@ -2,6 +2,7 @@
 
     python benchmarks/reading.py make FOLDER [DATA.npy]
     python benchmarks/reading.py zarr|npy|parquet|csv|labels FOLDER
+    python benchmarks/reading.py memory FILE
 
 `make` saves the first 2**20 rows of DATA.npy, or seeded data, in every format. Times are the best
 of a few runs, with the files in the page cache.
@@ -56,7 +57,7 @@ def make(folder, data=None):
     pq.write_table(pa.concat_tables([narrow] * 8), folder / "ids.parquet", row_group_size=2**19)
 
 
-def best(action, n_runs=2):
+def best(action, n_runs=3):
     times = []
     for _ in range(n_runs):
         start = time.perf_counter()
@@ -154,9 +155,20 @@ def race_labels(folder):
         report(f"labels, {suffix}", lambda suffix=suffix: ours(suffix))
 
 
+def memory(path):
+    """Run in a process of its own, on any file. Linux only."""
+
+    def peak():
+        status = Path("/proc/self/status").read_text()
+        return int(status.split("VmHWM:")[1].split()[0]) / 1000
+
+    before, n_rows = peak(), one_pass(path)
+    print(f"{path.name}: {n_rows:,} rows, peak {peak() - before:.0f} MB above the imports")
+
+
 if __name__ == "__main__":
     races = {"zarr": race_zarr, "npy": race_npy, "parquet": race_parquet, "csv": race_csv}
-    commands = {**races, "labels": race_labels, "make": make}
+    commands = {**races, "labels": race_labels, "memory": memory, "make": make}
     if len(sys.argv) < 3 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     commands[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

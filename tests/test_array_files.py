@@ -77,16 +77,11 @@ def test_bad_npy_files_are_named(tmp_path):
             action()
 
 
-def test_identity_follows_the_files_and_options_across_processes():
+def test_a_npy_file_loads_no_library_for_other_formats():
     np.save("x.npy", X)
-    before = read("x.npy").identity
-    script = "import dkmeans, sys; print(dkmeans.read('x.npy').identity, *sys.modules)"
-    there, *modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
-    assert there == before
+    script = "import dkmeans, sys; dkmeans.read('x.npy'); print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert not {"dask.array", "dask.dataframe", "zarr", "duckdb", "pandas"} & set(modules)
-    assert read("x.npy", columns=[0]).identity != before
-    os.utime("x.npy", (0, 0))
-    assert read("x.npy").identity != before
 
 
 @pytest.mark.parametrize("mode", ["r", "r+", "c"])
@@ -131,7 +126,6 @@ def test_zarr_layouts_and_their_damage(layout):
 
     chunk = second_chunk(array)
     os.truncate(chunk, os.path.getsize(chunk) // 4)
-    assert read("x.zarr").identity != source.identity
     with pytest.raises(OSError, match=f"Cannot read .*{chunk}"):
         rows_of("x.zarr")
     os.remove(chunk)
@@ -220,7 +214,7 @@ def test_rasters_get_labels_in_their_own_shape(model, kind, axis):
 
 def scene():
     coords = {"time": pd.date_range("2020-01-01", periods=2), "y": np.arange(30) * -0.5}
-    coords |= {"band": ["red", "green", "blue"], "crs": 4326}
+    coords |= {"band": np.array(["red", "green", "blue"], object), "crs": 4326}
     cube = xr.DataArray(CUBE, coords, ("time", "y", "x", "band"), attrs={"_FillValue": -9})
     return cube.transpose("band", ...)
 

@@ -18,7 +18,8 @@ from dkmeans.io.rasters import feature_axis, from_raster, piece_chunks
 
 def stacked_rows(arrays: Sequence[Any]) -> Blocks:
     """Matrices, one after another."""
-    name, graph, lengths = f"dkmeans-read-{uuid.uuid4().hex}", {}, []
+    name, lengths = f"dkmeans-read-{uuid.uuid4().hex}", []
+    graph: dict[Any, Task] = {}
     first = arrays[0]
     for array in arrays:
         if len(array.shape) > 2:

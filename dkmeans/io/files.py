@@ -1,11 +1,11 @@
 """Files on any fsspec filesystem: finding them, and naming them when they fail."""
 
-import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from glob import has_magic
 from typing import Any, NamedTuple
 
@@ -203,13 +203,8 @@ def writing(file: File) -> Iterator[None]:
         ) from error
 
 
-def identity(files: Iterable[File], *settings: Any) -> str:
-    """A digest that changes when the files do, or the way in which they are read."""
-    facts = [(str(file), file.size, file.version) for file in files]
-    return hashlib.sha256(repr((facts, settings)).encode()).hexdigest()
-
-
-class Probe(NamedTuple):
+@dataclass(frozen=True)
+class Probe:
     """Raises an error in any process that cannot see some files."""
 
     files: Sequence[File]

@@ -144,7 +144,8 @@ def _write_zarr(parts: Sequence[Part], store: File, blocks: Blocks) -> None:
                 store_at(store), mode="a", consolidated=False
             )
 
-    name, graph, first = f"dkmeans-write-{uuid.uuid4().hex}", {}, 0
+    name, first = f"dkmeans-write-{uuid.uuid4().hex}", 0
+    graph: dict[Any, Task] = {}
     for index in np.ndindex(shape[:axis]):
         for start, stop in even_ranges(shape[axis], step, step):
             last = first + (stop - start) * inner

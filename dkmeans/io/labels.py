@@ -97,7 +97,8 @@ def write_labels(
         staged = folder.child("output")
         with writing(output):
             form.assemble(parts, staged, blocks)
-            _checked_output(path, overwrite, storage_options)
+        _checked_output(path, overwrite, storage_options)
+        with writing(output):
             _move(staged, output, folder.child("replaced"))
     return runner.n_rows
 

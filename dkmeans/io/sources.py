@@ -10,7 +10,7 @@ import numpy as np
 
 from dkmeans.engine.blocks import Blocks
 from dkmeans.io.columns import CsvOptions, Request, match
-from dkmeans.io.files import File, Probe, each_file, find, identity
+from dkmeans.io.files import File, Probe, each_file, find
 from dkmeans.io.inputs import as_blocks, is_frame, is_instance, is_paths, is_xarray
 
 
@@ -148,38 +148,32 @@ def open_paths(source: Any, options: Options) -> Source:
 
         blocks = open_parquet(files, options.table)
     else:
-        blocks, files = (_open_npy if kind == "npy" else _open_zarr)(files, options)
-    settings = options._replace(table=options.table._replace(id=None), storage_options=None)
-    details = {
-        "probe": blocks.probe if kind == "csv" else Probe([files[0], files[-1]]),
-        "identity": identity(files, blocks.names, settings),
-        "id_name": options.table.id,
-        "files": files,
-    }
-    return Source(**vars(blocks) | details)
+        blocks = (_open_npy if kind == "npy" else _open_zarr)(files, options)
+    probe = blocks.probe if kind == "csv" else Probe([files[0], files[-1]])
+    return Source(**vars(replace(blocks, probe=probe)), id_name=options.table.id, files=files)
 
 
-def _open_npy(files: list[File], options: Options) -> tuple[Blocks, list[File]]:
+def _open_npy(files: list[File], options: Options) -> Blocks:
     from dkmeans.io.npy import open_npy
 
-    return _from_arrays(each_file(open_npy, files), options, (), options.nodata), files
+    return _from_arrays(each_file(open_npy, files), options, (), options.nodata)
 
 
-def _open_zarr(stores: list[File], options: Options) -> tuple[Blocks, list[File]]:
+def _open_zarr(stores: list[File], options: Options) -> Blocks:
     from dkmeans.io import zarr_stores
     from dkmeans.io.rasters import declared_nodata
 
     group = zarr_stores.open_group(stores[0]) if len(stores) == 1 else None
     if group is not None and any(zarr_stores.dimensions_of(array) for _, array in group.arrays()):
         dataset = zarr_stores.open_dataset(stores[0])
-        return _from_xarray(dataset, options), [zarr_stores.listed(stores[0])[0]]
+        return _from_xarray(dataset, options)
     arrays = each_file(zarr_stores.open_zarr, stores)
     nodata = declared_nodata(arrays[0].attributes) if options.nodata is None else options.nodata
     blocks = _from_arrays(arrays, options, arrays[0].dimensions, nodata)
     if options.feature_dim is None and not options.absent_chunks:
         for array in arrays:
             array.check_absent_chunks()
-    return blocks, [array.file for array in arrays]
+    return blocks
 
 
 def _from_arrays(arrays: list[Any], options: Options, dims: Sequence[Any], nodata: Any) -> Blocks:
@@ -230,8 +224,4 @@ def _by_position(blocks: Blocks, columns: Sequence[Any]) -> Blocks:
         )
     chosen = match([int(column) for column in columns], places)
     blocks = replace(blocks, recipe=replace(blocks.recipe, names=places)).select(chosen)
-    return replace(
-        blocks,
-        recipe=replace(blocks.recipe, names=None),
-        identity=blocks.identity and f"{blocks.identity} {chosen}",
-    )
+    return replace(blocks, recipe=replace(blocks.recipe, names=None))

@@ -5,6 +5,7 @@ decoded by zarrs, and remote ones by Zarr itself. See docs/performance/reading.m
 """
 
 import math
+import uuid
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import zarr
 
-from dkmeans.io.files import ZARR_METADATA, Box, File, identity, reading
+from dkmeans.io.files import ZARR_METADATA, Box, File, reading
 from dkmeans.io.npy import NpyArray
 
 
@@ -162,14 +163,11 @@ def dimensions_of(array: Any) -> list[Any]:
     return list(names or array.attrs.get("_ARRAY_DIMENSIONS", ()))
 
 
-def listed(store: File) -> tuple[File, set[str]]:
-    """The store with a version that changes when any of its files does, and their paths."""
+def _listed(store: File) -> set[str]:
     try:
-        found = store.fs.find(store.path, detail=True)
+        return set(store.fs.find(store.path))
     except PermissionError:
-        found = {}
-    files = [File.listed(store.fs, found[name]) for name in sorted(found)]
-    return File(store.fs, store.path, 0, identity(files)), set(found)
+        return set()
 
 
 def open_group(store: File) -> Any:
@@ -201,7 +199,8 @@ def open_zarr(store: File) -> ZarrArray:
                 f"array, as in {store.child(names[0] if names else 'X')}."
             )
         store = store.child(names[0])
-    store, paths = listed(store)
+    # A store may have been rewritten since it was last opened.
+    store, paths = store._replace(version=uuid.uuid4().hex), _listed(store)
     array = _opened(store)
     opened = ZarrArray(store, tuple(array.shape), np.dtype(array.dtype).newbyteorder("="))
     if not array.ndim or not any(store.child(name).path in paths for name in ZARR_METADATA):
