@@ -120,14 +120,18 @@ def _damaged(file: File) -> ValueError:
 
 def _after_signature(file: File) -> bytes:
     """A file of any other kind, however large, is refused by its first bytes."""
-    length = len(_SIGNATURE)
+    fs, length = file.fs, len(_SIGNATURE)
+    fs.invalidate_cache()
     try:
-        if _SIGNATURE.startswith(file.fs.cat_file(file.path, start=0, end=length)[:length]):
-            return bytes(file.fs.cat_file(file.path)[length:])
-    except FileNotFoundError:
-        raise FileNotFoundError(f"{file} does not exist. Check the path.") from None
-    except IsADirectoryError:
-        raise IsADirectoryError(f"{file} is a folder. Give the model's own file.") from None
+        info = fs.info(file.path)
+    except FileNotFoundError as error:
+        raise FileNotFoundError(f"{file} does not exist. Check the path.") from error
+    if info["type"] == "directory":
+        raise IsADirectoryError(f"{file} is a folder. Give the model's own file.")
+    # S3 refuses a range of an empty file, and a web server may ignore the range.
+    start = b"" if info["size"] == 0 else fs.cat_file(file.path, start=0, end=length)[:length]
+    if _SIGNATURE.startswith(start):
+        return bytes(fs.cat_file(file.path)[length:])
     raise ValueError(
         f"{file} is not a dkmeans model. Give a file written by dkmeans.save or dkmeans fit --model."
     )

@@ -77,7 +77,7 @@ _FORMS = {
     "datetime": _Form(datetime, _iso, datetime.fromisoformat),
     "date": _Form(date, _iso, date.fromisoformat),
     "time": _Form(time, _iso, time.fromisoformat),
-    "Timedelta": _Form(pd.Timedelta, lambda span: [span.value], pd.Timedelta),
+    "Timedelta": _Form(pd.Timedelta, lambda span: [span.to_timedelta64()], pd.Timedelta),
     "timedelta": _Form(timedelta, lambda t: [t.days, t.seconds, t.microseconds], timedelta),
     "Period": _Form(
         pd.Period,
