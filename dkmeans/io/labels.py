@@ -23,6 +23,7 @@ from dkmeans.io.columns import loose
 from dkmeans.io.files import ZARR_METADATA, File, locate, writing
 from dkmeans.io.inputs import is_frame, is_paths
 from dkmeans.io.label_formats import FORMATS, Format, Part
+from dkmeans.io.outputs import check_name
 from dkmeans.io.sources import read
 
 #: Up to this many rows, parts come back to the driver, and workers need not see the output's folder.
@@ -118,16 +119,8 @@ def _checked_output(path: Any, overwrite: bool, storage_options: Any) -> tuple[F
     form = next((form for end, form in FORMATS.items() if output.path.lower().endswith(end)), None)
     if form is None:
         raise ValueError(f"The name of {output} gives no format. End it in {', '.join(FORMATS)}.")
+    check_name(output, overwrite)
     fs = output.fs
-    fs.invalidate_cache()
-    if output.is_local and not os.path.isdir(parent := os.path.dirname(output.path)):
-        raise FileNotFoundError(
-            f"The folder {parent} does not exist. Create it, or check the path."
-        )
-    if fs.exists(output.path) and not overwrite:
-        raise FileExistsError(
-            f"{output} exists. Choose another name, or replace it with overwrite=True (--overwrite)."
-        )
     if fs.isdir(output.path) and fs.ls(output.path):
         is_store = any(fs.exists(output.child(name).path) for name in ZARR_METADATA)
         if not (is_store and form is FORMATS[".zarr"]):
