@@ -4,10 +4,12 @@ Numbers, text, NumPy arrays, lists and tuples stay as they are. Anything else be
 `type`. These dicts are part of the file format in docs/models.md.
 """
 
+import math
 import os
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from enum import Enum
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -112,6 +114,8 @@ def plain(value: Any) -> Any:
             return value
         if isinstance(value, np.ndarray):
             return _each_cell(plain, value)
+    if isinstance(value, Enum) and isinstance(value, str | int):
+        return plain(value.value)  # As a column's name, it equals its value.
     for name, form in _FORMS.items():
         if isinstance(value, form.kind):
             return {"type": name, "parts": plain(form.parts(value))}
@@ -128,6 +132,8 @@ def restored(value: Any) -> Any:
         return _each_cell(restored, value)
     if isinstance(value, dict):
         return named(_FORMS, value["type"]).whole(*restored(value["parts"]))
+    if type(value) is float and math.isnan(value):
+        return np.nan  # As a column's name, NaN matches only the same object.
     return value
 
 
