@@ -18,6 +18,8 @@ from dkmeans.kernels.prototypes import Coded, Found, Tally, nearest, recenter, r
 _MIN_GAIN = 3e-4
 #: A run ends after this many failed moves in a row, or sooner where there are fewer clusters.
 _PATIENCE = 8
+#: Every trial measures the whole sample, so their number must not grow with the clusters for ever.
+_MOST_TRIALS = 128
 #: Where a step compares fewer bytes, threads spend longer waiting for the GIL than they save.
 _WORTH_THREADS = 2**23
 
@@ -55,14 +57,15 @@ class Search:
             _, centers = cheapest(threads.reduce(run, n_runs), lambda result: result[0])
         finally:
             threads.close()
-        centers, found = self._descend(centers, None, 1e-13, 300)[:2]
+        polished = self._polish(self._descend(centers, None))
+        centers, found = self._descend(polished.centers, None, 1e-13, 300)[:2]
         sizes = np.bincount(found.labels, self.weights, n_clusters)
         return centers.take(np.argsort(-sizes, kind="stable"))
 
     def _run(self, n_clusters: int, rng: np.random.Generator) -> _Solution:
         best = self._descend(self._seeds(n_clusters, rng), None)
         n_failures = 0
-        for _ in range(4 * (n_clusters + _PATIENCE) if n_clusters > 1 else 0):
+        for _ in range(_MOST_TRIALS if n_clusters > 1 else 0):
             if n_failures == min(_PATIENCE, n_clusters + 1) or not 0 < best.cost < math.inf:
                 break
             labels, distances, seconds = best.found
@@ -71,6 +74,26 @@ class Search:
             row, _ = self._recruit(np.where(labels == spare, seconds, distances), 3, rng)
             trial = self._descend(best.centers.replacing(spare, self.rows.take([row])), best)
             n_failures = 0 if trial.cost < best.cost * (1 - _MIN_GAIN) else n_failures + 1
+            best = cheapest([best, trial], lambda solution: solution.cost)
+        return best
+
+    def _polish(self, best: _Solution) -> _Solution:
+        """Try the runner-up in place of each mode that won narrowly: it may draw in more rows."""
+        if not (n_columns := len(self.rows.codes)):
+            return best
+        n_clusters = best.centers.n_rows
+        margins, rivals = np.empty((2, n_columns, n_clusters))
+        for t, counts in enumerate(np.split(best.tally.counts.copy(), self.starts[1:-1], axis=1)):
+            modes = np.arange(n_clusters), best.centers.codes[t]
+            margins[t], counts[modes] = counts[modes], 0
+            margins[t] -= counts.max(axis=1)
+            rivals[t] = counts.argmax(axis=1)
+        # In coarse steps, so that rounding does not order equal margins.
+        narrowest = np.argsort(np.round(margins / self.weights.sum(), 8), None, "stable")
+        for place in narrowest[: min(4 * n_clusters, _MOST_TRIALS)]:
+            codes = best.centers.codes.copy()
+            codes.flat[place] = rivals.flat[place]
+            trial = self._descend(Coded(codes, best.centers.numbers), best)
             best = cheapest([best, trial], lambda solution: solution.cost)
         return best
 
