@@ -23,6 +23,7 @@ from streaming import N_FEATURES, K, timed
 
 import dkmeans
 from dkmeans.algorithms.lloyd import block_totals
+from dkmeans.engine.cluster import Cluster
 from dkmeans.engine.plan import Part
 from dkmeans.engine.runner import Runner
 from dkmeans.io.inputs import as_blocks
@@ -44,20 +45,18 @@ def cluster(n_workers: int) -> Iterator[Client]:
         yield client
 
 
-def workers(path: Path) -> None:
-    """Ten Lloyd steps on one single-thread worker and on two, from cached blocks and from files."""
+def workers(path: Path, n_passes: int, cache: str) -> None:
+    """Lloyd passes on two single-thread workers, and then on one of them."""
     start = zarr.open_array(path, mode="r")[:K]
+    model = dkmeans.KMeans(K, init=start, max_iter=n_passes - 1, tol=0)
     seconds = {}
-    for n_workers in (1, 2):
-        with cluster(n_workers):
-            dkmeans.KMeans(K, init=start, max_iter=1).fit(path)  # Workers load their kernels.
-            for cache in (None, 0):
-                with dask.config.set({"dkmeans.cache": cache}):
-                    model = dkmeans.KMeans(K, init=start, max_iter=10, tol=0)
-                    seconds[cache, n_workers] = timed(model.fit, path)[0]
-    for cache, name in (None, "cached"), (0, "streamed"):
-        one, two = seconds[cache, 1], seconds[cache, 2]
-        print(f"{name}: one worker {one:.2f} s, two {two:.2f} s ({one / two:.2f}x)")
+    with cluster(2) as client, dask.config.set({"dkmeans.cache": cache}):
+        model.fit(path)  # Workers load their kernels, and the files reach the page cache.
+        for n_workers in (2, 1):
+            client.retire_workers(list(client.nthreads())[n_workers:])
+            seconds[n_workers] = np.median([timed(model.fit, path)[0] for _ in range(3)])
+    one, two = seconds[1], seconds[2]
+    print(f"one worker {one:.2f} s, two {two:.2f} s ({one / two:.2f}x)")
 
 
 def overhead(n_blocks: int) -> None:
@@ -68,7 +67,7 @@ def overhead(n_blocks: int) -> None:
         tempfile.TemporaryDirectory() as folder,
         cluster(2) as client,
         dask.config.set({"dkmeans.cache": 0}),
-        patch("dkmeans.engine.runner.make_parts", lambda pieces, *_: [Part([p]) for p in pieces]),
+        patch.object(Cluster, "cut", lambda self, _: [Part([p]) for p in self.plan.pieces]),
     ):
         shape, chunks = (n_blocks, N_FEATURES), (1, N_FEATURES)
         zarr.create_array(folder, shape=shape, chunks=chunks, dtype="f4")
@@ -94,10 +93,13 @@ if __name__ == "__main__":
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     jobs = parser.add_subparsers(dest="job", required=True)
-    jobs.add_parser("workers").add_argument("store", type=Path)
+    job = jobs.add_parser("workers")
+    job.add_argument("store", type=Path)
+    job.add_argument("--passes", type=int, default=2)
+    job.add_argument("--cache", default="0", help="each worker's budget")
     jobs.add_parser("overhead").add_argument("--blocks", type=int, default=10_000)
     options = parser.parse_args()
     if options.job == "workers":
-        workers(options.store.absolute())
+        workers(options.store.absolute(), options.passes, options.cache)
     else:
         overhead(options.blocks)

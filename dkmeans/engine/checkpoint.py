@@ -21,6 +21,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 import dkmeans
+from dkmeans.engine.atomic import replacing
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.checksum import Checksum, checksum
@@ -102,15 +103,8 @@ class Checkpoint:
         """A file that appears whole or not at all."""
         with self._writing(path):
             self.folder.mkdir(parents=True, exist_ok=True)
-            handle, unfinished = tempfile.mkstemp(".tmp", "dkmeans-unfinished-", self.folder)
-            try:
-                with open(handle, "wb") as file:
-                    yield file
-                    file.flush()
-                    os.fsync(handle)
-                os.replace(unfinished, path)
-            finally:
-                Path(unfinished).unlink(missing_ok=True)
+            with replacing(path, "dkmeans-unfinished-") as file:
+                yield file
 
     @contextmanager
     def _writing(self, path: Path) -> Iterator[None]:

@@ -18,12 +18,14 @@ import dkmeans
 from dkmeans.engine import cache
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.graphs import Tick, pass_graph, run_leaf
-from dkmeans.engine.plan import Part, ancestors, make_plan
+from dkmeans.engine.plan import Part, ancestors, make_parts, make_plan
 from dkmeans.engine.task import Pass
 from dkmeans.engine.workers import check_cluster, check_version
 
 #: A cluster that starts without workers is growing: cut the input for at least this many threads.
 _GROWING_THREADS = 32
+#: Join parts while each thread keeps this many tasks, but no more than a retry can afford to lose.
+_TASKS_PER_THREAD, _PARTS_PER_TASK = 8, 4
 #: Seconds between a driver's looks at a running pass, and between a worker's looks at a lease.
 _PASS_INTERVAL, _LEASE_INTERVAL = 0.25, 1.0
 
@@ -66,6 +68,19 @@ class Cluster:
         if keys := list(plan.held):
             self._submit({None: ancestors(plan.graph, keys, set())}, keys, self._cleanup)
         self._shared_work = ancestors(plan.graph, list(plan.repeated), plan.held)
+
+    def cut(self, sizes: Sequence[int] | None) -> list[Part]:
+        """Scheduling a task is dear beside summarising a part, so a task takes a few if it can."""
+        parts = make_parts(self.plan.pieces, sizes, self.n_threads)
+        step = min(len(parts) // (_TASKS_PER_THREAD * self.n_threads), _PARTS_PER_TASK)
+        if (
+            sizes is None
+            or step < 2
+            or any(part.inputs != parts[0].inputs or part.n_shares > 1 for part in parts)
+        ):
+            return parts
+        groups = (parts[first : first + step] for first in range(0, len(parts), step))
+        return [Part([piece for part in group for piece in part.pieces]) for group in groups]
 
     def close(self) -> None:
         self._cleanup.close()

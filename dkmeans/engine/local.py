@@ -13,7 +13,7 @@ from dask.typing import Key
 from dkmeans.engine import cache
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.graphs import Stopped, Tick, pass_graph, run_leaf
-from dkmeans.engine.plan import MOST_VALUES, Part, ancestors, make_plan
+from dkmeans.engine.plan import MOST_VALUES, Part, ancestors, make_parts, make_plan
 from dkmeans.engine.task import Pass, run_part
 from dkmeans.engine.threads import Threads, serial_blas, thread_count
 
@@ -43,6 +43,9 @@ class Local:
             self.held = dict(zip(keys, values, strict=True))
         if any(piece.nodes for piece in plan.pieces) and _may_read_ahead(blocks):
             self._readers = Threads(2 * self.n_threads)
+
+    def cut(self, sizes: Sequence[int] | None) -> list[Part]:
+        return make_parts(self.plan.pieces, sizes, self.n_threads)
 
     def close(self) -> None:
         cache.release(self.name)

@@ -1,4 +1,7 @@
-"""Summaries as files, and requests as digests. Nothing is ever unpickled."""
+"""Summaries as files, and requests as digests. Nothing is ever unpickled.
+
+Saved models are records too, so the kinds that docs/models.md lists must stay readable.
+"""
 
 from __future__ import annotations
 

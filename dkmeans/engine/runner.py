@@ -18,7 +18,7 @@ from dkmeans.engine.block import PIECE_SPAN, Block, RowError
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.engine.graphs import Tick, unless_stopped
 from dkmeans.engine.local import Local
-from dkmeans.engine.plan import make_parts, piece_size
+from dkmeans.engine.plan import piece_size
 from dkmeans.engine.rows import n_values
 from dkmeans.engine.task import Pass, Receipt
 
@@ -89,7 +89,7 @@ class Runner:
         executor = self._executor
         try:
             executor.open()
-            self._parts = make_parts(executor.plan.pieces, self._sizes(), executor.n_threads)
+            self._parts = executor.cut(self._sizes())
         except BaseException:
             executor.close()
             raise
