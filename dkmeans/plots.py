@@ -17,13 +17,13 @@ from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice, check_integer, draw_seed
 from dkmeans.estimators.pipelines import Assign, assigner, steps_of
 from dkmeans.metrics.moments import block_moments
+from dkmeans.metrics.silhouettes import Silhouette
 from dkmeans.metrics.widths import ratio
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
     from dkmeans.analysis.choose import Choice
-    from dkmeans.metrics import Silhouette
 
 __all__ = ["against_k", "convergence", "elbow", "gap", "profiles", "scatter", "silhouette"]
 
@@ -103,7 +103,7 @@ def gap(choice: Choice, ax: Axes | None = None) -> Axes:
 
 def silhouette(result: Silhouette | Choice, ax: Axes | None = None) -> Axes:
     """Each cluster's sorted widths for a `metrics.silhouette` result, or `choose_k`'s against k."""
-    if not hasattr(result, "histogram"):
+    if not isinstance(result, Silhouette):
         return against_k(result, ax)
     ax, histogram = _axes(ax), result.histogram
     sizes, widths = histogram.sum(axis=1).to_numpy(), histogram.columns.to_numpy()[::-1]
@@ -126,14 +126,21 @@ def silhouette(result: Silhouette | Choice, ax: Axes | None = None) -> Axes:
 
 
 def convergence(model: Any, ax: Axes | None = None) -> Axes:
-    """The objective that each pass over all rows measured, for a fitted model with `history_`."""
+    """The inertia that each pass of a fit measured, or a mixture's log-likelihood."""
     last = steps_of(model)[-1]
-    if not hasattr(last, "history_"):
-        raise ValueError(f"This {type(last).__name__} has no history_. Pass a fitted KMeans.")
+    if hasattr(last, "history_"):
+        values, name = last.history_, "Inertia"
+    elif hasattr(last, "lower_bounds_"):
+        values, name = last.lower_bounds_, "Mean log-likelihood"
+    else:
+        raise ValueError(
+            f"This {type(last).__name__} has no record of its passes. "
+            "Pass a fitted KMeans or GaussianMixture."
+        )
     ax = _axes(ax)
-    ax.plot(np.arange(1, len(last.history_) + 1), last.history_, marker="o", markersize=4)
+    ax.plot(np.arange(1, len(values) + 1), values, marker="o", markersize=4)
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
-    ax.set(xlabel="Pass", ylabel="Inertia" if hasattr(last, "inertia_") else "Objective")
+    ax.set(xlabel="Pass", ylabel=name)
     return ax
 
 
@@ -181,7 +188,7 @@ def scatter(
     """
     check_integer("sample_size", sample_size)
     blocks, assign = assigner(model, X)
-    if blocks.dtype == object:
+    if not getattr(steps_of(model)[0], "_numeric", True):
         raise ValueError("A scatter plot needs numeric columns. Use describe for categories.")
     rng = np.random.default_rng(draw_seed(random_state))
     job = partial(
@@ -208,11 +215,20 @@ def scatter(
         names.append("Cluster")
 
     ax, order = _axes(ax), rng.permutation(len(points))  # So that no cluster always lies on top.
-    ax.scatter(*points[order].T, s=6, c=_colors(labels[order]), alpha=0.6, linewidths=0)
+    ax.scatter(
+        points[order, 0], points[order, 1], s=6, c=_colors(labels[order]), alpha=0.6, linewidths=0
+    )
     named = len(centers) <= _MOST_NAMED
-    edges = _colors(moments.labels) if named else "black"
-    ax.scatter(*centers.T, s=170 if named else 12, c="white", edgecolors=edges, linewidths=1.5)
-    for label, center in zip(moments.labels, centers, strict=True) if named else ():
-        ax.text(*center, str(label), fontsize="x-small", ha="center", va="center_baseline")
+    edges: Any = _colors(moments.labels) if named else "black"
+    ax.scatter(
+        centers[:, 0],
+        centers[:, 1],
+        s=170 if named else 12,
+        c="white",
+        edgecolors=edges,
+        linewidths=1.5,
+    )
+    for label, (x, y) in zip(moments.labels, centers, strict=True) if named else ():
+        ax.text(x, y, str(label), fontsize="x-small", ha="center", va="center_baseline")
     ax.set(xlabel=names[0], ylabel=names[1])
     return ax

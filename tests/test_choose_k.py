@@ -39,7 +39,7 @@ def test_the_table_describes_the_models():
 @pytest.mark.usefixtures("no_cache")
 def test_large_weighted_rows_take_eight_reads_and_get_exact_scores():
     X, _ = naive.blobs(120_000, 3, k=6, spread=0.5, seed=1)
-    counted, weights = naive.Counted(X), np.random.default_rng(0).integers(3, size=len(X))
+    counted, weights = naive.Counted(X), np.random.default_rng(0).choice([0, 0, 1, 2], len(X))
     choice = choose_k(counted.array, range(2, 21), random_state=0, sample_weight=weights)
     assert counted.reads <= 8
     assert choice.best_k == 6
@@ -86,6 +86,12 @@ def test_uniform_noise_has_one_cluster(shape):
     X = np.random.default_rng(0).uniform(size=shape)
     assert choose_k(X, range(1, 9), random_state=0).best_k == 1
     assert "may be no clusters" in choose_k(X, range(2, 6), random_state=0).reason
+
+
+@pytest.mark.parametrize("n_features", [2, 3, 50])
+def test_uniform_directions_have_one_cluster(n_features):
+    X = np.random.default_rng(0).normal(size=(1500, n_features))
+    assert choose_k(X, range(1, 8), random_state=0, metric="cosine").best_k == 1
 
 
 def test_sparse_rows_under_cosine():

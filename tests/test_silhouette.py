@@ -108,12 +108,12 @@ def test_a_tiny_cluster_is_seen_and_weighted_back():
     assert_allclose(result.histogram.sum(axis=1), np.bincount(labels)[[0, 1, 2, 7]])
 
 
-@pytest.mark.parametrize("weighted", [False, True])
-def test_the_interval_covers_95_times_in_100(weighted):
+@pytest.mark.parametrize("tail", [None, 3, 0.8])
+def test_the_interval_covers_95_times_in_100(tail):
     rng = np.random.default_rng(1)
     X = rng.standard_t(4, (24_000, 2))
     labels = naive.squared_distances(X, X[:6]).argmin(axis=1)
-    weights = rng.exponential(3, len(X)) if weighted else None
+    weights = tail and rng.pareto(tail, len(X))  # At 0.8, a few rows hold most of the weight.
     exact = metrics.silhouette_score(X, labels, sample_size=None, sample_weight=weights)
     results = [metrics.silhouette(X, labels, 300, s, sample_weight=weights) for s in range(150)]
     assert 0.9 <= np.mean([r.low <= exact <= r.high for r in results]) < 1

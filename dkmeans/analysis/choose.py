@@ -15,6 +15,8 @@ from dkmeans.analysis.sweep import fit_all, score_all
 from dkmeans.analysis.verdict import elbows, recommend
 from dkmeans.estimators.kmeans import KMeans
 from dkmeans.estimators.params import check_choice, check_integer
+from dkmeans.io.inputs import as_blocks
+from dkmeans.metrics.labelled import weighty_rows
 from dkmeans.metrics.silhouettes import Silhouette
 
 
@@ -96,12 +98,17 @@ def choose_k(
     check_choice("metric", metric, ("euclidean", "cosine"))
     options = {"metric": metric, "missing": missing, "verbose": verbose}
     models = {k: KMeans(k, random_state=random_state, **options) for k in ks}  # type: ignore[arg-type]
-    with KMeans(**models[ks[0]].get_params())._fitting(X, sample_weight) as (runner, rng):
-        blocks, spherical = runner.blocks, metric == "cosine"
+    opener, given = KMeans(**models[ks[0]].get_params()), as_blocks(X, sample_weight)
+    blocks, spherical, weighted = (
+        opener._blocks(given),
+        metric == "cosine",
+        "weights" in given.extras,
+    )
+    with opener._fitting(given.then(weighty_rows) if weighted else given) as (runner, rng):
         fits = fit_all(runner, ks, spherical, rng)
-        labels = [
-            np.full(blocks.n_rows or 0, -1, np.int32) if blocks.in_memory else None for _ in ks
-        ]
+        # The scoring read labels rows in memory on its way, unless it misses those without weight.
+        stored = blocks.in_memory and not weighted
+        labels = [np.full(blocks.n_rows or 0, -1, np.int32) if stored else None for _ in ks]
         scores, sample = score_all(runner, fits, labels, metric, rng)
     for model, (fit, _), own in zip(models.values(), fits, labels, strict=True):
         model._set_fit(fit, blocks, own)

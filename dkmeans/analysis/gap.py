@@ -32,6 +32,15 @@ class _Box(NamedTuple):
     high: np.ndarray
     rest: float  # the variance along the lesser axes, which k-means leaves as it is
     pole: np.ndarray | None  # for unit rows: the coordinates of their mean
+    height: float = 0.0  # and the square of what those leave out of it
+
+    @property
+    def floor(self) -> float:
+        """What the lesser axes add to the inertia of each row drawn."""
+        if self.pole is None:
+            return self.rest
+        squares = (self.pole + (self.low + self.high) / 2) ** 2 + (self.high - self.low) ** 2 / 12
+        return float(self.rest / (squares.sum() + self.rest + self.height))
 
     def draw(self, n_rows: int, rng: np.random.Generator) -> np.ndarray:
         points = rng.uniform(self.low, self.high, (n_rows, len(self.low)))
@@ -39,7 +48,7 @@ class _Box(NamedTuple):
             return points
         points += self.pole
         squares = (points**2).sum(axis=1, keepdims=True)
-        return np.asarray(points / np.sqrt(squares + max(1 - squares.mean(), self.rest)))
+        return np.asarray(points / np.sqrt(squares + self.rest + self.height))
 
 
 def _box(rows: Rows, spherical: bool, rng: np.random.Generator) -> _Box:
@@ -56,7 +65,9 @@ def _box(rows: Rows, spherical: bool, rng: np.random.Generator) -> _Box:
     rest = max(axes.variance - axes.variances.sum(), 0.0)
     if rest > 1e-9 * axes.variance:  # A box around those axes would be as much wider than the data.
         rest *= np.median((high - low) ** 2 / 12 / axes.variances)
-    return _Box(low, high, rest, axes.directions @ axes.mean if spherical else None)
+    pole = axes.directions @ axes.mean
+    height = max(axes.mean @ axes.mean - pole @ pole, 0.0)
+    return _Box(low, high, rest, pole if spherical else None, height)
 
 
 def reference_inertia(
@@ -73,7 +84,7 @@ def reference_inertia(
         for place, centers in enumerate(map(Centers, fits)):
             found[:, place] = [centers.totals(other).inertia for other in sets]
     with np.errstate(divide="ignore", invalid="ignore"):
-        logs, own = np.log(inertias / size + box.rest), np.arange(n_fitted)
+        logs, own = np.log(inertias / size + box.floor), np.arange(n_fitted)
         optimism = (logs[(own + 1) % n_fitted, own] - logs[own, own]).mean(axis=0)
         logs[own, own] = logs[(own + 1) % n_fitted, own]
         # Centres fit their own rows too well by as much as they fit new rows too badly, and both

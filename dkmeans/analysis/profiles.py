@@ -52,7 +52,9 @@ def describe(model: Any, X: Any, *, sample_weight: Any = None) -> pd.DataFrame:
     names = column_names(blocks, _OWN_COLUMNS)
     first = steps_of(model)[0]
     categorical = (
-        first._fitted_measure()[0] if blocks.dtype == object else np.zeros(len(names), bool)
+        np.zeros(len(names), bool)
+        if getattr(first, "_numeric", True)
+        else first._fitted_measure()[0]
     )
     with Runner(blocks, keep=False) as runner:
         spreads, numbers, counts = some(
@@ -81,7 +83,7 @@ def describe(model: Any, X: Any, *, sample_weight: Any = None) -> pd.DataFrame:
             "share": sizes / sizes.sum(),
             "spread": np.sqrt(spreads.means[:, 0] ** 2 + spreads.variances),
             "distinctive": [
-                _in_words(row, names, {c: found[i] for c, found in marks.items()})
+                _in_words(row, names, {int(c): found[i] for c, found in marks.items()})
                 for i, row in enumerate(contrasts)
             ],
         },

@@ -112,7 +112,7 @@ def _index_of(partition: pd.DataFrame) -> pd.Series:
 def _with_index(blocks: Blocks) -> Blocks:
     """Make the index of a Dask frame's partitions their "id"."""
     name = f"dkmeans-index-{uuid.uuid4().hex}"
-    tasks = {
+    tasks: dict[Any, Task] = {
         (name, i): Task((name, i), _index_of, TaskRef(key)) for i, key in enumerate(blocks.keys)
     }
     return replace(

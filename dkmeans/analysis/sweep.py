@@ -12,7 +12,7 @@ import numpy as np
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans import check_enough_rows, passes_are_cheap
 from dkmeans.algorithms.lloyd import Fit, Lloyd
-from dkmeans.algorithms.sampling import new_seed
+from dkmeans.algorithms.sampling import new_seed, row_uniforms
 from dkmeans.algorithms.seeding import draw_pool, sample_size
 from dkmeans.analysis.ladder import climb
 from dkmeans.engine.block import Block, join
@@ -22,7 +22,7 @@ from dkmeans.kernels.nearest import Centers, Totals
 from dkmeans.metrics.dispersion import calinski_harabasz, davies_bouldin, sums_of_distances
 from dkmeans.metrics.moments import Moments, can_be_scored
 from dkmeans.metrics.silhouettes import Silhouette, sampled_silhouette
-from dkmeans.metrics.strata import Strata, row_keys
+from dkmeans.metrics.strata import Strata
 
 #: Two reads search and one scores. That leaves five of eight for Lloyd: its steps, the pass that
 #: measures the last of them, and one for an emptied cluster or a tie.
@@ -102,16 +102,14 @@ def _score_block(
     scorers: Sequence[_Scorer], seed: int, rate: float, block: Block
 ) -> tuple[tuple[np.ndarray, ...], list[Block]]:
     """Each fit's sums of distances, and every row that some fit's strata draw."""
-    with np.errstate(divide="ignore"):
-        keys = row_keys(block, seed)
-    drawn, sums = keys < rate, []
+    uniforms = row_uniforms(block, seed)
+    drawn, sums = uniforms < block.weigh(np.array(rate)), []
     for scorer in scorers:
-        codes, rates = scorer.centers.labels(block.X), scorer.strata.member_rates
+        codes = scorer.centers.labels(block.X)
         if scorer.labels is not None:
             scorer.labels[block.place] = codes
         sums.append(sums_of_distances(block, codes, scorer.means))
-        near = np.flatnonzero(keys < rates.max())
-        drawn[near[keys[near] < rates[codes[near]]]] = True
+        drawn |= scorer.strata.draws(block, codes, uniforms)
     return tuple(sums), [block.take(np.flatnonzero(drawn))]
 
 
@@ -151,4 +149,5 @@ def score_all(
         codes = scorer.centers.labels(sample.X)
         silhouette = sampled_silhouette(sample, codes, seed, scorer.strata, moments, metric)
         scores.append(Scores(silhouette, calinski_harabasz(moments), davies_bouldin(moments, own)))
-    return scores, take(sample.X, np.flatnonzero(row_keys(sample, seed) < rate))
+    plain = row_uniforms(sample, seed) < sample.weigh(np.array(rate))
+    return scores, take(sample.X, np.flatnonzero(plain))

@@ -81,7 +81,7 @@ def read_table(labels_true: Any, labels_pred: Any, sample_weight: Any) -> Table:
     ]
     # A lazy labelling leads, so that it is never loaded whole.
     first, (name, second) = sorted(given, key=lambda pair: not is_dask_collection(pair[1]))
-    lengths = [getattr(labels, "shape", ())[:1] for _, labels in given]
+    lengths: list[Any] = [getattr(labels, "shape", ())[:1] for _, labels in given]
     if all(n and isinstance(n[0], int) for n in lengths) and lengths[0] != lengths[1]:
         raise ValueError(
             f"labels_true has {lengths[0][0]:,} values, but labels_pred has {lengths[1][0]:,}. "

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dkmeans.algorithms.sampling import new_seed
+from dkmeans.algorithms.sampling import new_seed, row_uniforms
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice, check_integer, draw_seed, is_auto
 from dkmeans.metrics.labelled import codes_among, labelled_blocks
 from dkmeans.metrics.moments import Moments, read_moments
-from dkmeans.metrics.strata import Strata, estimate, row_keys
+from dkmeans.metrics.strata import Strata, estimate
 from dkmeans.metrics.widths import Probes, reduce_widths
 
 _EXACT_UP_TO, _AUTO_SIZE = 20_000, 8_000
@@ -177,8 +177,8 @@ def _checked_metric(metric: str) -> str:
 
 
 def _draw(labels: np.ndarray, strata: Strata, seed: int, block: Block) -> list[Block]:
-    rates = strata.member_rates[codes_among(labels, block.extras["labels"])]
-    return [block.take(np.flatnonzero(row_keys(block, seed) < rates))]
+    codes = codes_among(labels, block.extras["labels"])
+    return [block.take(np.flatnonzero(strata.draws(block, codes, row_uniforms(block, seed))))]
 
 
 def _placed(block: Block, _: Probes, widths: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:

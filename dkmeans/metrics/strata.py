@@ -32,10 +32,11 @@ _MEMBERS_PER_PROBE, _FEWEST_MEMBERS = 4, 8000
 
 
 class Strata(NamedTuple):
-    """A row is drawn with chance `weight * rate`, by its cluster's rate. Probes are members too."""
+    """Each cluster's chance for a row of its mean weight to be drawn. Probes are members too."""
 
     probe_rates: np.ndarray
     member_rates: np.ndarray
+    mean_weights: np.ndarray
 
     @classmethod
     def of(cls, moments: Moments, n_probes: int, metric: str) -> Strata:
@@ -46,13 +47,23 @@ class Strata(NamedTuple):
         if n_probes >= counts.sum():
             quotas = counts
         factor = 1 if metric == "cosine" else max(_MEMBERS_PER_PROBE, _FEWEST_MEMBERS / n_probes)
-        return cls(*(np.where(n < counts, n / weights, np.inf) for n in (quotas, quotas * factor)))
+        probes, members = (
+            np.where(n < counts, n / counts, np.inf) for n in (quotas, quotas * factor)
+        )
+        return cls(probes, members, weights / counts)
 
+    def chances(
+        self, rates: np.ndarray, codes: np.ndarray, weights: np.ndarray | None
+    ) -> np.ndarray:
+        """Half by weight and half evenly, so that a few heavy rows cannot use up a quota."""
+        chances = rates.take(codes)
+        if weights is not None:
+            chances *= (1 + weights / self.mean_weights.take(codes)) / 2
+        return np.asarray(np.minimum(chances, 1, out=chances))
 
-def row_keys(block: Block, seed: int) -> np.ndarray:
-    """A row is drawn if its key is below the rate. Weights must be above zero."""
-    keys = row_uniforms(block, seed)
-    return keys if block.weights is None else keys / block.weights
+    def draws(self, block: Block, codes: np.ndarray, uniforms: np.ndarray) -> np.ndarray:
+        """Which rows of `block` are members."""
+        return uniforms < self.chances(self.member_rates, codes, block.weights)
 
 
 class Estimate(NamedTuple):
@@ -70,26 +81,34 @@ def estimate(
     block: Block, codes: np.ndarray, seed: int, strata: Strata, moments: Moments, metric: str
 ) -> Estimate:
     """Score rows in memory, which include every member that `strata` draws with `seed`."""
-    keys, n_clusters = row_keys(block, seed), len(moments.labels)
-    drawn = np.flatnonzero(keys < strata.member_rates[codes])
+    uniforms, n_clusters = row_uniforms(block, seed), len(moments.labels)
+    drawn = np.flatnonzero(strata.draws(block, codes, uniforms))
+    chances = strata.chances(strata.probe_rates, codes, block.weights)
+    chosen = uniforms < chances
     # Dealing groups out in this order balances them in each cluster, among probes and members alike.
-    drawn = drawn[np.lexsort((keys[drawn], codes[drawn]))]
+    drawn = drawn[np.lexsort((chosen[drawn], codes[drawn]))]
     rows = Probes(block.X, codes, row_weights(block)).take(drawn)
     groups = np.arange(len(drawn)) % _N_GROUPS
-    chosen = np.flatnonzero(keys[drawn] < strata.probe_rates[rows.codes])
-    probes = rows.take(chosen)
+    chosen = np.flatnonzero(chosen[drawn])
+    probes, chances = rows.take(chosen), chances[drawn[chosen]]
     if metric == "cosine":
         found = cosine_widths(probes, moments)[:, None]
     else:
         found = _Replicates(rows, groups, strata, moments, metric).widths_of(chosen)
 
-    chances = np.minimum(probes.weights * strata.probe_rates[probes.codes], 1)
-    weights = np.repeat((probes.weights / chances)[:, None], 1 + _N_GROUPS, axis=1)
-    # A row that was sure to be drawn brings no error, so its group's replicate keeps it.
+    def by_code(values: np.ndarray) -> np.ndarray:
+        seen, firsts = np.unique(probes.codes, return_index=True)
+        sums = np.zeros((n_clusters, values.shape[1]))
+        sums[seen] = np.add.reduceat(values, firsts)
+        return sums
+
+    # A row that was sure to be drawn stands for itself, and the others for the rest of the cluster.
+    sure = np.where(chances < 1, 0, probes.weights)[:, None]
+    weights = np.repeat(((chances < 1) * probes.weights / chances)[:, None], 1 + _N_GROUPS, axis=1)
     weights[np.arange(len(chosen)), 1 + groups[chosen]] *= 1 - np.sqrt(1 - chances)
-    seen, firsts = np.unique(probes.codes, return_index=True)
-    means = np.zeros((n_clusters, 1 + _N_GROUPS))
-    means[seen] = ratio(np.add.reduceat(weights * found, firsts), np.add.reduceat(weights, firsts))
+    rests = np.maximum(moments.weights[:, None] - by_code(sure), 0)
+    weights = sure + weights * ratio(rests, by_code(weights))[probes.codes]
+    means = ratio(by_code(weights * found), by_code(weights))
 
     shares, changes = moments.weights / moments.weights.sum(), means[:, 1:] - means[:, :1]
     biases = (_N_GROUPS - 1) * changes.mean(axis=1)
@@ -108,19 +127,20 @@ class _Replicates:
     ) -> None:
         self.rows, self.moments, self.metric = rows, moments, metric
         n_clusters = len(moments.labels)
-        chances = np.minimum(rows.weights * strata.member_rates[rows.codes], 1)
+        chances = strata.chances(strata.member_rates, rows.codes, rows.weights)
         weights = rows.weights / chances
-        n_groups = _N_GROUPS if chances.min() < 1 else 1
-        groups = groups % n_groups
+        # Members that were sure to be drawn form group 0, which no replicate deletes.
+        unsure = chances < 1
+        groups, n_groups = (1 + groups) * unsure, 1 + _N_GROUPS * int(unsure.any())
         self.members = Members(
             rows.rows, by_cluster(rows.codes, n_clusters), weights, groups, n_groups
         )
         cells = rows.codes.astype(np.int64) * n_groups + groups
         self.totals = np.bincount(cells, weights, n_clusters * n_groups).reshape(-1, n_groups)
         # The finite population correction of each cluster.
-        squares = (weights / moments.weights[rows.codes]) ** 2
-        uncertain = np.bincount(rows.codes, squares * (1 - chances), n_clusters)
-        self.damping = np.sqrt(ratio(uncertain, np.bincount(rows.codes, squares, n_clusters)))
+        squares = unsure * (weights / moments.weights[rows.codes]) ** 2
+        undrawn = np.bincount(rows.codes, squares * (1 - chances), n_clusters)
+        self.damping = np.sqrt(ratio(undrawn, np.bincount(rows.codes, squares, n_clusters)))
 
     def widths_of(self, chosen: np.ndarray) -> np.ndarray:
         """A row for each of the `chosen` members. One column if no member was left to chance."""
@@ -141,9 +161,14 @@ class _Replicates:
         totals, own = self.totals[clusters], np.flatnonzero(clusters == probes.codes[rows])
         selves = chosen[rows[own]]
         totals[own, members.groups[selves]] -= members.weights[selves]
-        total = totals.sum(axis=1, keepdims=True)
-        means = ratio(sums.sum(axis=1, keepdims=True), total)
-        if members.n_groups > 1:
-            changes = ratio(means * totals - sums, total - totals) * self.damping[clusters, None]
-            means = np.hstack([means, means + changes])
+        if members.n_groups == 1:
+            return widths(probes, self.moments, wanted, ratio(sums, totals))
+        others = self.moments.weights[clusters, None]
+        others[own, 0] -= probes.weights[rows[own]]
+        drawn = totals[:, 1:].sum(axis=1, keepdims=True)
+        rests = np.maximum(others - totals[:, :1], 0) * (drawn > 0)
+        mean = ratio(sums[:, 1:].sum(axis=1, keepdims=True), drawn)
+        changes = ratio(mean * totals[:, 1:] - sums[:, 1:], drawn - totals[:, 1:])
+        means = np.hstack([mean, mean + changes * self.damping[clusters, None]])
+        means = ratio(sums[:, :1] + rests * means, totals[:, :1] + rests)
         return widths(probes, self.moments, wanted, means)

@@ -171,14 +171,13 @@ def reduce_widths(runner: Runner, moments: Moments, metric: str, summarize: Summ
     """
     if metric == "cosine":
         return runner.reduce(partial(_summarize_cosine, summarize, moments), "Scoring")
-    width = min(runner.blocks.n_features, 256) if runner.blocks.sparse else runner.blocks.n_features
-    size = max(_BATCH_VALUES // (width + len(moments.labels)), 1)
+    size = max(_BATCH_VALUES // (runner.blocks.row_size + len(moments.labels)), 1)
     summary, batch = None, runner.reduce(partial(_next_batch, -1, size), "Scoring")
     while batch is not None:
         block = batch.block
         probes = Probes.of(block, moments)
         wanted = wanted_clusters(probes, moments, metric)
-        jobs = [
+        jobs: list[Callable[[Block], Any]] = [
             partial(_block_sums, block.X, wanted, moments.labels, metric),
             partial(_next_batch, int(block.positions[-1]), size),
         ]
