@@ -22,7 +22,8 @@ def search_centers(
     """Good centres for each of `ks`, from at least `n_runs` searches, in at most two reads."""
     pool = draw_pool(runner, max(ks), sample_size(runner.blocks, max(ks)), rng)
     return [
-        _search(pool, k, n_runs, max(runner.n_rows // 2**14, 1), 16, spherical, rng) for k in ks
+        _search(pool, k, n_runs, min(max(runner.n_rows // 512, 1), 5), 16, spherical, rng)
+        for k in ks
     ]
 
 
@@ -62,7 +63,9 @@ def _search(
         max(128 * k, min(max(512 * k, 2**13), 3 * 2**14, 2**22 // width)), k, rng
     )
     cost = _pass_cost(swapping, k)
-    n_runs = max(fewest_runs, min(int(4e6 / cost), most_runs))
+    # Sparse rows have far more local optima, so their restarts get a larger budget.
+    budget = 1e8 if is_sparse(swapping.rows) else 4e6
+    n_runs = max(fewest_runs, min(int(budget / cost), most_runs))
     n_cycles = min(max(int(8e9 / cost), 2), most_cycles)
     starts = []
     for _ in range(n_runs):

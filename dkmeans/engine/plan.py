@@ -14,9 +14,9 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.rows import n_values
 
 #: Bounds on the values in a part: enough to repay a task, few enough to bound its memory.
-FEWEST_VALUES, MOST_VALUES = 2**15, 2**23
+FEWEST_VALUES, MOST_VALUES = 2**18, 2**23
 #: Each row costs about as much as this many more values, in labels, distances and random keys.
-_ROW_OVERHEAD = 4
+_ROW_OVERHEAD = 16
 _SHARED = -1
 
 Graph = Mapping[Key, GraphNode]

@@ -125,7 +125,7 @@ def _joined(blocks: Iterator[Block]) -> Iterator[Block]:
     for block in blocks:
         run.append(block)
         size += piece_size(block.n_rows, n_values(block.X))
-        if size >= 4 * FEWEST_VALUES:
+        if size >= FEWEST_VALUES:
             yield join(run)
             run, size = [], 0
     if run:

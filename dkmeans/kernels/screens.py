@@ -125,10 +125,10 @@ def _square(center: Any, origin: Any) -> float:
 
 @inner
 def _peak(center: Any, origin: Any) -> float:
-    peak = 0.0
+    bits = 0  # Positive floats sort as their bits do, and the compiler vectorises integers.
     for t in range(len(center)):
-        peak = max(peak, abs(center[t] - origin[t]))
-    return peak
+        bits = max(bits, np.float64(abs(center[t] - origin[t])).view(np.int64))
+    return np.int64(bits).view(np.float64)
 
 
 @inner(fastmath=REORDER)

@@ -188,6 +188,7 @@ def _scanner(
     start: Callable[[Memory], Value],
     multiply: Callable[[Value, Value, Value], Value],
     finish: Callable[[Value, Memory, Memory], Value],
+    short: tuple[int, ...] = (),  # lengths of row that get unrolled code of their own
 ) -> Any:
     @vector_code()
     def scan(
@@ -196,29 +197,31 @@ def _scanner(
         upcoming: Memory, n_upcoming: Value,
     ) -> None:  # fmt: skip
         """Fill `scores`, `found`, LOWEST and SECOND. Meanwhile, prefetch `n_upcoming` values."""
-        lowest = [_TwoLowest(code) for _ in range(VECTORS)]
-        stride = (n_upcoming * PANEL / (n_listed * n_words) + 1).min(16)
-        with code.loop(n_listed, PANEL) as entry:
-            panel = [shortlist[entry + j].widen() for j in range(PANEL)]
-            sums = [
-                [Variable(start(terms + c * 4).splat(LANES)) for c in panel] for _ in range(VECTORS)
-            ]
-            values = [centers + center * n_words for center in panel]
-            ahead = upcoming + entry / PANEL * n_words * stride
-            with code.loop(n_words) as word:
-                (ahead + word * stride).prefetch()
-                rows = [tile[strip_size * v + word * LANES, LANES] for v in range(VECTORS)]
-                for j in range(PANEL):
-                    value = values[j][word].splat(LANES)
+        for length in code.cases(n_words, short):
+            lowest = [_TwoLowest(code) for _ in range(VECTORS)]
+            stride = (n_upcoming * PANEL / (n_listed * length) + 1).min(16)
+            with code.loop(n_listed, PANEL) as entry:
+                panel = [shortlist[entry + j].widen() for j in range(PANEL)]
+                sums = [
+                    [Variable(start(terms + c * 4).splat(LANES)) for c in panel]
+                    for _ in range(VECTORS)
+                ]
+                values = [centers + center * length for center in panel]
+                ahead = upcoming + entry / PANEL * length * stride
+                with code.loop(length) as word:
+                    (ahead + word * stride).prefetch()
+                    rows = [tile[strip_size * v + word * LANES, LANES] for v in range(VECTORS)]
+                    for j in range(PANEL):
+                        value = values[j][word].splat(LANES)
+                        for v in range(VECTORS):
+                            sums[v][j].value = multiply(sums[v][j].value, rows[v], value)
+                for j, center in enumerate(panel):
                     for v in range(VECTORS):
-                        sums[v][j].value = multiply(sums[v][j].value, rows[v], value)
-            for j, center in enumerate(panel):
-                for v in range(VECTORS):
-                    score = finish(sums[v][j].value, terms + center * 4, stats + v * LANES)
-                    scores[(n_listed * v + entry + j) * LANES] = score
-                    lowest[v].offer(score, shortlist[entry + j])
-        for v in range(VECTORS):
-            lowest[v].store(v * LANES, found, stats)
+                        score = finish(sums[v][j].value, terms + center * 4, stats + v * LANES)
+                        scores[(n_listed * v + entry + j) * LANES] = score
+                        lowest[v].offer(score, shortlist[entry + j])
+            for v in range(VECTORS):
+                lowest[v].store(v * LANES, found, stats)
 
     return scan
 
@@ -238,7 +241,7 @@ def _integer_scanner(instruction: str) -> Any:
 
 quantize_int8, quantize_int16 = _quantizer(8), _quantizer(16)
 scan_float = _scanner(
-    lambda terms: terms[SQUARE], lambda s, x, c: x.mul_add(c.view(F32), s), lambda s, *_: s
+    lambda terms: terms[SQUARE], lambda s, x, c: x.mul_add(c.view(F32), s), lambda s, *_: s, (2, 3)
 )
 scan_int8, scan_int16 = _integer_scanner("vpdpbusd"), _integer_scanner("vpdpwssd")
 if not INTEGER_DOTS:  # No integer screen is ever built, so these calls are never reached.
