@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import adjusted_rand_score
 from sklearn.utils.estimator_checks import check_estimator
 
-from dkmeans import KModes, KPrototypes
+from dkmeans import KModes, KPrototypes, read
 
 SOYBEAN = Path(__file__).parents[2] / "shared/data/uci/soybean-small.csv.gz"
 
@@ -233,6 +233,16 @@ def test_paths(tmp_path, suffix):
         getattr(part, f"to_{suffix}")(tmp_path / f"{number}.{suffix}", index=False)
     model = KPrototypes(3, random_state=0).fit(tmp_path / f"*.{suffix}")
     assert_same_fit(model, KPrototypes(3, random_state=0).fit(frame))
+
+
+def test_no_data_cells_of_a_raster_are_skipped(tmp_path):
+    raster = np.ones((4, 5, 2))
+    raster[0], raster[1:3] = 2, np.nan
+    np.save(tmp_path / "raster.npy", raster)
+    cells = read(tmp_path / "raster.npy", feature_dim=2, numeric=False)
+    model = KModes(2, random_state=0).fit(cells)
+    assert sorted(model.cluster_centers_.tolist()) == [[1, 1], [2, 2]]
+    assert model.cluster_sizes_.tolist() == [5, 5]
 
 
 def test_too_few_distinct_rows():

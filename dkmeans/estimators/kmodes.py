@@ -88,8 +88,9 @@ class _TableClusterer(MeasuredClusterer):
         chosen = self._chosen_columns(names) if fitted or columns is None else None
         recipe = replace(blocks.recipe, decode=partial(_as_frame, blocks.recipe.decode))
         blocks = replace(blocks, recipe=recipe, dtype=np.dtype(object))
-        blocks = blocks.then(Compaction(names, chosen, self.missing))
-        return blocks.skipping() if self.missing == "skip" else blocks
+        # An input that is already set to skip, such as a raster with no-data cells, still does.
+        missing = "skip" if recipe.skip_missing else self.missing
+        return blocks.skipping(missing == "skip").then(Compaction(names, chosen, missing))
 
     def _model(self) -> tuple[Coding, Coded, float]:
         names = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
