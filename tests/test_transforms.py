@@ -11,7 +11,7 @@ from sklearn import decomposition, preprocessing
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
-from dkmeans import PCA, KMeans, StandardScaler
+from dkmeans import PCA, KMeans, StandardScaler, read
 from dkmeans.io import sources
 
 EXACT = ["covariance_eigh", "full"]
@@ -286,6 +286,24 @@ def test_a_pipeline_opens_a_path_once_and_stays_lazy(tmp_path, monkeypatch):
     assert list(model[0].feature_names_in_) == list("abcdef")
     assert dask.is_dask_collection(model[:-1].transform(path))
     assert_array_equal(model.predict(path).compute(), pipeline().fit_predict(table))
+
+
+def test_the_weights_of_a_read_reach_every_step():
+    X, weights = correlated(), np.arange(400) % 4 / 4 + 1 / 1024
+    model = pipeline().fit(
+        read(pd.DataFrame(X, columns=list("abcdef")).assign(w=weights), weight="w")
+    )
+    expected = pipeline().fit(X, **{f"{name}__sample_weight": weights for name, _ in model.steps})
+    assert model[0].n_samples_seen_ == weights.sum()
+    assert_allclose(model[-1].cluster_centers_, expected[-1].cluster_centers_)
+
+
+@pytest.mark.parametrize(("shared", "scale"), [(0, 1), (1e4, 1), (0, 1e-25), (0, 1e25)])
+def test_wide_float32_rows_keep_their_small_components(shared, scale):
+    X = correlated(2500, 200, decay=0.9)
+    X = ((X + shared * np.random.default_rng(1).normal(size=(2500, 1))) * scale).astype(np.float32)
+    expected = np.linalg.svd(X - X.mean(axis=0, dtype=float), compute_uv=False)[:5]
+    assert_allclose(PCA(5).fit(X).singular_values_, expected, 1e-4)
 
 
 def test_a_pipeline_on_a_cluster(client):

@@ -11,7 +11,13 @@ import numpy as np
 import scipy.linalg
 
 from dkmeans.algorithms.iteration import iterate
-from dkmeans.algorithms.moments import Moments, block_covariance, block_moments, centered_slabs
+from dkmeans.algorithms.moments import (
+    SHORT_ROW,
+    Moments,
+    block_covariance,
+    block_moments,
+    centered_slabs,
+)
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import is_sparse
 from dkmeans.engine.runner import Runner
@@ -44,8 +50,27 @@ class Axes(NamedTuple):
 
 
 def axes_by_covariance(runner: Runner, n_axes: int | None) -> Axes:
-    """The eigenvectors of the covariance matrix. One read."""
-    moments = runner.reduce(block_covariance, "Covariance")
+    """The eigenvectors of the covariance matrix. One read, unless the rows are in memory."""
+    blocks = runner.blocks
+    wide = blocks.n_features > SHORT_ROW and not blocks.sparse
+    if (
+        n_axes
+        and n_axes < blocks.n_features / 8
+        and wide
+        and blocks.in_memory
+        and blocks.dtype == np.float32
+    ):
+        # Products in float32 take half the time. They err by about 1e-7 of the largest eigenvalue,
+        # so they stand only if that is little beside the smallest one wanted, and nothing underflowed.
+        moments = runner.reduce(partial(block_covariance, dtype=np.float32), "Covariance")
+        if moments is not None and np.isfinite(moments.scatter).all():
+            axes = _eigenvectors(moments, n_axes)
+            if axes.squares[n_axes - 1] > max(1e-3 * axes.squares[0], 1e-25 * moments.n_rows):
+                return axes
+    return _eigenvectors(runner.reduce(block_covariance, "Covariance"), n_axes)
+
+
+def _eigenvectors(moments: Moments | None, n_axes: int | None) -> Axes:
     assert moments is not None
     size = len(moments.checked().mean)
     if n_axes and n_axes < size / 8:

@@ -16,7 +16,7 @@ from dkmeans.kernels.columns import Affine, column_moments, stored_sums
 from dkmeans.kernels.gaussians import scatter_matrix
 
 #: Up to this many features, the mixture's kernel multiplies columns faster than BLAS does.
-_SHORT_ROW = 192
+SHORT_ROW = 192
 
 
 class Moments(NamedTuple):
@@ -67,18 +67,21 @@ def block_moments(block: Block) -> Moments | None:
     return Moments(n_rows, weight, *column_moments(X, weights))
 
 
-def block_covariance(block: Block) -> Moments | None:
-    """As `block_moments`, with the products of every pair of columns."""
+def block_covariance(block: Block, dtype: Any = np.float64) -> Moments | None:
+    """As `block_moments`, with the products of every pair of columns.
+
+    Long dense rows are multiplied in `dtype`, after centring and a few thousand at a time.
+    """
     moments = block_moments(block)
     if moments is None:
         return None
     if is_sparse(block.X):
         return moments._replace(scatter=_sparse_products(block, moments))
-    if len(moments.mean) <= _SHORT_ROW:
+    if len(moments.mean) <= SHORT_ROW:
         return moments._replace(scatter=scatter_matrix(block.X, block.weights, moments.mean))
     scatter = np.zeros((len(moments.mean),) * 2)
     with np.errstate(over="ignore", invalid="ignore"):
-        for _, rows in centered_slabs(block, moments.mean, fewest_rows=4096):
+        for _, rows in centered_slabs(block, moments.mean, 4096, dtype):
             scatter += rows.T @ rows
     return moments._replace(scatter=scatter)
 

@@ -10,6 +10,7 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction, map_rows
 from dkmeans.estimators.base import Estimator
+from dkmeans.estimators.chained import chained
 from dkmeans.io.inputs import as_blocks
 from dkmeans.kernels.jit import working_dtype
 
@@ -41,6 +42,8 @@ class Transformer(TransformerMixin, Estimator):
         raise NotImplementedError
 
     def _map(self, blocks: Blocks, function: RowFunction) -> Any:
+        if "weights" in blocks.extras:  # They came from `read`, and an array would lose them.
+            return chained(blocks, function)
         return map_rows(blocks, function._replace(dtype=result_dtype(blocks.dtype)))
 
     def _input_names(self) -> Sequence[Any]:
@@ -53,7 +56,8 @@ class Transformer(TransformerMixin, Estimator):
         -------
         rows : array or frame
             Lazy if `X` is lazy or a path, and then computed inside each later read. A frame keeps
-            its index. float32 stays float32.
+            its index. float32 stays float32. A `read` with weights gives a result like its own,
+            which keeps them.
         """
         return self._map(self._fitted_blocks(X), self._transformer())
 
