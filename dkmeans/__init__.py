@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from dkmeans.analysis.choose import choose_k as choose_k
+    from dkmeans.analysis.evaluation import evaluate as evaluate
     from dkmeans.analysis.profiles import describe as describe
     from dkmeans.analysis.rows import nearest_rows as nearest_rows
     from dkmeans.analysis.rows import outliers as outliers
     from dkmeans.estimators.bisecting import BisectingKMeans as BisectingKMeans
+    from dkmeans.estimators.chained import transformed as transformed
     from dkmeans.estimators.kmeans import KMeans as KMeans
     from dkmeans.estimators.kmedoids import KMedoids as KMedoids
     from dkmeans.estimators.kmodes import KModes as KModes
@@ -19,10 +21,13 @@ if TYPE_CHECKING:
     from dkmeans.estimators.pca import PCA as PCA
     from dkmeans.estimators.scaler import StandardScaler as StandardScaler
     from dkmeans.io.clusters import connect as connect
+    from dkmeans.io.labels import check_output as check_output
     from dkmeans.io.labels import write_labels as write_labels
     from dkmeans.io.models import load as load
     from dkmeans.io.models import save as save
+    from dkmeans.io.outputs import check_place as check_place
     from dkmeans.io.sources import read as read
+    from dkmeans.reports.page import report as report
 
 __version__ = "0.1.0"
 
@@ -47,10 +52,15 @@ _HOMES = {
     "describe": "analysis.profiles",
     "nearest_rows": "analysis.rows",
     "outliers": "analysis.rows",
+    "evaluate": "analysis.evaluation",
+    "transformed": "estimators.chained",
+    "check_output": "io.labels",
+    "report": "reports.page",
+    "check_place": "io.outputs",
 }
 _SUBMODULES = ("metrics", "plots")
 
-__all__ = [*_HOMES, *_SUBMODULES]
+__all__ = [*_HOMES, "metrics"]  # `plots` needs an extra, so `import *` leaves it out.
 
 
 def __getattr__(name: str) -> Any:
@@ -63,4 +73,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *_HOMES, *_SUBMODULES})

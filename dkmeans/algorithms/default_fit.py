@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dkmeans.algorithms.lloyd import Lloyd, best_fit
+from dkmeans.algorithms.narrowing import narrow
 from dkmeans.algorithms.sampling import Sample
 from dkmeans.algorithms.seeding import Pool, draw_pool, greedy_centers, sample_size
 from dkmeans.algorithms.swaps import breathe
@@ -17,14 +18,15 @@ from dkmeans.kernels.nearest import Centers
 
 
 def search_centers(
-    runner: Runner, ks: Sequence[int], n_runs: int, spherical: bool, rng: np.random.Generator
-) -> list[np.ndarray]:
-    """Good centres for each of `ks`, from at least `n_runs` searches, in at most two reads."""
-    pool = draw_pool(runner, max(ks), sample_size(runner.blocks, max(ks)), rng)
-    return [
-        _search(pool, k, n_runs, min(max(runner.n_rows // 512, 1), 5), 16, spherical, rng)
-        for k in ks
-    ]
+    runner: Runner, n_clusters: int, n_runs: int, spherical: bool, rng: np.random.Generator
+) -> np.ndarray:
+    """Good centres, from at least `n_runs` searches, in at most two reads."""
+    pool = draw_pool(runner, n_clusters, sample_size(runner.blocks, n_clusters), rng)
+    narrowed = narrow(pool.sample.rows)
+    if is_sparse(narrowed.rows):
+        pool = Pool(pool.sample._replace(rows=narrowed.rows))
+    most_runs = min(max(runner.n_rows // 512, 1), 5)
+    return narrowed.widen(_search(pool, n_clusters, n_runs, most_runs, 16, spherical, rng))
 
 
 def search_in_memory(

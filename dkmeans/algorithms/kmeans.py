@@ -52,19 +52,19 @@ def fit_kmeans(
     check_enough_rows(runner.blocks.n_rows, n_clusters)
     if isinstance(init, np.ndarray):
         starts = [init]
-        if runner.blocks.n_rows is None or runner.blocks.recipe.skip_missing:
-            runner.reduce(_nothing, "Counting")
+        if runner.blocks.n_rows is None and tol == "auto":
+            runner.reduce(_nothing, "Counting")  # Whether passes are cheap depends on the count.
     elif init == "auto":
-        starts = search_centers(runner, [n_clusters], n_runs, lloyd.spherical, rng)
+        starts = [search_centers(runner, n_clusters, n_runs, lloyd.spherical, rng)]
     else:
         starts = SEEDINGS[init](runner, n_clusters, n_runs, rng)
-    if runner.n_reads:
-        check_enough_rows(runner.n_rows, n_clusters)
     if lloyd.spherical:
         starts = [unit_length(centers)[0] for centers in starts]
     searched = isinstance(init, str) and init == "auto"
     lloyd = with_tolerance(lloyd, tol, passes_are_cheap(runner, n_clusters), searched)
-    return best_fit(lloyd.run(runner, starts))
+    fit = best_fit(lloyd.run(runner, starts))
+    check_enough_rows(runner.n_rows, n_clusters)
+    return fit
 
 
 def _nothing(_: object) -> None:

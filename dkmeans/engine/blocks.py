@@ -74,8 +74,6 @@ class Blocks:
     present: Callable[[Blocks, Any], Any] | None = None
     #: For files: raises a clear error if the process that calls it cannot see them.
     probe: Callable[[], None] | None = None
-    #: For files: the same in every process, and different once they change.
-    identity: str | None = None
     #: For tables: the columns that are not among the features.
     left_out: Sequence[Any] = ()
 

@@ -35,8 +35,8 @@ def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
     token = f"dkmeans-{name}-{uuid.uuid4().hex}"
 
     if lazy:
-        values = values.optimize() if hasattr(values, "optimize") else values
-        # Not optimising an array's graph lets results of the same input share its reads.
+        values = values.optimize(fuse=False) if hasattr(values, "optimize") else values
+        # Leaving the graph unfused lets results of the same input share its reads.
         graph, keys = dict(values.__dask_graph__()), list(flatten(values.__dask_keys__()))
         chunks = getattr(values, "chunks", [[np.nan]])[0]
         known = None if np.isnan(chunks).any() else list(chunks)

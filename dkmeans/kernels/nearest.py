@@ -15,7 +15,7 @@ from dkmeans.kernels.codegen.exact import ALIGNMENT, TALLIES
 from dkmeans.kernels.jit import frozen, slabs, working_dtype
 from dkmeans.kernels.scratch import aligned
 from dkmeans.kernels.screens import build_screen, ladder
-from dkmeans.kernels.tiles import search_tiles
+from dkmeans.kernels.tiles import measure_all, search_tiles
 
 
 class Totals(NamedTuple):
@@ -89,6 +89,10 @@ class Centers:
 
     def labels(self, X: np.ndarray) -> np.ndarray:
         """The nearest centre of each row."""
+        if isinstance(X, np.ndarray) and len(X) <= 2 and X.shape[1] == self.values.shape[1]:
+            # Preparing a screen would cost more than measuring every centre.
+            padded = self.values if self._width == X.shape[1] else self._form(_padded, self._width)
+            return measure_all(frozen(X, np.float64), frozen(padded, np.float64))
         labels = np.empty(X.shape[0], np.int32)
         self._search(X, None, Outputs(labels, _NO_VALUES, _NO_LABELS, _NO_VALUES, _NO_VALUES))
         return labels

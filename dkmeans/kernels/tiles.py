@@ -2,8 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from dkmeans.kernels.codegen import bounds, exact
-from dkmeans.kernels.codegen.cpu import LANES, PANEL, TILE
+from dkmeans.kernels.codegen.cpu import DOUBLES, LANES, PANEL, TILE
 from dkmeans.kernels.codegen.exact import COPIES, TALLIES
 from dkmeans.kernels.jit import inner, jit
 from dkmeans.kernels.labelling import (
@@ -35,6 +37,24 @@ def search_tiles(
     return _sweep(
         X.reshape(X.size), n_features, offset, weights, centers, screen, allowance, out, work
     )
+
+
+@jit
+def measure_all(X: Any, centers: Any) -> Any:
+    """Label a few rows without a screen, by the same arithmetic that settles close calls."""
+    n_centers, width = centers.shape
+    labels, row = np.zeros(len(X), np.int32), np.zeros(width)
+    pairs, distances = np.zeros((2, n_centers + DOUBLES), np.int32), np.empty(n_centers + DOUBLES)
+    for j in range(n_centers):
+        pairs[1, j] = j
+    for i in range(len(X)):
+        for t in range(X.shape[1]):
+            row[t] = X[i, t]
+        exact.measure(row, X.shape[1], centers, width, n_centers, pairs[0], pairs[1], distances)
+        for j in range(n_centers):
+            if distances[j] < distances[labels[i]]:
+                labels[i] = j
+    return labels
 
 
 @inner
