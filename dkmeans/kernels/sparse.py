@@ -59,16 +59,17 @@ def _columns(points: Any) -> Columns:
         slots = np.zeros(n_features, np.uint32)
         slots[used] = np.arange(1, len(used) + 1)
         table = _table(slots, n_points)
+        table.fill(0)
         owners = np.repeat(np.arange(n_points), np.diff(points.indptr))
         table[slots[points.indices], owners] = points.data
     return Columns(n_points, slots, table, _sum_squares(table))
 
 
 def _table(slots: np.ndarray, n_points: int) -> np.ndarray:
-    """Zeros, starting on a cache line."""
+    """Room for the table, starting on a cache line."""
     width = n_points + -n_points % DOUBLES
     size = (int(slots.max()) + 1) * width
-    buffer = np.zeros(size + 8)
+    buffer = np.empty(size + 8)
     return buffer[-buffer.ctypes.data % 64 // 8 :][:size].reshape(-1, width)
 
 
@@ -84,8 +85,8 @@ class SparseSearch:
         With `given`, the rows go to the centres that `outputs.labels` already names.
         """
         weights = frozen(np.empty(0) if weights is None else weights, np.float64)
-        # The system provides this memory only where it is written, which is seldom.
-        covered = np.zeros(self._values.shape if len(outputs.totals) else (0, 0))
+        # Only the centres that need their row of this clear it, which is seldom.
+        covered = np.empty(self._values.shape if len(outputs.totals) else (0, 0))
         return _search(Csr.of(X), weights, self._values, self._columns, covered, outputs, given)
 
 
@@ -128,10 +129,15 @@ def _number_slots(points: Any) -> Any:
 
 @jit
 def _transpose(points: Any, slots: Any, table: Any) -> None:
-    for t in range(len(slots)):
-        if slots[t]:
-            for j in range(len(points)):
-                table[slots[t], j] = points[j, t]
+    """Fill all of `table`, a few cache lines of each point at a time. Unused features write row 0."""
+    flat, width = table.reshape(table.size), np.uint64(table.shape[1])
+    for first in range(0, len(slots), 64):
+        some = slots[first : first + 64]
+        for j in range(table.shape[1]):
+            values, column = points[min(j, len(points) - 1), first : first + 64], flat[j:]
+            for t in range(len(some)):
+                column[some[t] * width] = values[t] if j < len(points) else 0.0
+    flat[: table.shape[1]] = 0.0
 
 
 def _two_sum(high: Any, low: Any, term: Any) -> tuple[Any, Any]:
@@ -166,9 +172,9 @@ def _dots(
     code: Code, data: Memory, indices: Memory, n_stored: Value, slots: Memory, table: Memory,
     width: Value, dots: Memory,
 ) -> None:  # fmt: skip
-    """One row times every point, with the running sums of 4, 2 or 1 vectors in registers."""
+    """One row times every point, with the running sums of up to 4 vectors in registers."""
     done = width * 0
-    for n_vectors in (4, 2, 1):
+    for n_vectors in (4, 3, 2, 1):
         step = n_vectors * DOUBLES
         span = (width - done) / step * step
         with code.loop(span, step) as offset:
@@ -259,7 +265,7 @@ def _search(
     # Most rows are added as they are, and the centre is taken off at the end. A row very near its
     # centre is added as a difference instead, and `covered` has the weight that each feature got so.
     plain_weights, near_weights = np.zeros(n_centers), np.zeros(n_centers)
-    n_ties = 0
+    is_near, n_ties = np.zeros(n_centers, np.bool_), 0
     for i in range(len(X.indptr) - 1):
         stored = slice(X.indptr[i], X.indptr[i + 1])
         data, indices = X.data[stored], X.indices[stored]
@@ -288,6 +294,8 @@ def _search(
             for s in range(len(data)):
                 total[indices[s]] += weight * data[s]
         else:
+            if not is_near[j]:
+                covered[j, :], is_near[j] = 0.0, True
             near_weights[j] += weight
             for s in range(len(data)):
                 total[indices[s]] += weight * (data[s] - centers[j, indices[s]])
