@@ -13,12 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dkmeans.algorithms.kmeans import check_enough_rows
-from dkmeans.algorithms.lloyd import block_totals
-from dkmeans.algorithms.minibatch import check_overflow
+from dkmeans.algorithms.lloyd import block_totals, check_overflow
 from dkmeans.algorithms.narrowing import narrow
 from dkmeans.algorithms.sampling import Sample
-from dkmeans.algorithms.seeding import draw_pool, sample_by_error, sample_size
+from dkmeans.algorithms.seeding import check_enough_rows, draw_pool, sample_by_error, sample_size
 from dkmeans.algorithms.tree import Tree, leaves_of
 from dkmeans.engine.rows import Rows, dense, is_sparse, take
 from dkmeans.engine.runner import Runner

@@ -10,7 +10,7 @@ from dkmeans.algorithms import seeding
 from dkmeans.algorithms.cosine import unit_length
 from dkmeans.algorithms.default_fit import search_centers
 from dkmeans.algorithms.lloyd import Fit, Lloyd, best_fit
-from dkmeans.algorithms.seeding import check_enough_rows as check_enough_rows
+from dkmeans.algorithms.seeding import check_enough_rows
 from dkmeans.engine.runner import Runner
 
 SEEDINGS: dict[str, Callable[[Runner, int, int, np.random.Generator], list[np.ndarray]]] = {

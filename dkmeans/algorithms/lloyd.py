@@ -39,6 +39,13 @@ class Fit(NamedTuple):
         return float(self.history[-1])
 
 
+def check_overflow(inertia: float) -> None:
+    if not math.isfinite(inertia):
+        raise ValueError(
+            "The squared distances overflow float64. Scale the data or the weights down."
+        )
+
+
 def best_fit(fits: Sequence[Fit]) -> Fit:
     """The run with the lowest inertia: the first, where only rounding tells them apart."""
     lowest = min(fit.inertia for fit in fits)
@@ -112,10 +119,7 @@ class Lloyd:
 
     def advance(self, runner: Runner, state: Fit, summary: Totals) -> Fit:
         centers, inertia = state.centers, summary.inertia
-        if not math.isfinite(inertia):
-            raise ValueError(
-                "The squared distances overflow float64. Scale the data or the weights down."
-            )
+        check_overflow(inertia)
         history = np.append(state.history, inertia)
         fit = Fit(
             centers, summary.weights.copy(), summary.costs.copy(), history, number=state.number

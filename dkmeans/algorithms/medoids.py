@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dkmeans.algorithms.iteration import iterate
-from dkmeans.algorithms.kmeans import check_enough_rows
 from dkmeans.algorithms.measures import (
     MEASURES,
     Points,
@@ -22,7 +21,7 @@ from dkmeans.algorithms.measures import (
 from dkmeans.algorithms.pam import swap_search
 from dkmeans.algorithms.partitions import by_size, check_cost, distinct
 from dkmeans.algorithms.sampling import Draw, Sample, draw, new_seed, sample_rows
-from dkmeans.algorithms.seeding import greedy_centers
+from dkmeans.algorithms.seeding import check_enough_rows, greedy_centers
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.jit import frozen

@@ -17,12 +17,12 @@ import numpy as np
 from dkmeans.algorithms.cosine import unit_length
 from dkmeans.algorithms.default_fit import search_in_memory
 from dkmeans.algorithms.iteration import iterate
-from dkmeans.algorithms.kmeans import SEEDINGS, check_enough_rows
-from dkmeans.algorithms.lloyd import Lloyd, best_fit
+from dkmeans.algorithms.kmeans import SEEDINGS
+from dkmeans.algorithms.lloyd import Lloyd, best_fit, check_overflow
 from dkmeans.algorithms.moments import block_moments
 from dkmeans.algorithms.narrowing import narrow
 from dkmeans.algorithms.sampling import Draw, Sample, draw, known_total, new_seed, sample_rows
-from dkmeans.algorithms.seeding import random_rows, sample_size
+from dkmeans.algorithms.seeding import check_enough_rows, random_rows, sample_size
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import take
 from dkmeans.engine.runner import Runner
@@ -30,13 +30,6 @@ from dkmeans.kernels.nearest import Centers, Totals
 from dkmeans.kernels.steps import move_centers
 
 _NO_MOVES = np.empty((0, 0))
-
-
-def check_overflow(inertia: float) -> None:
-    if not math.isfinite(inertia):
-        raise ValueError(
-            "The squared distances overflow float64. Scale the data or the weights down."
-        )
 
 
 def absorb(

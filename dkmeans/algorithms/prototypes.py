@@ -11,10 +11,11 @@ import numpy as np
 
 from dkmeans.algorithms.categories import Coding
 from dkmeans.algorithms.iteration import iterate
-from dkmeans.algorithms.kmeans import check_enough_rows, passes_are_cheap
+from dkmeans.algorithms.kmeans import passes_are_cheap
 from dkmeans.algorithms.mode_search import Search
 from dkmeans.algorithms.partitions import by_size, check_cost, distinct
 from dkmeans.algorithms.sampling import Draw, draw, new_seed
+from dkmeans.algorithms.seeding import check_enough_rows
 from dkmeans.algorithms.survey import Survey, survey
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkmeans.algorithms.iteration import iterate
-from dkmeans.algorithms.kmeans import check_enough_rows, passes_are_cheap
+from dkmeans.algorithms.kmeans import passes_are_cheap
 from dkmeans.algorithms.lloyd import Fit, Lloyd
 from dkmeans.algorithms.sampling import new_seed, row_uniforms
-from dkmeans.algorithms.seeding import draw_pool, sample_size
+from dkmeans.algorithms.seeding import check_enough_rows, draw_pool, sample_size
 from dkmeans.analysis.ladder import climb
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.rows import Rows, take

@@ -5,9 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from dkmeans.algorithms.kmeans import check_enough_rows
 from dkmeans.algorithms.lloyd import Lloyd, block_totals
 from dkmeans.algorithms.minibatch import MiniBatch, Seeding, absorb, reassign
+from dkmeans.algorithms.seeding import check_enough_rows
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import CenterClusterer
