@@ -141,3 +141,19 @@ def test_on_a_cluster():
     for sample_size in ("auto", None):
         score = metrics.silhouette_score(*lazy, sample_size=sample_size)
         assert score == pytest.approx(peer.silhouette_score(X, labels))
+
+
+@pytest.mark.usefixtures("no_cache")
+def test_labels_made_from_a_dask_frame_share_its_reads():
+    seen = []
+
+    def load(number):
+        seen.append(number)
+        return pd.DataFrame(naive.blobs(100, 2, seed=number)[0], columns=["a", "b"])
+
+    frame = dd.from_map(load, range(4), meta=load(0))
+    model = KMeans(2, init=[[-5, 0], [5, 0]], max_iter=1).fit(frame)
+    for labels in (model.labels_, model.predict(frame)):
+        seen.clear()
+        metrics.silhouette(frame, labels)
+        assert len(seen) == 2 * frame.npartitions

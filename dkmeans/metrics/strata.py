@@ -84,12 +84,12 @@ def estimate(
     uniforms, n_clusters = row_uniforms(block, seed), len(moments.labels)
     drawn = np.flatnonzero(strata.draws(block, codes, uniforms))
     chances = strata.chances(strata.probe_rates, codes, block.weights)
-    chosen = uniforms < chances
+    is_probe = uniforms < chances
     # Dealing groups out in this order balances them in each cluster, among probes and members alike.
-    drawn = drawn[np.lexsort((chosen[drawn], codes[drawn]))]
+    drawn = drawn[np.lexsort((is_probe[drawn], codes[drawn]))]
     rows = Probes(block.X, codes, row_weights(block)).take(drawn)
     groups = np.arange(len(drawn)) % _N_GROUPS
-    chosen = np.flatnonzero(chosen[drawn])
+    chosen = np.flatnonzero(is_probe[drawn])
     probes, chances = rows.take(chosen), chances[drawn[chosen]]
     if metric == "cosine":
         found = cosine_widths(probes, moments)[:, None]
