@@ -1,0 +1,1 @@
+"""The parts of `everything.py`: its data, jobs, measuring and report."""
