@@ -37,6 +37,11 @@ def _as_is(source):
     return source
 
 
+def _computed(array):
+    """intelex refuses an array that is a view of a network buffer."""
+    return np.require(array.compute(), requirements="OA")
+
+
 def _dask_array(data):
     return da.from_array(data.patches, (CHUNK_ROWS, -1), name=False)
 
@@ -46,11 +51,11 @@ ZARR = Interface("Zarr", "patches", lambda data: data.zarr, lambda path: zarr.op
 PARQUET = Interface("Parquet", "flights", lambda data: data.parquet, pd.read_parquet)
 OTHERS = [
     Interface("pandas", "flights", lambda data: data.flights, _as_is, on_disk=False),
-    Interface("Dask threads", "patches", _dask_array, np.asarray, on_disk=False),
+    Interface("Dask threads", "patches", _dask_array, _computed, on_disk=False),
     ZARR,
     PARQUET,
     Interface("CSV", "flights", lambda data: data.csv, pd.read_csv),
-    Interface(CLUSTER, "patches", lambda data: da.from_zarr(data.zarr), np.asarray),
+    Interface(CLUSTER, "patches", lambda data: da.from_zarr(data.zarr), _computed),
 ]
 
 
@@ -59,7 +64,7 @@ def _entrants(interface):
     entrants = {
         who: (make, _as_is if who == US else interface.load) for who, make in KMEANS.items()
     }
-    if interface.load is np.asarray:
+    if interface.load is _computed:
         entrants["dask-ml"] = partial(dask_ml.cluster.KMeans, K, random_state=0), _as_is
     return entrants
 
