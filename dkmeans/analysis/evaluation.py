@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dkmeans.algorithms.cosine import unit_rows
-from dkmeans.algorithms.sampling import new_seed
+from dkmeans.algorithms.sampling import new_seed, row_uniforms
 from dkmeans.analysis.assigned import assigned, some
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.blocks import Blocks
@@ -25,7 +25,7 @@ from dkmeans.metrics.dispersion import calinski_harabasz, davies_bouldin, sums_o
 from dkmeans.metrics.labelled import codes_among
 from dkmeans.metrics.moments import Moments, block_moments, can_be_scored
 from dkmeans.metrics.silhouettes import _AUTO_SIZE, _EXACT_UP_TO, Silhouette, sampled_silhouette
-from dkmeans.metrics.strata import Strata, row_keys
+from dkmeans.metrics.strata import Strata
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +90,7 @@ def evaluate(
     *transformers, last = steps_of(model)
     blocks, assign = assigner(last, _through(transformers, X), sample_weight)
     blocks = replace(blocks, extras={k: keys for k, keys in blocks.extras.items() if k != "id"})
-    metric, numeric = getattr(last, "metric", "euclidean"), blocks.dtype != object
+    metric, numeric = getattr(last, "metric", "euclidean"), last._numeric
     prepare = partial(_prepare, assign, metric)
     with Runner(blocks, verbose, keep=numeric and sample_size != 0) as runner:
         distances, moments = some(runner.reduce(partial(_measure, prepare, numeric), "Measuring"))
@@ -164,5 +164,5 @@ def _score(
     if not block.n_rows:
         return None
     codes = codes_among(moments.labels, block.extras["labels"])
-    drawn = np.flatnonzero(row_keys(block, seed) < strata.member_rates[codes])
+    drawn = np.flatnonzero(strata.draws(block, codes, row_uniforms(block, seed)))
     return sums_of_distances(block, codes, moments.means), [block.take(drawn)]

@@ -35,7 +35,7 @@ def label(options: Options) -> Result:
     with on_cluster(options):
         source = _read_for(options, model)
         n_rows = files.write_labels(options, model, source)
-    columns = files.column_names(options, source)
+    columns = models.column_names(options, source)
     return Result({"n_rows": n_rows, "columns": columns, "labels": options.labels}, [])
 
 
@@ -66,7 +66,7 @@ def describe(options: Options) -> Result:
     model = models.load(options)
     with on_cluster(options):
         source = _read_for(options, model)
-        result = _profiles(dkmeans.describe(model, source), files.column_names(options, source))
+        result = _profiles(dkmeans.describe(model, source), models.column_names(options, source))
         for key, title, find in (
             ("typical", "Typical rows", dkmeans.nearest_rows),
             ("outliers", "Remote rows", dkmeans.outliers),

@@ -79,7 +79,7 @@ def choose_k(options: Options) -> Result:
         "best_k": best_k,
         "reason": reason,
         "n_rows": source.n_rows,
-        "columns": files.column_names(options, source),
+        "columns": models.column_names(options, source),
         "left_out": source.left_out,
         "table": scores.to_dict("records"),
     }
@@ -91,12 +91,10 @@ def choose_k(options: Options) -> Result:
 def _one_by_one(options: Options, source: Any, rows: Any) -> tuple[Any, dict[int, Any]]:
     import pandas as pd
 
-    from dkmeans.analysis.evaluation import evaluate
-
     scores, fits = {}, {}
     for k in reversed(options.ks):  # So that a k above the number of rows is refused at once.
         model = fits[k] = models.clusterer(options, k, source).fit(rows)
-        found = evaluate(model, rows, random_state=options.seed, verbose=options.progress)
+        found = dkmeans.evaluate(model, rows, random_state=options.seed, verbose=options.progress)
         scores[k] = {
             "inertia": found.inertia,
             "silhouette": found.silhouette and found.silhouette.score,

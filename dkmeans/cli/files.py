@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
 from itertools import permutations
 from pathlib import Path
 from typing import Any
@@ -39,20 +40,25 @@ def _refuse(option: str, reason: object) -> click.UsageError:
 
 def check_outputs(options: Options) -> None:
     """Refuse now any output that could not be written, or would take the place of another file."""
-    from dkmeans.io.labels import check_output
-    from dkmeans.io.outputs import check_place
-
     outputs = _outputs(options)
     for (option, path), (other, other_path) in permutations(outputs.items(), 2):
         if path and other_path and _holds(path, other_path):
             raise _refuse(option, f"{path} would replace the output of {other}. Rename one.")
     if (folder := getattr(options, "checkpoint", None)) is not None:
+        if not folder or "://" in folder or _place(folder).is_file():
+            raise _refuse(
+                "--checkpoint", f"{folder!r} is not a local folder. Name one, new or old."
+            )
         _protect(outputs, [folder], "the checkpoint", stores=False)
     kept = [*options.inputs, getattr(options, "saved", None), options.cluster]
     _protect(outputs, filter(None, kept), "an input", stores=False)
+    if "--report" in outputs and find_spec("matplotlib") is None:
+        raise _refuse("--report", 'its plots need matplotlib: pip install "dkmeans[plot]".')
     for option, path in outputs.items():
-        check = check_output if option == "--labels" else check_place
+        check = dkmeans.check_output if option == "--labels" else dkmeans.check_place
         try:
+            if not path:
+                raise ValueError("the name is empty.")
             check(path, options.overwrite)
         except (OSError, ValueError) as error:
             reason = str(error).replace("overwrite=True (--overwrite)", "--overwrite")
@@ -88,13 +94,6 @@ def read(options: Options, numeric: bool, columns: Sequence[Any] | None = None) 
     return source
 
 
-def column_names(options: Options, source: Any) -> list[Any]:
-    """The features' names, or their positions in an array."""
-    if source.names is not None:
-        return list(source.names)
-    return [int(place) for place in options.columns or range(source.n_features)]
-
-
 def write_model_and_labels(options: Options, model: Any, source: Any) -> None:
     """The model goes first, so that no later failure costs the fit."""
     if options.model is not None:
@@ -114,9 +113,9 @@ def write_labels(options: Options, model: Any, source: Any) -> int:
 
 def write_report(options: Options, model: Any, source: Any, **found: Any) -> None:
     if options.report is not None:
-        from dkmeans.reports.page import report
-
         names = [os.path.basename(name.rstrip("/")) for name in options.inputs]
         title = f"Clusters of {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else "")
-        report(model, source, options.report, title=title, overwrite=options.overwrite, **found)
+        dkmeans.report(
+            model, source, options.report, title=title, overwrite=options.overwrite, **found
+        )
         log(f"Wrote the report to {options.report}")

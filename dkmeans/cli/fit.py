@@ -34,4 +34,4 @@ def fit(options: Options) -> Result:
         files.write_model_and_labels(options, model, source)
         found = summary.evaluate(options, model, source)
         files.write_report(options, model, source, evaluation=found)
-    return summary.summarize(options, model, source, found)
+        return summary.summarize(options, model, source, found, models.input_centers(model, source))

@@ -7,6 +7,7 @@ import click
 
 import dkmeans
 from dkmeans.cli.running import Options
+from dkmeans.cli.text import listed
 
 
 class Algorithm(NamedTuple):
@@ -50,8 +51,6 @@ def given(**parameters: Any) -> dict[str, Any]:
 
 def fit_transformers(options: Options, source: Any) -> tuple[list[Any], Any]:
     """The steps that --standardize and --pca ask for, and the rows that come out of them."""
-    from dkmeans.estimators.chained import transformed
-
     shared = given(missing=options.missing, verbose=int(options.progress))
     steps = [dkmeans.StandardScaler(**shared)] if options.standardize else []
     if options.pca is not None:
@@ -63,20 +62,17 @@ def fit_transformers(options: Options, source: Any) -> tuple[list[Any], Any]:
         shared["checkpoint"] = folder and os.path.join(folder, "pca")
         steps.append(dkmeans.PCA(options.pca, random_state=options.seed, **shared))
     for step in steps:
-        source = transformed(step.fit(source), source)
+        source = dkmeans.transformed(step.fit(source), source)
     return steps, source
 
 
 def clusterer(options: Options, k: int, source: Any) -> Any:
     """The estimator that the options describe, not yet fitted."""
-    categorical = options.categorical
-    if categorical and source.names is None:
-        categorical = [int(name) if name.isdecimal() else name for name in categorical]
     parameters = given(
         metric=options.metric,
         missing=options.missing,
         covariance_type=options.covariance,
-        categorical=categorical,
+        categorical=options.categorical and _categorical(options, source),
         gamma=options.gamma,
         checkpoint=getattr(options, "checkpoint", None),
     )
@@ -84,17 +80,38 @@ def clusterer(options: Options, k: int, source: Any) -> Any:
     return make(k, random_state=options.seed, verbose=int(options.progress), **parameters)
 
 
+def _categorical(options: Options, source: Any) -> list[Any]:
+    """--categorical names columns as --columns does, and the estimator needs its own spelling."""
+    if source.names is not None:
+        return list(dkmeans.read(source, options.categorical, numeric=False).names or ())
+    positions = [str(place) for place in column_names(options, source)]
+    if not set(positions).issuperset(options.categorical):
+        raise ValueError(f"--categorical must be among the positions {listed(positions)}.")
+    return [positions.index(place) for place in options.categorical]
+
+
+def column_names(options: Options, source: Any) -> list[Any]:
+    """The features' names, or their positions in an array."""
+    if source.names is not None:
+        return list(source.names)
+    return [int(place) for place in options.columns or range(source.n_features)]
+
+
 def finished(options: Options, steps: list[Any], source: Any) -> Any:
     """Fitted steps as one model, with nothing in it of how this run was made."""
     import numpy as np
-    from sklearn.pipeline import make_pipeline
 
     for step in steps:
         step.set_params(verbose=0, checkpoint=None)
     if source.names is None and options.columns:
         # An array's columns were picked by position, and later inputs need the same ones.
         steps[0].feature_names_in_ = np.array(options.columns, object)
-    return steps[0] if len(steps) == 1 else make_pipeline(*steps)
+    if len(steps) == 1:
+        return steps[0]
+
+    from sklearn.pipeline import make_pipeline
+
+    return make_pipeline(*steps)
 
 
 def steps_of(model: Any) -> list[Any]:
@@ -124,10 +141,15 @@ def load(options: Options) -> Any:
     return model
 
 
-def input_centers(model: Any) -> Any:
+def input_centers(model: Any, source: Any) -> Any:
     """The centres in the input's own units and columns."""
     *transformers, last = steps_of(model)
     centers = fitted_centers(last)
+    scaled_only = all(isinstance(step, dkmeans.StandardScaler) for step in transformers)
+    if transformers and (not scaled_only or getattr(last, "metric", None) == "cosine"):
+        # There is no way back from a projection or a direction, so the clusters' means stand in.
+        means = dkmeans.describe(model, source).iloc[:, -source.n_features :]
+        return means.reindex(range(len(centers))).to_numpy(float)
     for step in reversed(transformers):
         centers = step.inverse_transform(centers)
     return centers

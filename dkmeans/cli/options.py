@@ -63,7 +63,7 @@ missing = option(
 )
 seed = option(
     "--seed",
-    type=click.IntRange(0, 2**32 - 1),
+    type=click.IntRange(0),
     default=0,
     metavar="S",
     help="One seed gives one result.  [default: 0]",
@@ -108,7 +108,7 @@ method = together(
     ),
     option(
         "--gamma",
-        type=click.FloatRange(0, 1e300),
+        type=click.FloatRange(0),
         metavar="G",
         help="For kprototypes: what a differing category costs.",
     ),

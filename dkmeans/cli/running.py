@@ -1,5 +1,6 @@
 """What surrounds every command: one result on stdout, plain errors and exit codes."""
 
+import gc
 import json
 import math
 import signal
@@ -49,6 +50,7 @@ def runs(work: Callable[[Options], Result]) -> Callable[..., None]:
         if options.progress is None:
             options.progress = sys.stderr.isatty()
         with _exit_codes(), _plain_warnings(), _tidy_termination(), redirect_stdout(sys.stderr):
+            _import_libraries()
             result = work(options)
         if options.json:
             click.echo(json.dumps(_plain(result.fields), allow_nan=False))
@@ -58,12 +60,27 @@ def runs(work: Callable[[Options], Result]) -> Callable[..., None]:
     return command
 
 
+def _import_libraries() -> None:
+    """Imports make many objects and no garbage, so the collector need never look at them."""
+    if "sklearn" not in sys.modules:
+        gc.disable()
+        try:
+            _ = dkmeans.read, dkmeans.KMeans
+            gc.freeze()
+        finally:
+            gc.enable()
+
+
 @contextmanager
 def on_cluster(options: Options) -> Iterator[None]:
     """Run the block on the cluster that --cluster names, if any."""
     with ExitStack() as stack:
         if options.cluster is not None:
-            client = stack.enter_context(dkmeans.connect(options.cluster))
+            try:
+                client = stack.enter_context(dkmeans.connect(options.cluster))
+            except (TypeError, RuntimeError) as error:  # Dask's word for wrong arguments.
+                reason = f"{error} {error.__cause__ or ''}".strip()
+                raise OSError(f"Cannot start the cluster {options.cluster}: {reason}") from error
             log(f"Connected to {client.scheduler.address}.")
         yield
 

@@ -172,8 +172,3 @@ class _Replicates:
         means = np.hstack([mean, mean + changes * self.damping[clusters, None]])
         means = ratio(sums[:, :1] + rests * means, totals[:, :1] + rests)
         return widths(probes, self.moments, wanted, means)
-
-
-def row_keys(block: Block, seed: int) -> np.ndarray:
-    """Keys that are below `member_rates` for every member. `Strata.draws` keeps fewer weighted rows."""
-    return row_uniforms(block, seed) * (block.weights is None)

@@ -9,10 +9,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from matplotlib.figure import Figure
-
 from dkmeans import plots
 from dkmeans.estimators.pipelines import steps_of
+
+try:
+    from matplotlib.figure import Figure
+except ImportError:
+    raise ImportError('A report needs matplotlib: pip install "dkmeans[plot]".') from None
 
 if TYPE_CHECKING:
     from dkmeans.analysis.choose import Choice
