@@ -1,0 +1,99 @@
+"""Every script in examples/, at a small size."""
+
+import json
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+from sklearn.datasets import load_sample_image
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch, capfd):
+    """Runs a script in this process, in a folder of its own, and gives what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MPLBACKEND", "agg")
+
+    def run(name, arguments=""):
+        monkeypatch.setattr(sys, "argv", [name, *arguments.split()])
+        runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+        return capfd.readouterr().out
+
+    return run
+
+
+def in_a_process(name, *arguments):
+    command = [sys.executable, EXAMPLES / f"{name}.py", *arguments]
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def test_quickstart():
+    found = json.loads(in_a_process("quickstart", "--json"))
+    assert sum(found["sizes"]) == found["n_rows"] == 273_280
+    assert 0.4 < found["silhouette"] < 0.6
+
+
+def test_segmentation(example):
+    output = example("segmentation", "--rows 1000")
+    assert output.startswith("k = 4 is the pick")
+    assert len(re.findall(r"^200000\d .* [0-3]$", output, re.MULTILINE)) == 5
+    assert Path("out/segments.html").exists()
+
+
+def test_image_compression(example):
+    before = load_sample_image("china.jpg")[::3, ::3]
+    Image.fromarray(before).save("small.png")
+    output = example("image_compression", "--image small.png")
+    after = Image.open("out/after.png")
+    assert (after.mode, len(after.getcolors())) == ("P", 256)
+    assert np.abs(np.asarray(after.convert("RGB"), float) - before).mean() < 4
+    sizes = [Path(f"out/{name}.png").stat().st_size for name in ("before", "after")]
+    assert sizes[0] > 1.5 * sizes[1]
+    assert all(f"{size:,} bytes" in output for size in sizes)
+
+
+@pytest.mark.parametrize("options", ["", "--pca 3"])
+def test_documents(example, options):
+    topics = ["goal match striker league", "flour oven butter yeast", "orbit comet planet star"]
+    rng = np.random.default_rng(0)
+    for number in range(30):
+        Path(f"{number}.txt").write_text(" ".join(rng.choice(topics[number % 3].split(), 20)))
+    output = example("documents", f"--folder . -k 3 {options}")
+    found = {frozenset(line.split()[:4]) for line in output.splitlines() if line.startswith("  ")}
+    assert found == {frozenset(topic.split()) for topic in topics}
+
+
+def test_documents_on_its_default_texts(example):
+    assert re.match(r"\d+ texts, [\d,]+ terms", example("documents"))
+
+
+def test_embeddings(example):
+    output = example("embeddings")
+    groups = re.findall(r"the digits (.*)", output)
+    assert len(groups) == 12
+    assert sum(len(set(digits.split())) == 1 for digits in groups) >= 8
+    assert Path("out/typical_rows.png").exists()
+
+
+def test_shapes(example):
+    rows = re.findall(
+        r"^([a-z ]+?) +(\S+) +(\S+) +(\S+\d)$", example("shapes", "--rows 1000"), re.M
+    )
+    scores = {shape: list(map(float, values)) for shape, *values in rows}
+    assert scores["blobs"][0] > 0.95
+    assert scores["long blobs"][0] < 0.9 < scores["long blobs"][1]
+    assert all(scores[shape][0] < 0.5 < 0.95 < scores[shape][2] for shape in ("rings", "moons"))
+
+
+def test_larger_than_memory(tmp_path):
+    output = in_a_process("larger_than_memory", "--size", "20MB", "--folder", tmp_path)
+    assert "Wrote 156,250 labels" in output
+    assert "Found 20 of the 20" in output
+    assert not list(tmp_path.iterdir())
