@@ -1,0 +1,78 @@
+"""`evaluate`, and `transformed`, on which it stands for pipelines."""
+
+import naive
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from reading import extra_of, rows_of
+from sklearn import metrics, preprocessing
+from sklearn.pipeline import make_pipeline
+
+import dkmeans
+from dkmeans import PCA, GaussianMixture, KMeans, KMedoids, StandardScaler, evaluate, read
+from dkmeans.estimators import chained
+
+X, _ = naive.blobs(spread=2)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [KMeans(5)],
+        [KMeans(5, metric="cosine")],
+        [KMedoids(5, metric="manhattan")],
+        [StandardScaler(), PCA(2), KMeans(5)],
+        [preprocessing.MinMaxScaler(), KMeans(5)],
+    ],
+    ids=str,
+)
+def test_scores_equal_those_of_scikit_learn(steps):
+    model = make_pipeline(*steps).fit(X)
+    last, rows = model[-1], model[:-1].transform(X) if steps[1:] else X
+    rows = preprocessing.normalize(rows) if last.metric == "cosine" else rows
+    found = evaluate(model, X)
+    assert found.sizes.tolist() == last.cluster_sizes_.tolist()
+    assert found.inertia == pytest.approx(last.inertia_)
+    expected = metrics.silhouette_score(rows, last.labels_, metric=last.metric)
+    assert found.silhouette.score == pytest.approx(expected, abs=1e-5)
+    expected = metrics.calinski_harabasz_score(rows, last.labels_)
+    assert found.calinski_harabasz == pytest.approx(expected)
+    assert found.davies_bouldin == pytest.approx(metrics.davies_bouldin_score(rows, last.labels_))
+
+
+def test_a_mixtures_inertia_is_about_its_means():
+    model = GaussianMixture(5, random_state=0).fit(X)
+    expected = ((X - model.means_[model.labels_]) ** 2).sum()
+    assert evaluate(model, X).inertia == pytest.approx(expected)
+
+
+def test_rows_of_one_cluster_have_sizes_but_no_scores():
+    model = KMeans(5, random_state=0).fit(X)
+    found = evaluate(model, X[model.labels_ == 2])
+    assert found.sizes.tolist() == [0, 0, model.cluster_sizes_[2], 0, 0]
+    assert found.silhouette is found.davies_bouldin is None
+
+
+@pytest.mark.parametrize(("sample_size", "reads"), [(0, 1), (200, 2)])
+def test_reads(no_cache, sample_size, reads):
+    model, counted = make_pipeline(StandardScaler(), KMeans(5)).fit(X), naive.Counted(X)
+    found = evaluate(model, counted.array, sample_size=sample_size, random_state=0)
+    assert counted.reads == reads
+    if sample_size:
+        same = dkmeans.metrics.silhouette(model[0].transform(X), model[1].labels_, sample_size, 0)
+        assert found.silhouette.n_scored < len(X)
+        assert found.silhouette.score == pytest.approx(same.score)
+
+
+@pytest.mark.parametrize("most_values", [2**24, 10])
+def test_transformed_rows_keep_their_weights_and_ids(monkeypatch, most_values):
+    monkeypatch.setattr(chained, "_MOST_VALUES", most_values)
+    table = pd.DataFrame(X, columns=list("abcd")).assign(w=np.arange(600.0), no=np.arange(600) * 2)
+    table.loc[5, "b"] = np.nan
+    source = read(table, id="no", weight="w")
+    pca = PCA(2, missing="skip").fit(source)
+    rows = chained.transformed(pca, source)
+    assert_allclose(rows_of(rows), pca.transform(np.delete(X, 5, axis=0)))
+    assert extra_of(rows, "weights") == table["w"].drop(5).tolist()
+    assert extra_of(rows, "id") == table["no"].drop(5).tolist()
