@@ -36,8 +36,8 @@ def in_a_process(name, *arguments):
 
 def test_quickstart():
     found = json.loads(in_a_process("quickstart", "--json"))
-    assert sum(found["sizes"]) == found["n_rows"] == 273_280
-    assert 0.4 < found["silhouette"] < 0.6
+    assert sum(found["sizes"]) == found["n_rows"] == 1797
+    assert 0.17 < found["silhouette"] < 0.2
 
 
 def test_segmentation(example):
