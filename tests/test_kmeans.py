@@ -51,6 +51,16 @@ def test_steps_match_naive_lloyd(shape, weighted):
     assert_promises(model, X, weights)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.uint8])
+def test_long_runs_on_wide_rows_are_the_same_without_the_cache(dtype):
+    X = np.random.default_rng(0).integers(0, 256, (5001, 261)).astype(dtype)
+    model = KMeans(70, init=X[:70] + 0.3, max_iter=9, tol=0)
+    cached = model.fit(X).cluster_centers_
+    assert_promises(model, X)
+    with dask.config.set({"dkmeans.cache": 0}):
+        assert_allclose(model.fit(X).cluster_centers_, cached, rtol=1e-12)
+
+
 @pytest.mark.parametrize("tol", [0, 1e-4, 1e-2])
 def test_tol_means_what_it_does_in_scikit_learn(tol):
     X = np.random.default_rng(1).normal(5, 3, size=(9000, 3))

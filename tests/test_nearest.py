@@ -19,6 +19,7 @@ from dkmeans.kernels.codegen.cpu import INTEGER_DOTS
 from dkmeans.kernels.ledger import Ledger
 from dkmeans.kernels.nearest import Centers
 from dkmeans.kernels.pairwise import squared_distances
+from dkmeans.kernels.rounded import RoundedRows
 
 
 @pytest.fixture(params=[8, 16, 32] if INTEGER_DOTS else [32])
@@ -132,10 +133,10 @@ def test_a_ledger_matches_fresh_totals():
     X, weights = rng.normal(size=(3001, 21)).astype(np.float32), rng.exponential(size=3001) ** 8
     weights[::5] = 0
     centers = X[:40].astype(float)
-    ledger = Ledger(Centers(centers), X, weights)
+    ledger, rounded = Ledger(Centers(centers), X, weights), RoundedRows()
     for jump in [0.01, 0.3, 0, 1e7, 0.1, 1]:
         search = Centers(centers + jump * rng.normal(size=centers.shape))
-        ledger.update(search, X, weights)
+        ledger.update(search, X, weights, rounded)
         carried, fresh = ledger.totals(), search.totals(X, weights)
         assert_array_equal(ledger.labels, search.labels(X))
         assert_array_equal(carried.counts, fresh.counts)

@@ -17,6 +17,8 @@ from dkmeans.engine.notes import notes_on
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.ledger import Ledger
 from dkmeans.kernels.nearest import Centers, Totals
+from dkmeans.kernels.rounded import RoundedRows
+from dkmeans.kernels.screens import ladder
 from dkmeans.kernels.steps import move_centers, renumber
 
 _NOTHING, _NO_MOVES = np.empty(0), np.empty((0, 0))
@@ -80,12 +82,25 @@ def _tracked_totals(
     if fresh or ledger is None:
         ledger = Ledger(centers, block.X, block.weights)
     else:
-        ledger.update(centers, block.X, block.weights)
+        # Keeping rounded rows costs about a pass, so only a run that has lasted a while does it.
+        rounded = _rounded_rows(block, len(centers.values)) if ledger.n_updates >= 2 else None
+        ledger.update(centers, block.X, block.weights, rounded)
     if labels is not None:
         labels[block.place] = ledger.labels
     totals = ledger.totals()
     notes[:] = [ledger]
     return totals
+
+
+def _rounded_rows(block: Block, n_clusters: int) -> RoundedRows | None:
+    """The block's rows in int8, if that is how they are screened and the cache has room."""
+    n_rows, n_features = block.X.shape
+    if n_features < 128 or ladder(n_clusters, n_features)[0][0] != 8:
+        return None
+    notes = notes_on(block, "rounded", RoundedRows.size(n_rows, n_features))
+    if notes == []:
+        notes.append(RoundedRows())
+    return notes[0] if notes else None
 
 
 @dataclass(frozen=True)

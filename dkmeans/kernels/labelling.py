@@ -44,30 +44,41 @@ def shortlist_tile(
 
 
 @inner(forceinline=True)
-def screen_tile(rows: Any, n_features: int, screen: Screen, listed: Any, work: Scratch) -> None:
-    """Bound the distance to each listed centre, and find the one with the lowest bound."""
+def strip_size_for(n_words: int) -> int:
+    """Room for whole transposed squares, plus a line so that strips fall in different cache sets."""
+    return (n_words + -n_words % LANES + 1) * LANES
+
+
+@inner(forceinline=True)
+def pack_tile(rows: Any, n_features: int, screen: Screen, words: Any, work: Scratch) -> None:
+    """Transpose a tile into `work.tile`, or for an integer screen, round it into `words`."""
     scale, keep = screen.origin.dtype.type(screen.scale), np.float32(screen.keep)
-    error, n_words = np.float32(screen.center_error), screen.centers.shape[1]
-    strip_size = (n_words + -n_words % LANES + 1) * LANES
+    n_words = screen.centers.shape[1]
     for v in range(VECTORS):
+        first = v * strip_size_for(n_words)
         # Integer screens need each float strip only briefly, so all share one.
-        strip = work.tile[v * strip_size if screen.bits == 32 else 0 :]
-        stats, words = work.stats[v * LANES :], work.words[v * strip_size :]
+        strip, stats = work.tile[first if screen.bits == 32 else 0 :], work.stats[v * LANES :]
         bounds.pack(
             rows[v * LANES * n_features :], n_features, screen.origin, scale, keep, strip, stats
         )
         if screen.bits == 8:
-            bounds.quantize_int8(strip, n_words, error, words, stats)
+            bounds.quantize_int8(strip, n_words, words[first:], stats)
         elif screen.bits == 16:
-            bounds.quantize_int16(strip, n_words, error, words, stats)
+            bounds.quantize_int16(strip, n_words, words[first:], stats)
+
+
+@inner(forceinline=True)
+def screen_tile(screen: Screen, words: Any, listed: Any, work: Scratch, upcoming: Any) -> None:
+    """Bound the distance to each listed centre, and find the one with the lowest bound."""
+    n_words = screen.centers.shape[1]
     arguments = (
-        strip_size, n_words, screen.centers, screen.terms, listed, len(listed), work.scores,
-        work.found, work.stats, rows[TILE * n_features :], TILE * n_features,
+        strip_size_for(n_words), n_words, screen.centers, screen.terms, listed, len(listed),
+        work.scores, work.found, work.stats, upcoming, len(upcoming),
     )  # fmt: skip
     if screen.bits == 8:
-        bounds.scan_int8(work.words, *arguments)
+        bounds.scan_int8(words, *arguments)
     elif screen.bits == 16:
-        bounds.scan_int16(work.words, *arguments)
+        bounds.scan_int16(words, *arguments)
     else:
         bounds.scan_float(work.tile, *arguments)
 

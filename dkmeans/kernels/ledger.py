@@ -7,6 +7,7 @@ import numpy as np
 from dkmeans.kernels.codegen.exact import TALLIES
 from dkmeans.kernels.jit import REORDER, jit
 from dkmeans.kernels.nearest import Centers, Totals
+from dkmeans.kernels.rounded import RoundedRows
 
 #: Updating subtracts. Once a weight or a cost falls below this share of its peak, so much
 #: may have cancelled that the block is summed afresh.
@@ -17,6 +18,7 @@ class Ledger:
     """The labels and totals of one block, for the latest centres."""
 
     def __init__(self, centers: Centers, X: np.ndarray, weights: np.ndarray | None) -> None:
+        self.n_updates = 0
         self.labels = np.empty(len(X), np.int32)
         self._sum(centers, X, weights)
 
@@ -28,11 +30,18 @@ class Ledger:
     def totals(self) -> Totals:
         return self._totals._replace(table=self._totals.table.copy())
 
-    def update(self, centers: Centers, X: np.ndarray, weights: np.ndarray | None) -> None:
+    def update(
+        self,
+        centers: Centers,
+        X: np.ndarray,
+        weights: np.ndarray | None,
+        rounded: RoundedRows | None = None,
+    ) -> None:
         """Follow the centres to new places. `X` and `weights` must be the same as ever."""
         table = self._totals.table
         _follow(table, self._centers, centers.values, self._peaks)
-        ties = centers.update(X, weights, self.labels, table)
+        ties = centers.update(X, weights, self.labels, table, rounded)
+        self.n_updates += 1
         self._totals, self._centers = self._totals._replace(ties=ties), centers.values
         if not _is_sound(table, self._peaks):
             self._sum(centers, X, weights)

@@ -13,8 +13,9 @@ import numpy as np
 
 from dkmeans.kernels.codegen.exact import ALIGNMENT, TALLIES
 from dkmeans.kernels.jit import frozen, slabs, working_dtype
+from dkmeans.kernels.rounded import RoundedRows
 from dkmeans.kernels.scratch import aligned
-from dkmeans.kernels.screens import build_screen, ladder
+from dkmeans.kernels.screens import Frame, build_screen, ladder
 from dkmeans.kernels.tiles import measure_all, search_tiles
 
 
@@ -70,6 +71,7 @@ class Outputs(NamedTuple):
 
 
 _NO_LABELS, _NO_VALUES = np.empty(0, np.int32), np.empty(0)
+_NO_STORE = np.empty((0, 0), np.int32)
 
 
 class Centers:
@@ -126,11 +128,16 @@ class Centers:
         return Totals(table, X.shape[1], ties)
 
     def update(
-        self, X: np.ndarray, weights: np.ndarray | None, labels: np.ndarray, table: np.ndarray
+        self,
+        X: np.ndarray,
+        weights: np.ndarray | None,
+        labels: np.ndarray,
+        table: np.ndarray,
+        rounded: RoundedRows | None = None,
     ) -> int:
         """Correct `labels`, moving each changed row within a `Totals.table`. Returns the ties."""
         outputs = Outputs(labels, _NO_VALUES, _NO_LABELS, _NO_VALUES, table.ravel(), update=True)
-        return self._search(X, weights, outputs)
+        return self._search(X, weights, outputs, rounded)
 
     def _form(self, build: Callable[..., Any], *options: Any) -> Any:
         """`build(values, *options)`, made by the first thread that needs it."""
@@ -139,7 +146,13 @@ class Centers:
                 self._forms[build, *options] = build(self.values, *options)
             return self._forms[build, *options]
 
-    def _search(self, X: np.ndarray, weights: np.ndarray | None, outputs: Outputs) -> int:
+    def _search(
+        self,
+        X: np.ndarray,
+        weights: np.ndarray | None,
+        outputs: Outputs,
+        rounded: RoundedRows | None = None,
+    ) -> int:
         if X.shape[1] != self.values.shape[1]:
             raise ValueError(
                 f"The rows have {X.shape[1]} features, the centres {self.values.shape[1]}."
@@ -153,17 +166,23 @@ class Centers:
         padded = self._form(_padded, self._width)
         rungs = iter(ladder(*self.values.shape))
         bits, allowance = next(rungs)
+        frame, store, stored = None, _NO_STORE, False
+        if rounded is not None and bits == 8:
+            frame, store, stored = rounded.lend(X.shape, lambda: self._form(Frame, dtype))
         for slab in slabs(X):
             rows, done = frozen(X[slab], dtype), 0
             while True:
-                screen = self._form(build_screen, dtype, bits)
+                screen = self._form(build_screen, frame or self._form(Frame, dtype), bits)
                 advanced, tied = search_tiles(
-                    rows[done:], slab.start + done, weights, padded, screen, allowance, outputs
-                )
+                    rows[done:], slab.start + done, weights, padded, screen, allowance, outputs,
+                    store, stored,
+                )  # fmt: skip
                 done, ties = done + advanced, ties + tied
                 if done == len(rows):
                     break
-                bits, allowance = next(rungs)
+                (bits, allowance), frame, store, stored = next(rungs), None, _NO_STORE, False
+        if rounded is not None and frame is not None:
+            rounded.take_back(frame, store)
         return ties
 
 

@@ -22,7 +22,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dkmeans.kernels.codegen.bounds import INT16_LENGTH, LENGTH, OFFSET, SQUARE, STEP, TINY_LENGTH
+from dkmeans.kernels.codegen.bounds import (
+    ERROR,
+    INT16_LENGTH,
+    LENGTH,
+    N_TERMS,
+    OFFSET,
+    SQUARE,
+    STEP,
+    TINY_LENGTH,
+)
 from dkmeans.kernels.codegen.cpu import INTEGER_DOTS, LANES, TILE
 from dkmeans.kernels.jit import REORDER, inner, jit
 
@@ -40,7 +49,6 @@ class Screen(NamedTuple):
     centers: np.ndarray
     terms: np.ndarray
     columns: np.ndarray  # the moved centres transposed, or empty where shortlists cannot pay
-    center_error: float  # the largest |c - c'|, in steps
 
 
 @lru_cache(maxsize=256)
@@ -62,35 +70,47 @@ def ladder(n_centers: int, n_features: int) -> list[tuple[int, float]]:
     return rungs
 
 
-def build_screen(centers: np.ndarray, dtype: np.dtype, bits: int) -> Screen:
-    """Prepare float64 `centers` for rows of `dtype`."""
+class Frame:
+    """Where rows and centres are moved to, and how they are scaled, before they are rounded."""
+
+    def __init__(self, centers: np.ndarray, dtype: np.dtype) -> None:
+        self.origin = np.zeros(centers.shape[1] + LANES, dtype)
+        # Any point amid the centres will do, so a few of them give the median.
+        few = centers[:: 1 + len(centers) // 16]
+        self.origin[: centers.shape[1]] = np.sort(few, axis=0)[len(few) // 2]
+        self.scale = _scale(centers, self.origin.astype(np.float64))
+
+
+def build_screen(centers: np.ndarray, frame: Frame, bits: int) -> Screen:
+    """Prepare float64 `centers` for rows of the frame's dtype."""
     n_centers, n_features = centers.shape
-    origin = np.zeros(n_features + LANES, dtype)
-    # Any point amid the centres will do, so a few of them give the median.
-    few = centers[:: 1 + n_centers // 16]
-    origin[:n_features] = np.sort(few, axis=0)[len(few) // 2]
     words = np.zeros((n_centers + 1, -(-n_features * bits // 32)), np.int32)
-    terms = np.zeros((n_centers + 1, 4), np.float32)
+    terms = np.zeros((n_centers + 1, N_TERMS), np.float32)
     listed = n_centers >= _FEWEST_SHORTLISTED_CENTERS and n_features <= _MOST_SHORTLISTED_FEATURES
     columns = np.empty((n_features, n_centers + -n_centers % TILE if listed else 0), np.float32)
     keep = 1 - math.expm1((2 * n_features + 32) * 2.0**-24)
-    scale, error = _fill(centers, origin.astype(np.float64), keep, bits, words, terms, columns)
-    return Screen(bits, origin, scale, keep, words, terms, columns, error)
+    _fill(centers, frame.origin.astype(np.float64), frame.scale, keep, bits, words, terms, columns)
+    return Screen(bits, frame.origin, frame.scale, keep, words, terms, columns)
+
+
+@jit(_nrt=False)
+def _scale(centers: Any, origin: Any) -> float:
+    """The power of two that brings the remotest centre to about 2**20."""
+    square = 0.0
+    for j in range(len(centers)):
+        square = max(square, _square(centers[j], origin))
+    return math.ldexp(1.0, min(max(20 - math.frexp(math.sqrt(square))[1], -120), 120))
 
 
 @jit(_nrt=False)
 def _fill(
-    centers: Any, origin: Any, keep: float, bits: int, words: Any, terms: Any, columns: Any
-) -> tuple[float, float]:
+    centers: Any, origin: Any, scale: float, keep: float, bits: int, words: Any, terms: Any,
+    columns: Any,
+) -> None:  # fmt: skip
     n_centers, n_features = centers.shape
-    spread = 0.0
-    for j in range(n_centers):
-        spread = max(spread, math.sqrt(_square(centers[j], origin)))
-    scale = math.ldexp(1.0, min(max(20 - math.frexp(spread)[1], -120), 120))
     for t in range(n_features):
         for j in range(columns.shape[1]):
             columns[t, j] = (centers[j, t] - origin[t]) * scale if j < n_centers else np.inf
-    worst = 0.0
     for j in range(n_centers):
         center = centers[j]
         square = _square(center, origin) * scale**2
@@ -103,16 +123,11 @@ def _fill(
                 floats[t] = -2 * scale * (center[t] - origin[t])
         elif bits == 16:
             step = (math.sqrt(square) + TINY_LENGTH) / INT16_LENGTH
-            worst = max(
-                worst, _round(center, origin, scale, step, words[j].view(np.int16), terms[j])
-            )
+            _round(center, origin, scale, step, words[j].view(np.int16), terms[j])
         else:
             step = (_peak(center, origin) * scale + TINY_LENGTH) / 127
-            worst = max(
-                worst, _round(center, origin, scale, step, words[j].view(np.int8), terms[j])
-            )
+            _round(center, origin, scale, step, words[j].view(np.int8), terms[j])
     terms[n_centers, SQUARE] = np.inf
-    return scale, worst
 
 
 @inner(fastmath=REORDER)
@@ -132,8 +147,8 @@ def _peak(center: Any, origin: Any) -> float:
 
 
 @inner(fastmath=REORDER)
-def _round(center: Any, origin: Any, scale: float, step: float, wholes: Any, terms: Any) -> float:
-    """Write a centre in whole steps. Returns the length of its rounding error, in steps."""
+def _round(center: Any, origin: Any, scale: float, step: float, wholes: Any, terms: Any) -> None:
+    """Write a centre in whole steps, with the terms that bound its rounding."""
     terms[STEP] = step
     factor = scale / terms[STEP]
     error = square = total = 0.0
@@ -145,4 +160,4 @@ def _round(center: Any, origin: Any, scale: float, step: float, wholes: Any, ter
         total += whole
     terms[LENGTH] = math.sqrt(square) * terms[STEP]
     terms.view(np.int32)[OFFSET] = -128 * total if wholes.itemsize == 1 else 0
-    return math.sqrt(error)
+    terms[ERROR] = math.sqrt(error) * terms[STEP]

@@ -11,6 +11,7 @@ from dkmeans.kernels.jit import inner, jit
 from dkmeans.kernels.labelling import (
     first_bits,
     lowest_bit,
+    pack_tile,
     pass_over,
     screen_tile,
     settle_tile,
@@ -22,11 +23,13 @@ from dkmeans.kernels.screens import Screen
 
 @jit
 def search_tiles(
-    X: Any, offset: int, weights: Any, centers: Any, screen: Screen, allowance: float, out: Any
-) -> tuple[int, int]:
+    X: Any, offset: int, weights: Any, centers: Any, screen: Screen, allowance: float, out: Any,
+    store: Any, stored: bool,
+) -> tuple[int, int]:  # fmt: skip
     """Search until the rows end, or the screen leaves more than its `allowance` to measure.
 
-    `X` starts at row `offset` of `weights` and `out`. Returns the rows done and the ties met.
+    `X` starts at row `offset` of `weights`, `out` and `store`. Unless that is empty, it holds the
+    rounded tiles if `stored`, and otherwise receives them. Returns the rows done and the ties met.
     """
     (n_rows, n_features), n_centers = X.shape, len(centers)
     summing = len(out.totals) > 0 and not out.update
@@ -34,8 +37,9 @@ def search_tiles(
     # Totals too large for the first cache are summed a few megabytes of rows at a time.
     window = TILE * max(2**19 // (TILE * n_features), 1) if summing and n_features >= 128 else TILE
     work = new_scratch(n_features, n_centers + -n_centers % PANEL, COPIES * copy_size, window)
+    flat = X.reshape(X.size)
     return _sweep(
-        X.reshape(X.size), n_features, offset, weights, centers, screen, allowance, out, work
+        flat, n_features, offset, weights, centers, screen, allowance, out, store, stored, work
     )
 
 
@@ -60,12 +64,13 @@ def measure_all(X: Any, centers: Any) -> Any:
 @inner
 def _sweep(
     flat: Any, n_features: int, offset: int, weights: Any, centers: Any, screen: Screen,
-    allowance: float, out: Any, work: Scratch,
+    allowance: float, out: Any, store: Any, stored: bool, work: Scratch,
 ) -> tuple[int, int]:  # fmt: skip
     n_rows, n_centers = len(flat) // n_features, len(centers)
     summing, seconds = len(out.totals) > 0 and not out.update, len(out.second_labels) > 0
     measure_all = summing or len(out.distances) > 0
     spare, middle = work.spare.view(flat.dtype), work.middle.view(flat.dtype)
+    raw, row_words = flat.view(np.int32), n_features * flat.itemsize // 4
     _prepare(work, n_centers)
     start = ties = pause = next_pause = 0
     credit = 8 * TILE * allowance
@@ -90,7 +95,16 @@ def _sweep(
                 count = shortlist_tile(rows, n_centers, screen, middle, work.scores, work.shortlist)
                 listed, futile = work.shortlist[:count], 4 * count > 3 * n_centers
                 pause, next_pause = (next_pause, min(2 * next_pause + 1, 31)) if futile else (0, 0)
-            screen_tile(rows, n_features, screen, listed, work)
+            words = store[first // TILE] if len(store) else work.words
+            if stored:
+                bounds.copy_row_stats(words[-bounds.N_ROW_STATS :], work.stats)
+                upcoming = store[min(first // TILE + 1, len(store) - 1)]
+            else:
+                pack_tile(rows, n_features, screen, words, work)
+                if len(store):
+                    bounds.copy_row_stats(work.stats, words[-bounds.N_ROW_STATS :])
+                upcoming = raw[(start + done + TILE) * row_words :][: TILE * row_words]
+            screen_tile(screen, words, listed, work, upcoming)
             for rank in range(1 + seconds):
                 taken = out.labels[first : first + size * rank]
                 if rank:

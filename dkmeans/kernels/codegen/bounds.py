@@ -8,7 +8,7 @@ Layouts
 strip      (n_features, LANES) float32, or (n_words, LANES) with 2 or 4 integers in each word
 tile       VECTORS strips, `strip_size` apart
 centers    (n_centers + 1, n_words) words. The last centre pads shortlists, and never wins.
-terms      (n_centers + 1, 4) float32: SQUARE, STEP, LENGTH and OFFSET of each centre
+terms      (n_centers + 1, N_TERMS) float32: SQUARE, STEP, ... of each centre
 shortlist  the centres to scan, padded to a multiple of PANEL
 stats      TILE float32 values for each of FLOOR, SECOND, ...
 scores     (VECTORS, len(shortlist), LANES) float32: the bounds, less the row's own FLOOR
@@ -36,10 +36,12 @@ from dkmeans.kernels.codegen.vectors import (
     vector_code,
 )
 
-SQUARE, STEP, LENGTH, OFFSET = range(4)
-FLOOR, LOWEST, SECOND, LIMIT, ROW_SQUARE, ROW_STEP, ROW_ERROR, ROW_SLACK, N_STATS = range(
+SQUARE, STEP, LENGTH, ERROR, OFFSET, N_TERMS = range(6)
+FLOOR, ROW_SQUARE, ROW_STEP, ROW_ERROR, ROW_SLACK, LOWEST, SECOND, LIMIT, N_STATS = range(
     0, 9 * TILE, TILE
 )
+#: The stats before LOWEST depend on the rows alone.
+N_ROW_STATS = LOWEST
 
 #: The length of a vector in int16 steps. A dot product of two then fits in int32.
 INT16_LENGTH = 32_000.0
@@ -78,9 +80,7 @@ def _quantizer(bits: int) -> Any:
     per_word = 32 // bits
 
     @vector_code()
-    def quantize(
-        code: Code, strip: Memory, n_words: Value, center_error: Value, words: Memory, stats: Memory
-    ) -> None:
+    def quantize(code: Code, strip: Memory, n_words: Value, words: Memory, stats: Memory) -> None:
         """Round each row of `strip` to whole steps, and record the step and the rounding error."""
         length = stats[ROW_SQUARE, LANES].math("sqrt") + TINY_LENGTH
         if bits == 8:
@@ -109,9 +109,15 @@ def _quantizer(bits: int) -> Any:
         stats[ROW_ERROR] = (
             reduce(Value.__add__, [e.value for e in errors]).math("sqrt") * step * -2.02
         )
-        stats[ROW_SLACK] = length * center_error * -2.02
+        stats[ROW_SLACK] = length * -2.02
 
     return quantize
+
+
+@vector_code()
+def copy_row_stats(code: Code, source: Memory, target: Memory) -> None:
+    with code.loop(N_ROW_STATS, LANES) as first:
+        target[first] = source[first, LANES]
 
 
 @vector_code(types.float32)
@@ -203,7 +209,7 @@ def _scanner(
             with code.loop(n_listed, PANEL) as entry:
                 panel = [shortlist[entry + j].widen() for j in range(PANEL)]
                 sums = [
-                    [Variable(start(terms + c * 4).splat(LANES)) for c in panel]
+                    [Variable(start(terms + c * N_TERMS).splat(LANES)) for c in panel]
                     for _ in range(VECTORS)
                 ]
                 values = [centers + center * length for center in panel]
@@ -217,7 +223,9 @@ def _scanner(
                             sums[v][j].value = multiply(sums[v][j].value, rows[v], value)
                 for j, center in enumerate(panel):
                     for v in range(VECTORS):
-                        score = finish(sums[v][j].value, terms + center * 4, stats + v * LANES)
+                        score = finish(
+                            sums[v][j].value, terms + center * N_TERMS, stats + v * LANES
+                        )
                         scores[(n_listed * v + entry + j) * LANES] = score
                         lowest[v].offer(score, shortlist[entry + j])
             for v in range(VECTORS):
@@ -228,10 +236,9 @@ def _scanner(
 
 def _integer_scanner(instruction: str) -> Any:
     def finish(dot: Value, terms: Memory, stats: Memory) -> Value:
-        steps = dot.to(F32).mul_add(stats[ROW_STEP, LANES], stats[ROW_SLACK, LANES])
-        return steps.mul_add(
-            terms[STEP], stats[ROW_ERROR, LANES].mul_add(terms[LENGTH], terms[SQUARE])
-        )
+        errors = stats[ROW_SLACK, LANES].mul_add(terms[ERROR], terms[SQUARE])
+        errors = stats[ROW_ERROR, LANES].mul_add(terms[LENGTH], errors)
+        return (dot.to(F32) * stats[ROW_STEP, LANES]).mul_add(terms[STEP], errors)
 
     name = f"llvm.x86.avx512.{instruction}.{32 * LANES}"
     return _scanner(
@@ -274,11 +281,11 @@ def unsure_rows(
     share = (share < 1 / 32).where(share * 8, math.inf)
     margin = Variable(((lowest + floor).max(0) + square + TINY_SQUARE * 2**20) * share)
     with code.builder.if_then((bits < 32).raw):
-        steps, lengths = (
-            code.vector([terms[found[first + i].widen() * 4 + term] for i in range(LANES)])
-            for term in (STEP, LENGTH)
+        errors, lengths = (
+            code.vector([terms[found[first + i].widen() * N_TERMS + term] for i in range(LANES)])
+            for term in (ERROR, LENGTH)
         )
-        margin.value += error.mul_add(lengths, slack * steps) * -2.3
+        margin.value += error.mul_add(lengths, slack * errors) * -2.3
     return (~((lowest + margin.value < second) & (lowest.like(-math.inf) < lowest))).bits()
 
 
