@@ -10,7 +10,6 @@ the seeds, with default parameters. Inertia is recomputed here from each model's
 """
 
 import argparse
-import time
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +18,7 @@ import scipy.sparse
 from sklearn import cluster
 from sklearn.feature_extraction.text import TfidfTransformer, TfidfVectorizer
 from sklearn.metrics import normalized_mutual_info_score
+from timing import timed
 
 import dkmeans
 
@@ -40,12 +40,6 @@ def documents(n_rows=50_000, n_words=50_000, length=100, n_topics=20):
     return TfidfTransformer().fit_transform(counts)
 
 
-def timed(model, X):
-    start = time.perf_counter()
-    model.fit(X)
-    return time.perf_counter() - start
-
-
 def inertia(X, model):
     centers = np.asarray(model.cluster_centers_, np.float64)
     slabs = (slice(start, start + 1024) for start in range(0, len(X), 1024))
@@ -60,7 +54,9 @@ def race_fits(estimator, name, X, k, n_seeds):
         if library is dkmeans:
             make(k, random_state=0).fit(X)  # Loads every kernel.
         models = [make(k, random_state=seed) for seed in range(n_seeds)]
-        results.append(np.mean([(timed(model, X), inertia(X, model)) for model in models], axis=0))
+        results.append(
+            np.mean([(timed(model.fit, X).seconds, inertia(X, model)) for model in models], axis=0)
+        )
     (ours, our_inertia), (theirs, their_inertia) = results
     print(
         f"{name} {X.shape} k={k}: {ours:.3f} s against {theirs:.3f} s, {theirs / ours:.1f}x, "
@@ -74,7 +70,7 @@ def race_sparse(name, X, k):
     models = [
         library.KMeans(k, init=init, n_init=1, max_iter=10, tol=0) for library in (dkmeans, cluster)
     ]
-    ours, theirs = (min(timed(m, X) for _ in range(3)) / m.n_iter_ * 1e3 for m in models)
+    ours, theirs = (timed(m.fit, X, repeats=3).seconds / m.n_iter_ * 1e3 for m in models)
     print(
         f"{name} {X.shape} nnz={X.nnz} k={k}: {ours:.1f} ms per iteration against {theirs:.1f}, "
         f"{theirs / ours:.1f}x, inertia ratio {models[0].inertia_ / models[1].inertia_:.6f}",

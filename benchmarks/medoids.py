@@ -8,11 +8,10 @@ are recomputed in float64 from the medoids' row numbers. The peer is GPL, and no
 """
 
 import argparse
-import resource
-import time
 
 import numpy as np
 from scipy.spatial.distance import cdist
+from timing import peak_bytes, timed
 
 from dkmeans import KMedoids
 
@@ -36,15 +35,12 @@ def race(X: np.ndarray, ks: list[int], metric: str, seed: int, n_cpu: int) -> No
     from sklearn.metrics import pairwise_distances
 
     KMedoids(min(ks), metric).fit(X[:5000])  # Load the compiled kernels.
-    start = time.perf_counter()
-    matrix = pairwise_distances(X, metric=metric, n_jobs=-1 if metric == "manhattan" else None)
-    matrix_time = time.perf_counter() - start
+    n_jobs = -1 if metric == "manhattan" else None
+    matrix_time, matrix = timed(pairwise_distances, X, metric=metric, n_jobs=n_jobs)
     for k in ks:
-        start = time.perf_counter()
-        theirs = fasterpam(matrix, k, random_state=seed, n_cpu=n_cpu).medoids
-        middle = time.perf_counter()
-        ours = KMedoids(k, metric, random_state=seed).fit(X).medoid_indices_
-        seconds, peer = time.perf_counter() - middle, matrix_time + middle - start
+        swap_time, found = timed(fasterpam, matrix, k, random_state=seed, n_cpu=n_cpu)
+        seconds, model = timed(KMedoids(k, metric, random_state=seed).fit, X)
+        ours, theirs, peer = model.medoid_indices_, found.medoids, matrix_time + swap_time
         print(
             f"{X.shape} {metric} k={k}: {seconds:.2f} s, FasterPAM {peer:.2f} s (matrix "
             f"{matrix_time:.2f} s), {peer / seconds:.1f}x; "
@@ -65,10 +61,8 @@ def at_scale(n_rows: int, ks: list[int], metric: str, seed: int) -> None:
     )
     KMedoids(2, metric).fit(X[:50_000])
     for k in ks:
-        start = time.perf_counter()
-        model = KMedoids(k, metric, random_state=seed).fit(X)
-        seconds = time.perf_counter() - start
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10  # In KiB on Linux.
+        seconds, model = timed(KMedoids(k, metric, random_state=seed).fit, X)
+        peak = peak_bytes() / 2**20
         row = int(model.medoid_indices_[0])
         assert (X[row].compute() == model.cluster_centers_[0]).all()
         print(

@@ -10,7 +10,6 @@ fits with its own defaults, and the figures are means over that many seeds.
 """
 
 import argparse
-import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture as Peer
+from timing import let_blas_rest, timed
 
 from dkmeans import GaussianMixture
 
@@ -44,12 +44,10 @@ def loaded(specs: list[str]) -> Iterator[tuple[str, np.ndarray, int]]:
         yield Path(path).stem, np.array(X[::step]), int(k)
 
 
-def timed(model: Any, X: np.ndarray) -> tuple[float, float]:
+def fit_and_score(model: Any, X: np.ndarray) -> tuple[float, float]:
     """Seconds to fit, and the mean log-likelihood. One judge scores both libraries, in float64."""
-    time.sleep(0.05)  # BLAS threads spin for a while after each call.
-    start = time.perf_counter()
-    model.fit(X)
-    seconds = time.perf_counter() - start
+    let_blas_rest()
+    seconds = timed(model.fit, X).seconds
     judge = GaussianMixture(covariance_type=model.covariance_type)
     judge.n_features_in_ = X.shape[1]
     for name in ("weights_", "means_", "precisions_cholesky_"):
@@ -67,10 +65,14 @@ def race(X: np.ndarray, k: int, kind: str, args: argparse.Namespace) -> str:
         for name in ("weights", "means", "precisions"):  # In float64 they would slow the peer down.
             options[f"{name}_init"] = getattr(start, f"{name}_").astype(X.dtype)
     seeds = range(args.whole_fits or 1)
-    ours = np.mean([timed(GaussianMixture(k, random_state=s, **options), X) for s in seeds], axis=0)
+    ours = np.mean(
+        [fit_and_score(GaussianMixture(k, random_state=s, **options), X) for s in seeds], axis=0
+    )
     seconds = ours[0] / (1 if args.whole_fits else args.steps)
     try:
-        theirs = np.mean([timed(Peer(k, random_state=s, **options), X) for s in seeds], axis=0)
+        theirs = np.mean(
+            [fit_and_score(Peer(k, random_state=s, **options), X) for s in seeds], axis=0
+        )
     except ValueError as error:  # Most often, a covariance that is singular in float32.
         return f"{seconds:.4f} s, peer failed: {str(error)[:40]}"
     return f"{seconds:.4f} s, {theirs[0] / ours[0]:.1f}x, {ours[1] - theirs[1]:+.0e}"

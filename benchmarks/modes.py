@@ -9,10 +9,10 @@ standardised first. Both costs are recomputed from the returned centres, with on
 """
 
 import argparse
-import time
 
 import numpy as np
 import pandas as pd
+from timing import timed
 
 from dkmeans import KModes, KPrototypes
 
@@ -84,14 +84,11 @@ def main() -> None:
     if not args.alone:
         import kmodes.kprototypes  # noqa: F401
     for k in args.k:
-        start = time.perf_counter()
-        model.set_params(n_clusters=k, random_state=args.seed).fit(table)
-        seconds, gamma = time.perf_counter() - start, getattr(model, "gamma_", 1.0)
+        model.set_params(n_clusters=k, random_state=args.seed)
+        seconds, gamma = timed(model.fit, table).seconds, getattr(model, "gamma_", 1.0)
         line = f"{table.shape} k={k}: {seconds:.3f} s, {model.n_iter_} passes"
         if not args.alone:
-            start = time.perf_counter()
-            centers = run_peer(table, k, categorical, args.init, args.seed)
-            peer = time.perf_counter() - start
+            peer, centers = timed(run_peer, table, k, categorical, args.init, args.seed)
             ours, theirs = (
                 cost(table, c, categorical, gamma) for c in (model.cluster_centers_, centers)
             )

@@ -10,7 +10,6 @@ of a few runs, with the files in the page cache.
 
 import shutil
 import sys
-import time
 from pathlib import Path
 
 import dask
@@ -22,6 +21,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import zarr
+from timing import peak_bytes, timed
 
 from dkmeans import KMeans, read, write_labels
 from dkmeans.engine.runner import Runner
@@ -57,15 +57,6 @@ def make(folder, data=None):
     pq.write_table(pa.concat_tables([narrow] * 8), folder / "ids.parquet", row_group_size=2**19)
 
 
-def best(action, n_runs=3):
-    times = []
-    for _ in range(n_runs):
-        start = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
 def n_rows(block):
     return block.n_rows
 
@@ -86,8 +77,8 @@ def frame_pass(frame):
 
 
 def report(name, ours, **peers):
-    seconds = best(ours)
-    others = {peer: best(action) for peer, action in peers.items()}
+    seconds = timed(ours, repeats=3).seconds
+    others = {peer: timed(action, repeats=3).seconds for peer, action in peers.items()}
     ratios = [f"{peer} {other:.2f} s ({other / seconds:.1f}x)" for peer, other in others.items()]
     print(f"{name:24} dkmeans {seconds:.2f} s", *ratios, sep="   ", flush=True)
 
@@ -157,13 +148,10 @@ def race_labels(folder):
 
 def memory(path):
     """Run in a process of its own, on any file. Linux only."""
-
-    def peak():
-        status = Path("/proc/self/status").read_text()
-        return int(status.split("VmHWM:")[1].split()[0]) / 1000
-
-    before, n_rows = peak(), one_pass(path)
-    print(f"{path.name}: {n_rows:,} rows, peak {peak() - before:.0f} MB above the imports")
+    before, n_rows = peak_bytes(), one_pass(path)
+    print(
+        f"{path.name}: {n_rows:,} rows, peak {(peak_bytes() - before) / 1e6:.0f} MB above the imports"
+    )
 
 
 if __name__ == "__main__":

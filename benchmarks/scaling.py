@@ -19,7 +19,8 @@ import dask.array as da
 import numpy as np
 import zarr
 from distributed import Client, SubprocessCluster
-from streaming import N_FEATURES, K, timed
+from streaming import N_FEATURES, K
+from timing import timed
 
 import dkmeans
 from dkmeans.algorithms.lloyd import block_totals

@@ -11,25 +11,15 @@ NAME.labels.gz for each of Fränti and Sieranoja's sets.
 """
 
 import argparse
-import time
 from pathlib import Path
 
 import numpy as np
 from sklearn import cluster as peer_cluster
 from sklearn import metrics as peer
 from sklearn.datasets import make_blobs
+from timing import timed
 
 from dkmeans import KMeans, choose_k, metrics
-
-
-def timed(function, *arguments, repeats=1, **options):
-    """The least time of some runs, and the result."""
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        result = function(*arguments, **options)
-        times.append(time.perf_counter() - start)
-    return min(times), result
 
 
 def load(options):

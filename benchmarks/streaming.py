@@ -7,8 +7,6 @@ python benchmarks/streaming.py pass big.zarr
 
 import argparse
 import os
-import resource
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -17,6 +15,7 @@ import dask
 import numpy as np
 import zarr
 from dask.system import CPU_COUNT
+from timing import peak_bytes, timed
 
 import dkmeans
 from dkmeans.algorithms.lloyd import block_totals
@@ -62,19 +61,13 @@ def evict(path: Path) -> None:
             os.posix_fadvise(stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def timed(function, *arguments):
-    start = time.perf_counter()
-    result = function(*arguments)
-    return time.perf_counter() - start, result
-
-
 def fit(path: Path, with_dask_ml: bool) -> None:
     """A default fit, and this process's peak memory."""
     store = zarr.open_array(path, mode="r")
     dkmeans.KMeans(K, random_state=0).fit(store[:2000])  # Load the compiled kernels.
     evict(path)
     seconds, model = timed(dkmeans.KMeans(K, random_state=0).fit, path)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = peak_bytes()
     print(
         f"dkmeans: {store.nbytes / 1e9:.2f} GB in {seconds:.1f} s, peak {peak / 1e9:.2f} GB, "
         f"{len(model.history_)} Lloyd passes, inertia {model.inertia_:.6g}",

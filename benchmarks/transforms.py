@@ -7,14 +7,14 @@ the two libraries report: the largest relative difference of ours from theirs, w
 """
 
 import argparse
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 from sklearn import decomposition, preprocessing
+from timing import let_blas_rest, timed
 
 import dkmeans
 
@@ -35,15 +35,6 @@ def seeded() -> Iterator[tuple[str, Any]]:
     )
 
 
-def fastest(job: Callable[[Any], Any], X: Any, repeats: int) -> float:
-    seconds = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        job(X)
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
-
-
 def race(name: str, X: Any, n_components: int, repeats: int) -> None:
     scaling = {"with_mean": not scipy.sparse.issparse(X)}
     projecting = {"n_components": min(n_components, X.shape[1]), "random_state": 0}
@@ -54,10 +45,10 @@ def race(name: str, X: Any, n_components: int, repeats: int) -> None:
         ours.fit_transform(X[:100])  # Loads the kernels.
         cells = [f"{name} {X.shape[0]:,} x {X.shape[1]:,}", type(ours).__name__]
         for method in ("fit", "transform"):
-            mine = fastest(getattr(ours, method), X, repeats)
-            time.sleep(0.1)  # BLAS threads spin for a while after each call.
-            peer = fastest(getattr(theirs, method), X, repeats)
-            time.sleep(0.1)
+            mine = timed(getattr(ours, method), X, repeats=repeats).seconds
+            let_blas_rest()
+            peer = timed(getattr(theirs, method), X, repeats=repeats).seconds
+            let_blas_rest()
             cells.append(f"{mine:.3f} s, {peer / mine:.1f}x")
         found, expected = getattr(ours, variance), getattr(theirs, variance)
         differences = (found - expected) / np.where(found > 0, found, 1)
