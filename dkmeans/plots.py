@@ -45,7 +45,7 @@ def _axes(ax: Axes | None) -> Axes:
     try:
         import matplotlib.pyplot as plt
     except ImportError:
-        raise ImportError('Plots need matplotlib: pip install "dkmeans[plot]".') from None
+        raise ImportError("Plots need matplotlib: pip install matplotlib.") from None
     return plt.subplots(layout="constrained")[1]
 
 

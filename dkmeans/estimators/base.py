@@ -171,6 +171,11 @@ class Clusterer(ClusterMixin, Labeller):
     fit_predict = Labeller.fit_predict  # ClusterMixin's own would come first.
 
 
+def result_dtype(dtype: Any) -> np.dtype:
+    """float32 for floats that narrow, and otherwise float64."""
+    return working_dtype(dtype) if np.dtype(dtype).kind == "f" else np.dtype(np.float64)
+
+
 def _nearest_labels(centers: Centers, block: Block) -> np.ndarray:
     return centers.labels(block.X)
 
@@ -203,8 +208,11 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
     def _assigner(self) -> Callable[[Block], tuple[np.ndarray, np.ndarray]]:
         return partial(_assign_nearest, self._search())
 
+    def _measurer(self, dtype: np.dtype) -> Callable[[Block], np.ndarray]:
+        return partial(_distances, self.cluster_centers_, dtype)
+
     def transform(self, X: Any) -> Any:
-        """The distance from each row to each centre, with NaN for a skipped row.
+        """The distance from each row to each centre in the model's measure, or NaN if it is skipped.
 
         Returns
         -------
@@ -212,9 +220,8 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
             Lazy if `X` is lazy or a path.
         """
         blocks = self._fitted_blocks(X)
-        dtype = working_dtype(blocks.dtype) if blocks.dtype.kind == "f" else np.dtype(np.float64)
-        compute = partial(_distances, self.cluster_centers_, dtype)
-        return map_rows(blocks, RowFunction(compute, dtype, list(self.get_feature_names_out())))
+        dtype, names = result_dtype(blocks.dtype), list(self.get_feature_names_out())
+        return map_rows(blocks, RowFunction(self._measurer(dtype), dtype, names))
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then `transform`."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
-from dkmeans.engine.outputs import RowFunction, map_rows
+from dkmeans.engine.outputs import RowFunction
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import CenterClusterer
 from dkmeans.estimators.kmeans import warn_of_empty_clusters
@@ -49,19 +49,6 @@ class MeasuredClusterer(CenterClusterer):
         else:
             self.labels_ = labels
         warn_of_empty_clusters(weights)
-
-    def transform(self, X: Any) -> Any:
-        """The distance from each row to each centre in the model's measure, or NaN if it is skipped.
-
-        Returns
-        -------
-        distances : array or frame of shape (n_samples, n_clusters)
-            Lazy if `X` is lazy or a path.
-        """
-        blocks = self._fitted_blocks(X)
-        dtype = np.dtype(np.float32 if blocks.dtype == np.float32 else np.float64)
-        names = list(self.get_feature_names_out())
-        return map_rows(blocks, RowFunction(self._measurer(dtype), dtype, names))
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the weighted sum of the distances from the rows to their centres. One read."""

@@ -18,8 +18,13 @@ from dkmeans.engine.blocks import Blocks, find_columns
 from dkmeans.engine.outputs import RowFunction, map_rows
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Labeller
-from dkmeans.estimators.params import check_choice, check_integer, check_number, draw_seed
-from dkmeans.estimators.transformer import check_flag
+from dkmeans.estimators.params import (
+    check_choice,
+    check_flag,
+    check_integer,
+    check_number,
+    draw_seed,
+)
 from dkmeans.io.inputs import is_instance
 from dkmeans.kernels.gaussians import SHAPES, SPARSE_REFUSAL, Gaussians
 

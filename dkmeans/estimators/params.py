@@ -33,6 +33,11 @@ def check_number(
         raise _refuse(name, value, f"a number {limits}", auto)
 
 
+def check_flag(name: str, value: Any) -> None:
+    if not isinstance(value, bool | np.bool_):
+        raise _refuse(name, value, "True or False", auto=False)
+
+
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not (isinstance(value, str) and value in choices):
         raise _refuse(name, value, f"one of {list(choices)}", auto=False)

@@ -17,8 +17,8 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction, map_rows
 from dkmeans.engine.rows import is_sparse
 from dkmeans.engine.runner import Runner
-from dkmeans.estimators.params import check_choice, check_integer, is_auto
-from dkmeans.estimators.transformer import Transformer, check_flag, room
+from dkmeans.estimators.params import check_choice, check_flag, check_integer, is_auto
+from dkmeans.estimators.transformer import Transformer, room
 from dkmeans.kernels.columns import Affine
 
 #: The most values in an exact solver's summary: 1 GiB, of which each thread holds a few.

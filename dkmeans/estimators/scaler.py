@@ -12,7 +12,9 @@ from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.engine.outputs import RowFunction, row_array
 from dkmeans.engine.rows import Rows, is_sparse, stack
 from dkmeans.engine.runner import Runner
-from dkmeans.estimators.transformer import Transformer, check_flag, result_dtype, room
+from dkmeans.estimators.base import result_dtype
+from dkmeans.estimators.params import check_flag
+from dkmeans.estimators.transformer import Transformer, room
 from dkmeans.kernels.columns import Affine, scale_stored
 
 #: A column whose spread is below this share of its mean differs only by rounding.

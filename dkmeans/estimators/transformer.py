@@ -9,25 +9,14 @@ from sklearn.base import TransformerMixin
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction, map_rows
-from dkmeans.estimators.base import Estimator
+from dkmeans.estimators.base import Estimator, result_dtype
 from dkmeans.estimators.chained import chained
 from dkmeans.io.inputs import as_blocks
-from dkmeans.kernels.jit import working_dtype
-
-
-def result_dtype(dtype: Any) -> np.dtype:
-    """float32 for floats that narrow, and otherwise float64."""
-    return working_dtype(dtype) if np.dtype(dtype).kind == "f" else np.dtype(np.float64)
 
 
 def room(block: Block, n_columns: int, out: np.ndarray | None) -> np.ndarray:
     """`out` if there is one, or else a new array for a block's transformed rows."""
     return np.empty((block.n_rows, n_columns), result_dtype(block.X.dtype)) if out is None else out
-
-
-def check_flag(name: str, value: Any) -> None:
-    if not isinstance(value, bool | np.bool_):
-        raise ValueError(f"{name} must be True or False, not {value!r}.")
 
 
 class Transformer(TransformerMixin, Estimator):

@@ -29,7 +29,7 @@ def check_matrix(shape: tuple[Any, ...], dtype: np.dtype) -> None:
         )
 
 
-def _holds_sparse(X: Any) -> bool:
+def holds_sparse(X: Any) -> bool:
     return hasattr(type(X), "tocsr") or hasattr(type(X), "to_scipy_sparse")
 
 
@@ -64,7 +64,7 @@ def as_csr(X: Any) -> Rows:
 
 def _whole_rows(chunks: list[Any], sparse: bool) -> Rows:
     """One row of chunks, side by side."""
-    if not (sparse or any(map(_holds_sparse, chunks))):
+    if not (sparse or any(map(holds_sparse, chunks))):
         return np.concatenate(chunks, axis=1)
     from scipy.sparse import hstack
 
@@ -74,12 +74,12 @@ def _whole_rows(chunks: list[Any], sparse: bool) -> Rows:
 
 def _dense_or_csr(piece: Any) -> Rows:
     """A Dask array that was built without `meta` may hold sparse chunks unannounced."""
-    return as_csr(piece) if _holds_sparse(piece) else piece
+    return as_csr(piece) if holds_sparse(piece) else piece
 
 
 def from_memory(X: Any) -> Blocks:
     """A sparse matrix, or anything that NumPy can view as a matrix. Arrays of numbers are not copied."""
-    if _holds_sparse(X):
+    if holds_sparse(X):
         check_matrix(X.shape, X.dtype)
         return Blocks.of(as_csr(X))
     if not isinstance(X, np.ma.MaskedArray):
@@ -103,7 +103,7 @@ def from_dask_array(X: Any) -> Blocks:
     chunk_rows = X.__dask_keys__()
     graph = dict(X.__dask_optimize__(X.__dask_graph__(), chunk_rows))
     keys = [row[0] for row in chunk_rows]
-    sparse = _holds_sparse(X._meta)
+    sparse = holds_sparse(X._meta)
     if sparse or X.numblocks[1] > 1:
         keys = [(f"dkmeans-whole-rows-{X.name}", number) for number in range(len(keys))]
         for key, row in zip(keys, chunk_rows, strict=True):

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from dkmeans.engine.blocks import Blocks
-from dkmeans.io.arrays import check_matrix, from_dask_array, from_memory
+from dkmeans.io.arrays import check_matrix, from_dask_array, from_memory, holds_sparse
 
 
 def mixed_memory(X: Any) -> Blocks:
     """Anything that NumPy can view as a matrix of numbers, strings or objects."""
-    if hasattr(type(X), "tocsr") or hasattr(type(X), "to_scipy_sparse"):
+    if holds_sparse(X):
         return from_memory(X)
     if isinstance(X, list | tuple):
         X = np.array(X, object)  # NumPy's own choice would turn the numbers beside text into text.
