@@ -40,7 +40,7 @@ def model():
 
 
 def load(path, options=None):
-    if path.endswith(".zarr"):
+    if ".zarr" in path:
         group = zarr.open_group(path, mode="r", storage_options=options)
         return pd.DataFrame({name: array[:].tolist() for name, array in group.arrays()})
     if path.endswith(".parquet"):
@@ -111,7 +111,9 @@ def test_an_output_is_replaced_only_when_asked_and_complete(model, suffix):
     with pytest.raises(ValueError, match="Row 899 has infinity"):
         write_labels(model, TABLE.assign(a=[0] * 899 + [np.inf]), path, overwrite=True)
     check(load(path), model)
+    os.chmod(path, 0o700)
     write_labels(model, TABLE[:5], path, overwrite=True)
+    assert os.stat(path).st_mode & 0o777 == 0o700
     assert load(path).shape == (5, 2)
     assert os.listdir() == [path]
 
@@ -171,6 +173,40 @@ def test_workers_read_from_s3_and_write_to_it(model, client, s3, suffix):  # noq
     write_labels(model, source, path, overwrite=True, storage_options=s3.options)
     check(load(path, s3.options), model)
     assert [name.split("/")[-1] for name in s3.fs.ls(s3.url, refresh=True)] == ["in", f"l{suffix}"]
+
+
+@pytest.mark.parametrize("recovers", [True, False])
+def test_a_failure_while_replacing_a_store_on_s3_loses_nothing(model, s3, monkeypatch, recovers):  # noqa: F811
+    path, options = f"{s3.url}/l.zarr", {"storage_options": s3.options}
+    write_labels(model, TABLE, path, id="no", **options)
+    copy = type(s3.fs)._cp_file
+
+    async def failing(fs, source, target):
+        if target.endswith("/l.zarr/cluster/c/0") and (".partial/" in source or not recovers):
+            raise ConnectionError("The store is offline")
+        await copy(fs, source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(type(s3.fs), "_cp_file", failing)
+        with pytest.raises(OSError, match=f"Cannot write {path}: The store is offline") as error:
+            write_labels(
+                model, TABLE[:5], path, overwrite=True,
+                storage_options=s3.options | {"skip_instance_cache": True},
+            )  # fmt: skip
+    kept = f"s3://{s3.fs.ls(s3.url, refresh=True)[0]}"
+    assert kept == path if recovers else kept.endswith(".earlier")
+    assert kept in str(error.value)
+    assert s3.fs.exists(f"{path}/zarr.json") == recovers
+    check(load(kept, s3.options), model)
+
+
+def test_a_name_on_s3_is_not_taken_for_a_glob(model, s3):  # noqa: F811
+    for name, n_rows in ("l1", 3), ("l[1]", 4), ("l[1]", 5):
+        path = f"{s3.url}/{name}.zarr"
+        write_labels(model, TABLE[:n_rows], path, overwrite=True, storage_options=s3.options)
+    assert len(s3.fs.ls(s3.url, refresh=True)) == 2
+    assert len(load(f"{s3.url}/l1.zarr", s3.options)) == 3
+    assert len(load(path, s3.options)) == 5
 
 
 def test_every_format_is_read_from_s3(s3):  # noqa: F811

@@ -6,8 +6,7 @@ output is then put together. It takes its name last.
 
 import os
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -25,6 +24,7 @@ from dkmeans.io.inputs import is_frame, is_paths
 from dkmeans.io.label_formats import FORMATS, Format, Part
 from dkmeans.io.outputs import check_name
 from dkmeans.io.sources import read
+from dkmeans.io.staging import publish, staging
 
 #: Up to this many rows, parts come back to the driver, and workers need not see the output's folder.
 RETURNED_ROWS = 2**22
@@ -82,7 +82,7 @@ def write_labels(
     from dkmeans.estimators.pipelines import assigner, steps_of
 
     output, form = _checked_output(path, overwrite, storage_options)
-    with _staging(output) as folder:
+    with staging(output) as folder:
         source = _with_id(X, id, steps_of(model)[0])
         id_name = getattr(source, "id_name", None)
         blocks, assign = assigner(model, source)
@@ -99,8 +99,7 @@ def write_labels(
         with writing(output):
             form.assemble(parts, staged, blocks)
         _checked_output(path, overwrite, storage_options)
-        with writing(output):
-            _move(staged, output, folder.child("replaced"))
+        publish(staged, output)
     return runner.n_rows
 
 
@@ -110,7 +109,7 @@ def check_output(
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Raise now what `write_labels` would raise about `path`, before any long work."""
-    with _staging(_checked_output(path, overwrite, storage_options)[0]):
+    with staging(_checked_output(path, overwrite, storage_options)[0]):
         pass
 
 
@@ -150,22 +149,6 @@ def _with_id(X: Any, id: Any, first_step: Any) -> Any:
     if loose(getattr(X, "id_name", None)) != loose(id):
         raise ValueError(f"X has no id column {id!r}. Give a table, or read(..., id={id!r}).")
     return X
-
-
-@contextmanager
-def _staging(output: File) -> Iterator[File]:
-    parent, _, name = output.path.rpartition("/")
-    folder = File(output.fs, f"{parent}/.{name[:100]}.{uuid.uuid4().hex}.partial")
-    try:
-        with writing(output):
-            if output.is_local:
-                os.mkdir(folder.path)
-            output.fs.pipe_file(folder.child("open").path, b"")
-        yield folder
-    finally:
-        with suppress(OSError):
-            output.fs.invalidate_cache()
-            output.fs.rm(folder.path, recursive=True)
 
 
 @dataclass(frozen=True)
@@ -212,45 +195,3 @@ def _keep(
     with writing(output):
         file.fs.pipe_file(file.path, content)
     return [part._replace(content=file)]
-
-
-def _move(staged: File, output: File, replaced: File) -> None:
-    """Give a finished file or store its name."""
-    fs = output.fs
-    if output.is_local:
-        if os.path.isdir(staged.path) or os.path.isdir(output.path):
-            with suppress(FileNotFoundError):
-                os.rename(output.path, replaced.path)
-        try:
-            os.replace(staged.path, output.path)
-        except BaseException:
-            with suppress(FileNotFoundError):
-                os.rename(replaced.path, output.path)
-            raise
-        return
-    fs.invalidate_cache()
-    if fs.isfile(staged.path):
-        fs.cp_file(staged.path, output.path)
-        return
-    # An object store cannot rename. A Zarr store exists for its readers while its metadata does.
-    old = fs.find(output.path)
-    for names in _metadata_last(old)[::-1]:
-        fs.rm(names)
-    try:
-        for names in _metadata_last(fs.find(staged.path)):
-            fs.copy(names, [output.path + name[len(staged.path) :] for name in names])
-    except BaseException:
-        with suppress(OSError):
-            fs.rm(output.path, recursive=True)
-        raise
-
-
-def _metadata_last(paths: list[str]) -> list[list[str]]:
-    """A store's chunks, then its arrays' metadata, then its own."""
-    metadata = sorted((path for path in paths if path.endswith(ZARR_METADATA)), key=len)
-    groups = [
-        [path for path in paths if not path.endswith(ZARR_METADATA)],
-        metadata[1:],
-        metadata[:1],
-    ]
-    return [group for group in groups if group]

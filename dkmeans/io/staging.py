@@ -1,0 +1,110 @@
+"""Put an output together in a hidden folder, then give it its name without risking the earlier one."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from dkmeans.io.files import ZARR_METADATA, File, each_file, writing
+
+
+@contextmanager
+def staging(output: File) -> Iterator[File]:
+    """A temporary folder beside `output`. It holds a file "open", by which workers know it."""
+    folder = _hidden_beside(output, "partial")
+    try:
+        with writing(output):
+            if output.is_local:
+                os.mkdir(folder.path)
+            output.fs.pipe_file(folder.child("open").path, b"")
+        yield folder
+    finally:
+        _discard(folder)
+
+
+def publish(staged: File, output: File) -> None:
+    """Give a finished file or Zarr store in a staging folder the name `output`."""
+    output.fs.invalidate_cache()
+    with writing(output):
+        if output.is_local:
+            _rename(staged, output)
+        elif output.fs.isfile(staged.path):
+            output.fs.cp_file(staged.path, output.path)
+        else:
+            _replace_objects(staged, output)
+
+
+def _hidden_beside(output: File, suffix: str) -> File:
+    parent, _, name = output.path.rpartition("/")
+    return File(output.fs, f"{parent}/.{name[:100]}.{uuid.uuid4().hex}.{suffix}")
+
+
+def _rename(staged: File, output: File) -> None:
+    if os.path.isdir(staged.path) == os.path.isdir(output.path):
+        with suppress(OSError):  # There is no earlier output, or the filesystem has no modes.
+            shutil.copymode(output.path, staged.path)
+    earlier = _hidden_beside(output, "earlier")
+    try:
+        if os.path.isdir(staged.path) or os.path.isdir(output.path):
+            with suppress(FileNotFoundError):
+                os.rename(output.path, earlier.path)
+        os.replace(staged.path, output.path)
+    except BaseException:
+        with suppress(FileNotFoundError):
+            os.rename(earlier.path, output.path)
+        raise
+    with suppress(FileNotFoundError):
+        os.rename(earlier.path, f"{staged.path}.earlier")  # It goes with the staging folder.
+
+
+def _replace_objects(staged: File, output: File) -> None:
+    """An object store cannot rename, so keep a copy of the earlier output until the new one is whole."""
+    earlier = _hidden_beside(output, "earlier")
+    try:
+        _copy_over(output, earlier)
+    except BaseException:
+        _discard(earlier)
+        raise
+    try:
+        _copy_over(staged, output)
+    except BaseException:
+        try:
+            _copy_over(earlier, output)
+        except Exception as error:
+            raise OSError(f"{error}. Any earlier output is kept whole at {earlier}") from error
+        _discard(earlier)
+        raise
+    _discard(earlier)
+
+
+def _copy_over(source: File, target: File) -> None:
+    def copy(file: File) -> None:
+        source.fs.cp_file(file.path, target.path + file.path[len(source.path) :])
+
+    _remove_objects(target)
+    for files in _metadata_last(source):
+        each_file(copy, files)
+
+
+def _remove_objects(store: File) -> None:
+    # `rm` would take a name for a glob, and on S3 it does not report the files that it may not delete.
+    for files in reversed(_metadata_last(store)):
+        each_file(lambda file: file.fs.rm_file(file.path), files)
+
+
+def _metadata_last(store: File) -> list[list[File]]:
+    """A store's chunks, its arrays' metadata, then its own: readers see it only once that exists."""
+    store.fs.invalidate_cache()
+    files = [File(store.fs, path) for path in sorted(store.fs.find(store.path), key=len)]
+    chunks = [file for file in files if not file.path.endswith(ZARR_METADATA)]
+    metadata = [file for file in files if file.path.endswith(ZARR_METADATA)]
+    return [group for group in (chunks, metadata[1:], metadata[:1]) if group]
+
+
+def _discard(folder: File) -> None:
+    """Failing to tidy up must not hide the outcome. Each filesystem has errors of its own."""
+    with suppress(Exception):
+        if not folder.is_local:
+            _remove_objects(folder)
+        folder.fs.rm(folder.path, recursive=True)
