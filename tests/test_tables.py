@@ -126,6 +126,52 @@ def test_numbers_saved_as_text_for_one_stray_value_are_not_dropped():
             read(source)
 
 
+@pytest.mark.parametrize("columns", [None, ["a", "b"]])
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [
+        ([["1.5", "2"], ["3", "4"], ["?", "?"]], 2),
+        ([[None, None], ["3", "4"], ["5", "?"]], 2),
+        ([["1.5", "?"], [3, 4], [5, 6]], 0),
+    ],
+)
+def test_a_stray_value_is_found_in_any_file(values, named, columns):
+    for number, b in enumerate(values):
+        pq.write_table(pa.table({"a": [1, 2], "b": b, "city": ["Oslo", "Lima"]}), f"{number}.pq")
+    with pytest.raises(ValueError, match=rf"{named}.pq has '\?' in column 'b'"):
+        read("*.pq", columns)
+
+
+def test_hidden_folders_are_left_out_and_linked_ones_are_read():
+    for number, folder in enumerate(["t/1", "elsewhere", "t/_temporary", "t/.checkpoints"]):
+        os.makedirs(folder)
+        pd.DataFrame({"a": [number]}).to_parquet(f"{folder}/p.parquet")
+    assert rows_of("t/*/*.parquet").tolist() == rows_of("t/**/*.parquet").tolist() == [[0]]
+    assert rows_of("*/_temporary/*.parquet").tolist() == [[2]]
+    os.symlink("../elsewhere", "t/2")
+    assert rows_of("t/*").tolist() == [[0], [1]]
+    os.symlink("1", "t/latest")
+    assert rows_of("t").tolist() == [[0], [1]]
+    os.rename("elsewhere", "moved")
+    with pytest.raises(FileNotFoundError, match="t/2 is missing"):
+        read("t")
+
+
+def test_a_delta_table_is_not_taken_for_its_files():
+    os.makedirs("t/_delta_log")
+    for name in ("t/p.parquet", "t/_delta_log/0.checkpoint.parquet"):
+        TABLE.to_parquet(name)
+    with pytest.raises(ValueError, match="t is a Delta Lake table"):
+        read("t")
+    assert read("t/*.parquet").n_rows == 1000
+
+
+def test_a_file_that_is_rewritten_at_the_same_size_is_read_afresh():
+    for name in "ab":
+        pd.DataFrame({name: [1]}).to_parquet("memory://rewritten.parquet")
+        assert read("memory://rewritten.parquet").names == [name]
+
+
 def test_damaged_and_lost_files_are_named():
     TABLE.to_parquet("t.parquet")
     source = read("t.parquet")

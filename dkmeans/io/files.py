@@ -44,7 +44,9 @@ class File(NamedTuple):
 
     @classmethod
     def listed(cls, fs: Any, info: Mapping[str, Any]) -> "File":
-        stamps = (info[key] for key in ("ETag", "etag", "mtime", "updated") if key in info)
+        stamps = (
+            info[key] for key in ("ETag", "etag", "mtime", "updated", "created") if key in info
+        )
         return cls(fs, info["name"], info["size"] or 0, str(next(stamps, "")))
 
     def child(self, name: str) -> "File":
@@ -96,12 +98,14 @@ def _expand(place: File) -> list[tuple[str, File]]:
     if not has_magic(path):
         raise FileNotFoundError(f"{place} does not exist. Check the path.")
     matches = fs.glob(path, detail=True)
-    names = sorted((name for name in matches if not _is_hidden(name.split("/")[-1])), key=_natural)
+    spelt_out = set(path.split("/"))
+    names = [name for name in matches if not any(map(_is_hidden, set(name.split("/")) - spelt_out))]
+    names.sort(key=_natural)
     if "**" in path:  # It matches both a folder and what is in it.
         names = [name for name in names if matches[name]["type"] != "directory"] or names
     if not names:
         raise FileNotFoundError(f"No file matches {place}. Check the pattern.")
-    return [pair for name in names for pair in _contents(fs, matches[name])]
+    return [pair for name in names for pair in _contents(fs, _followed(fs, matches[name]))]
 
 
 def _contents(fs: Any, info: Mapping[str, Any]) -> list[tuple[str, File]]:
@@ -110,12 +114,12 @@ def _contents(fs: Any, info: Mapping[str, Any]) -> list[tuple[str, File]]:
         return [(format_of(place.path) or _format_by_content(place), place)]
     if _is_zarr(place):
         return [("zarr", place)]
-    files = [
-        File.listed(fs, info)
-        for name, info in fs.find(place.path, detail=True).items()
-        if not any(map(_is_hidden, name[len(place.path) :].split("/")))
-    ]
-    files.sort(key=lambda file: _natural(file.path))
+    if fs.exists(place.child("_delta_log").path):
+        raise ValueError(
+            f"{place} is a Delta Lake table, whose folder keeps replaced and deleted rows too. "
+            "Give the list of its current files."
+        )
+    files = sorted(_files_under(place), key=lambda file: _natural(file.path))
     # Notes beside the data are no part of it. Hive and Athena give Parquet files no suffix.
     found = [
         (kind, file)
@@ -130,6 +134,28 @@ def _contents(fs: Any, info: Mapping[str, Any]) -> list[tuple[str, File]]:
             "Check the path, or name the files with a glob."
         )
     return found
+
+
+def _files_under(folder: File) -> Iterator[File]:
+    for name, listed in folder.fs.find(folder.path, detail=True).items():
+        if any(map(_is_hidden, name[len(folder.path) :].split("/"))):
+            continue
+        info = _followed(folder.fs, listed)
+        file = File.listed(folder.fs, info)
+        if info["type"] != "directory":
+            yield file
+        elif info.get("islink"):
+            ends = [os.path.realpath(path) for path in (folder.path, name)]
+            if os.path.commonpath(ends) not in ends:  # Such a link would repeat the folder's files.
+                yield from _files_under(file)
+
+
+def _followed(fs: Any, info: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A listing describes a symbolic link, not what it leads to."""
+    if not info.get("islink"):
+        return info
+    with reading(File(fs, info["name"])):
+        return dict(fs.info(info["name"]))
 
 
 def format_of(path: str) -> str | None:

@@ -61,7 +61,8 @@ def from_request(frame: Any, request: Request) -> Blocks:
         for name in names if isinstance(frame, pd.DataFrame) else ():
             if pd.api.types.is_string_dtype(frame[name].dtype):
                 parts = (frame[name].iloc[row : row + 2**14] for row in range(0, len(frame), 2**14))
-                refuse_stray_value(name, "The frame", (pa.array(p.astype("string")) for p in parts))
+                batches = (pa.array(part.astype("string")) for part in parts)
+                refuse_stray_value(name, [("The frame", batches)])
         return [name for name in names if frame[name].dtype.kind in "biuf"]
 
     choice = choose(list(frame.columns), request, usable, "The frame")

@@ -184,11 +184,17 @@ class NumberColumn:
         return pc.if_else(pc.is_nan(numbers), pa.nulls(len(text), pa.float64()), numbers)
 
 
-def refuse_stray_value(name: Any, where: Any, batches: Iterable[Any]) -> None:
-    """One stray word makes pandas keep a whole column of numbers as text. Name that word."""
-    column, first_row = NumberColumn(name, where), 0
-    for text in batches:
-        column.parse(text.cast(pa.string()), first_row)
-        first_row += len(text)
-        if column.is_text:
-            return
+def refuse_stray_value(name: Any, files: Iterable[tuple[Any, Iterable[Any]]]) -> None:
+    """One stray word makes pandas keep a whole column of numbers as text. Name that word.
+
+    `files` has each file with its batches of the column. Reading stops once the column holds words.
+    """
+    has_numbers = False
+    for file, batches in files:
+        column, first_row = NumberColumn(name, file, required=has_numbers), 0
+        for text in batches:
+            column.parse(text.cast(pa.string()), first_row)
+            first_row += len(text)
+            if column.is_text:
+                return
+        has_numbers |= column.has_numbers

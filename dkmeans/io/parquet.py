@@ -5,15 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dkmeans.engine.blocks import Blocks
-from dkmeans.io.columns import Choice, Request, check_unique, choose, match
+from dkmeans.io.columns import Choice, Request, check_unique, choose, loose, match
 from dkmeans.io.files import File, each_file, reading, rows_per_piece
 from dkmeans.io.tables import Table, float_for, is_number, is_vector
+
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
 
 
 def _source(file: File) -> Any:
@@ -44,10 +47,13 @@ class RowGroups:
         return self._checked(table, columns)
 
     def stream(self, columns: Sequence[str], n_rows: int) -> Iterator[pa.Table]:
+        for batch in self._batches(columns, n_rows):
+            yield self._checked(pa.Table.from_batches([batch]), columns)
+
+    def _batches(self, columns: Sequence[str], n_rows: int) -> Iterator[pa.RecordBatch]:
         buffer = max((2**22 if self.file.is_local else 2**26) // len(columns), 2**14)
         with self._open(pre_buffer=False, buffer_size=buffer) as parquet:
-            for batch in parquet.iter_batches(n_rows, self.groups, self._own(columns), False):
-                yield self._checked(pa.Table.from_batches([batch]), columns)
+            yield from parquet.iter_batches(n_rows, self.groups, self._own(columns), False)
 
     @contextmanager
     def _open(self, **options: Any) -> Iterator[pq.ParquetFile]:
@@ -121,12 +127,6 @@ class Contents:
             )
         return vectors or [name for name, kind in kinds.items() if is_number(kind)]
 
-    def refuse_stray_value(self, name: str) -> None:
-        if self.schema.field(name).type in (pa.string(), pa.large_string(), pa.string_view()):
-            from dkmeans.io.numbers import refuse_stray_value
-
-            refuse_stray_value(name, self.file, self.stream(name, 2**14))
-
 
 def open_parquet(files: Sequence[File], request: Request) -> Blocks:
     """Describe Parquet files that have the same columns, in any order."""
@@ -150,11 +150,13 @@ def open_parquet(files: Sequence[File], request: Request) -> Blocks:
                 name, kinds[name], part.schema.field(spelt).type, part, first
             )
         if extra := set(_choose(part, request).features) - set(own.values()):
+            for name in sorted(extra):
+                _refuse_stray_value(name, parts)
             raise ValueError(
                 f"{part.file} has the columns {sorted(extra)}, which {first.file} lacks or does "
                 "not hold as numbers. Choose the columns that they share with columns (--columns)."
             )
-    _check_types(first, choice, kinds, request)
+    _check_types(parts, choice, kinds, request)
 
     vectors = {
         name: _width(parts, spellings, name) for name in choice.features if is_vector(kinds[name])
@@ -191,12 +193,30 @@ def _choose(part: Contents, request: Request) -> Choice:
     return choose(part.schema.names, request, partial(part.usable, request.numeric), part.file)
 
 
-def _check_types(first: Contents, choice: Choice, kinds: dict[str, Any], request: Request) -> None:
+def _refuse_stray_value(name: str, parts: Sequence[Contents]) -> None:
+    """Search a column in the files that hold it as text."""
+    files = (
+        (part.file, part.stream(own, 2**14))
+        for part in parts
+        for own in ([name] if name in part.schema.names else part.schema.names)
+        if loose(own) == loose(name) and part.schema.field(own).type in _TEXT
+    )
+    if first := next(files, None):
+        from dkmeans.io.numbers import refuse_stray_value
+
+        refuse_stray_value(name, chain([first], files))
+
+
+def _check_types(
+    parts: Sequence[Contents], choice: Choice, kinds: dict[str, Any], request: Request
+) -> None:
+    first = parts[0]
     if request.columns is None and request.numeric and not is_vector(kinds[choice.features[0]]):
         index = (first.schema.pandas_metadata or {}).get("index_columns", [])
         for name in choice.left_out:
-            if name != choice.id and name not in index:
-                first.refuse_stray_value(name)
+            kind = first.schema.field(name).type
+            if name != choice.id and name not in index and kind in (*_TEXT, pa.null()):
+                _refuse_stray_value(name, parts)
     for name in choice.used:
         kind = kinds[name]
         if name == choice.weight:
@@ -206,7 +226,7 @@ def _check_types(first: Contents, choice: Choice, kinds: dict[str, Any], request
         else:
             allowed = not pa.types.is_nested(kind)
         if not allowed:
-            first.refuse_stray_value(name)
+            _refuse_stray_value(name, parts)
             raise ValueError(
                 f"Column {name!r} of {first.file} holds {kind} values, which are not plain "
                 "numbers. Encode it, or leave it out."
@@ -226,8 +246,8 @@ def _common_type(name: str, kind: Any, other: Any, part: Contents, first: Conten
     except pa.ArrowException:
         if is_number(kind) and is_number(other):
             return pa.float64()
-    if is_number(kind) and name in part.schema.names:
-        part.refuse_stray_value(name)
+    if is_number(kind) or is_number(other):
+        _refuse_stray_value(name, [first, part])
     raise ValueError(
         f"Column {name!r} is {other} in {part.file}, but {kind} in {first.file}. "
         "Give it one type, or leave it out with columns (--columns)."
