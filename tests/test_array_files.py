@@ -145,6 +145,34 @@ def test_chunks_of_fill_values_are_not_taken_for_lost(layout):
     assert_array_equal(rows_of(read("x.zarr", absent_chunks=True)), values)
 
 
+@pytest.mark.parametrize(
+    ("layout", "zeros"),
+    [
+        ({"chunks": (300, 4)}, np.s_[:, 4:]),
+        ({"chunks": (30, 6), "shards": (120, 6)}, np.s_[350:]),
+        ({"chunks": (90, 6), "zarr_format": 2, "fill_value": None}, np.s_[80:400]),
+    ],
+)
+@pytest.mark.filterwarnings("error:Reading absent chunks")
+def test_blank_columns_and_padding_are_not_taken_for_lost(layout, zeros):
+    values = X.copy()
+    values[zeros] = 0
+    zarr.create_array("x.zarr", data=values, **layout)
+    assert_array_equal(rows_of("x.zarr"), values)
+
+
+@pytest.mark.parametrize("layout", ["zstd", "raw", "sharded"])
+def test_zeros_that_fill_whole_chunks_are_read_but_an_unfinished_store_is_not(layout):
+    values = X.copy()
+    values[360:720] = 0
+    zarr.create_array("x.zarr", data=values, **STORES[layout])
+    with pytest.warns(UserWarning, match=r"as 0: .*x.zarr/c/\d/0 is missing"):
+        assert_array_equal(rows_of("x.zarr"), values)
+    zarr.create_array("y.zarr", shape=X.shape, dtype=X.dtype, **STORES[layout])[:720] = X[:720]
+    with pytest.raises(FileNotFoundError, match=r"y.zarr/c/\d/0 is missing"):
+        read("y.zarr")
+
+
 def test_zarr_groups_and_open_arrays():
     group = zarr.open_group("g.zarr")
     array = group.create_array("a", data=X.astype(">f4"), chunks=(100, 6))

@@ -5,8 +5,11 @@ decoded by zarrs, and remote ones by Zarr itself. See docs/performance/reading.m
 """
 
 import math
+import os
+import threading
 import uuid
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -18,6 +21,9 @@ import zarr
 
 from dkmeans.io.files import ZARR_METADATA, Box, File, reading
 from dkmeans.io.npy import NpyArray
+
+# Two threads inside `catch_warnings` at once could leave all warnings muted for good.
+_muting = threading.Lock()
 
 
 def store_at(file: File) -> Any:
@@ -33,7 +39,10 @@ def _opened(file: File) -> Any:
         from zarrs import ZarrsCodecPipeline
 
         # zarrs is otherwise chosen in Zarr's config, which is the user's and shared by all threads.
-        with warnings.catch_warnings(action="ignore"):  # It passes on codecs that it lacks.
+        with (
+            _muting,
+            warnings.catch_warnings(action="ignore"),
+        ):  # It passes on codecs that it lacks.
             pipeline = ZarrsCodecPipeline.from_array_metadata_and_store(array.metadata, array.store)
         object.__setattr__(array._async_array, "codec_pipeline", pipeline)
     return array
@@ -125,31 +134,50 @@ class ZarrArray(NamedTuple):
         return dimensions_of(_opened(self.file))
 
     def check_absent_chunks(self) -> None:
-        """Refuse chunks without a file, unless the data beside them makes that look natural.
+        """Refuse chunks without a file, unless the store suggests that they were never written.
 
         Writers leave out a chunk that holds only the fill value, so a lost file looks the same.
         """
         array = _opened(self.file)
-        if not self.absent or (array.fill_value is not None and np.isnan(array.fill_value)):
+        fill, sizes = array.fill_value or 0, array.shards or array.chunks
+        if not self.absent or np.isnan(fill):
             return
-        index, sizes = min(self.absent), array.shards or array.chunks
-        above = range(index[0] - 1, -1, -1)
-        below = range(index[0] + 1, -(-self.shape[0] // sizes[0]))
-        for rows in (above, below) if array.fill_value is not None else ():
-            row = next((row for row in rows if (row, *index[1:]) not in self.absent), None)
-            if row is not None:
-                corner = [i * size for i, size in zip((row, *index[1:]), sizes, strict=True)]
-                box = tuple(
-                    slice(first, min(first + size, end))
-                    for first, size, end in zip(corner, array.chunks, self.shape, strict=True)
-                )
-                if _is_fill(self.read(box), array).all(axis=1).any():
-                    return
-        raise FileNotFoundError(
-            f"{self.file.child(array.metadata.encode_chunk_key(index))} is missing "
-            f"({len(self.absent):,} in all). Restore it. If absent chunks stand for values that "
-            f"are all {array.fill_value or 0}, say absent_chunks=True (--absent-chunks)."
+        n_down = -(-self.shape[0] // sizes[0])
+        # Columns that hold one value from top to bottom are common, and are seldom an accident.
+        n_absent = Counter(column for _, column in self.absent)
+        blank = {column for column, count in n_absent.items() if count == n_down > 1}
+        everywhere = len(blank) * sizes[1] >= self.shape[1]
+        gaps = sorted(index for index in self.absent if everywhere or index[1] not in blank)
+        if not gaps or self._borders_on_fill(*gaps[0]):
+            return
+        files = [self.file.child(array.metadata.encode_chunk_key(index)) for index in gaps]
+        message = (
+            f"{files[0]} is missing ({len(files):,} in all). If it was lost, restore it. If absent "
+            f"chunks stand for values that are all {fill}, say absent_chunks=True (--absent-chunks)."
         )
+        # A write that was cut short lacks the end. A chunk that was removed leaves its folder behind.
+        if (
+            gaps[-1][0] == n_down - 1
+            or not self.file.is_local
+            or any(os.path.isdir(os.path.dirname(file.path)) for file in files)
+        ):
+            raise FileNotFoundError(message)
+        warnings.warn(f"Reading absent chunks as {fill}: {message}", stacklevel=2)
+
+    def _borders_on_fill(self, row: int, column: int) -> bool:
+        """Whether the stored chunk above or below an absent one has rows of fill values too."""
+        array, absent = _opened(self.file), self.absent or ()
+        height, width = array.shards or array.chunks
+        columns = slice(column * width, min((column + 1) * width, self.shape[1]))
+        above = ((i + 1) * height - array.chunks[0] for i in reversed(range(row)))
+        below = range((row + 1) * height, self.shape[0], height)
+        for starts in (above, below):
+            first = next((i for i in starts if (i // height, column) not in absent), None)
+            if first is not None:
+                rows = slice(first, min(first + array.chunks[0], self.shape[0]))
+                if _is_fill(self.read((rows, columns)), array).all(axis=1).any():
+                    return True
+        return False
 
 
 def _is_fill(values: Any, array: Any) -> Any:
