@@ -88,7 +88,8 @@ def test_each_algorithm_fits_labels_and_scores(method):
     last = dkmeans.load("m.dkm")
     last = last[-1] if found["transforms"] else last
     assert found["algorithm"] == type(last).__name__
-    assert found["inertia"] == pytest.approx(getattr(last, "inertia_", found["inertia"]))
+    if "gmm" not in method:
+        assert found["inertia"] == pytest.approx(last.inertia_)
 
     TABLE.iloc[:, ::-1].assign(extra=1.5).to_parquet("later.parquet")
     assert fields("label m.dkm later.parquet --id no --labels later.csv")["n_rows"] == 300

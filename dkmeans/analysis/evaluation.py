@@ -109,7 +109,9 @@ def evaluate(
             sample_size = _AUTO_SIZE if n_scored > _EXACT_UP_TO else _EXACT_UP_TO
         seed = new_seed(np.random.default_rng(draw_seed(random_state)))
         strata = Strata.of(moments, sample_size, metric)
-        sums, parts = runner.reduce(partial(_score, prepare, moments, strata, seed), "Scoring")
+        sums, parts = some(
+            runner.reduce(partial(_score, prepare, moments, strata, seed), "Scoring")
+        )
     sample = join(parts)
     codes = codes_among(moments.labels, sample.extras["labels"])
     return replace(

@@ -55,6 +55,7 @@ def choose_k(options: Options) -> Result:
             "look for the k past which the inertia falls slowly, and give that to dkmeans fit."
         )
     files.check_outputs(options)
+    best_k: int | None
     with on_cluster(options):
         source = files.read(options, numeric)
         steps, rows = models.fit_transformers(options, source)

@@ -81,7 +81,7 @@ def on_cluster(options: Options) -> Iterator[None]:
             except (TypeError, RuntimeError) as error:  # Dask's word for wrong arguments.
                 reason = f"{error} {error.__cause__ or ''}".strip()
                 raise OSError(f"Cannot start the cluster {options.cluster}: {reason}") from error
-            log(f"Connected to {client.scheduler.address}.")
+            log(f"Connected to {client.scheduler_info()['address']}.")
         yield
 
 
