@@ -6,6 +6,7 @@ import dask.dataframe as dd
 import naive
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -94,7 +95,19 @@ def test_missing_rows_are_skipped_or_named(kind):
 
 def test_masked_values_are_missing():
     masked = np.ma.masked_array(X, mask=np.arange(X.size).reshape(X.shape) == 9)
-    assert np.flatnonzero(fit(masked, missing="skip").labels_ < 0).tolist() == [2]
+    objects = X.astype(object)
+    objects[2, 1] = pd.NA
+    for rows in masked, da.from_array(masked, (9000, 3), asarray=False), objects:
+        assert np.flatnonzero(np.asarray(fit(rows, missing="skip").labels_) < 0).tolist() == [2]
+
+
+def test_numbered_columns_and_arrow_tables_are_matched_too():
+    numbered, expected = pd.DataFrame(X), fit(X).labels_
+    assert_array_equal(fit(numbered).predict(numbered[[3, 1, 2, 0]]), expected)
+    assert_array_equal(fit(numbered[[3, 1, 2, 0]]).predict(numbered), expected)
+    assert_array_equal(
+        fit(FRAME).predict(pa.table({name: FRAME[name] for name in "dbca"})), expected
+    )
 
 
 def test_a_frame_keeps_its_index_and_is_matched_by_name():

@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from dkmeans import KMeans
 from dkmeans.algorithms.sampling import sample_rows
+from dkmeans.algorithms.seeding import sample_by_error
 from dkmeans.engine.runner import Runner
 from dkmeans.io.inputs import as_blocks
 
@@ -48,6 +49,26 @@ def test_remote_rows_get_a_cluster_when_that_lowers_the_inertia(distance, separa
     X[777:789, 1] += distance
     for seed in range(3):
         assert (KMeans(3, random_state=seed).fit(X).cluster_sizes_[-1] == 12) == separate
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_remote_group_that_the_first_sample_misses(seed):
+    X, truth = naive.blobs(3_000_000, n_features=2, k=3)
+    X[::1000], truth[::1000] = -9999, 3
+    X[::1000] += np.random.default_rng(0).normal(size=(3000, 2))
+    labels = KMeans(4, random_state=seed).fit(X).labels_
+    assert np.count_nonzero(np.bincount(4 * truth + labels) > 1000) == 4
+
+
+def test_remote_rows_do_not_crowd_the_others_out_of_a_sample():
+    X = np.random.default_rng(0).normal(size=(50_000, 1))
+    X[:5000] += 1e6
+    with Runner(as_blocks(X)) as runner:
+        estimates = np.array([50_000.0]), 50_000.0
+        sample, _ = sample_by_error(
+            runner, np.zeros((1, 1)), *estimates, 1000, np.random.default_rng(0)
+        )
+    assert sample.weights[sample.positions >= 5000].sum() == pytest.approx(45_000, rel=0.15)
 
 
 def test_sorted_rows_fit_as_well_as_shuffled_ones():

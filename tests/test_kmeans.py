@@ -187,14 +187,15 @@ def test_empty_clusters_are_refilled_from_the_worst_served_rows(max_iter):
 
 @pytest.mark.parametrize("init", [*INITS, np.arange(12.0).reshape(6, 2)])
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
-def test_too_few_distinct_rows_stop_quickly(init, metric, no_cache):
-    rows = [[0.1, 0.7], [0.3, 0.2], [5.3, -1.1]]
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_too_few_distinct_rows_stop_quickly(init, metric, dtype, no_cache):
+    rows = np.array([[0.1, 0.7], [0.3, 0.2], [5.3, -1.1]], dtype)
     counted = naive.Counted(np.tile(rows, (50_000, 1)))
     with pytest.warns(ConvergenceWarning, match="only 3 distinct"):
         model = KMeans(6, init=init, n_init=1, metric=metric, random_state=0).fit(counted.array)
     assert counted.reads <= 12
     assert sorted(model.cluster_sizes_) == [0, 0, 0, 50_000, 50_000, 50_000]
-    assert model.inertia_ < 1e-20
+    assert model.inertia_ < (1e-8 if metric == "cosine" else 1e-20)
 
 
 @pytest.mark.parametrize("init", INITS)
@@ -278,3 +279,20 @@ def test_bad_parameters(options, message):
 def test_overflow_is_an_error(init):
     with pytest.raises(ValueError, match="overflow"):
         KMeans(3, init=init).fit(naive.blobs()[0] * 1e200)
+
+
+@pytest.mark.parametrize("init", INITS)
+def test_rounding_does_not_number_clusters_of_equal_weight(init):
+    X = np.repeat(np.arange(200.0), 100)[:, None]
+    model, weights = KMeans(50, init=init, n_init=1, random_state=0), np.full(len(X), 0.1)
+    expected = model.fit(X, sample_weight=weights).cluster_centers_
+    assert (np.diff(model.cluster_sizes_) <= 0).all()
+    with dask.config.set({"dkmeans.cache": 0}):
+        model.fit(da.from_array(X, 7001), sample_weight=weights)
+    assert_allclose(model.cluster_centers_, expected)
+
+
+def test_convergence_survives_ties_that_renumbering_moves():
+    X = np.random.default_rng(77).integers(0, 25, (40, 1)) * 1.0
+    model = KMeans(6, init="k-means||", tol=0, random_state=77).fit(X)
+    assert_allclose(model.cluster_centers_, naive.lloyd(X, model.cluster_centers_, 1))

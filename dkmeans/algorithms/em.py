@@ -15,6 +15,7 @@ import numpy as np
 from scipy.linalg.lapack import dpotrf, dtrtri
 
 from dkmeans.algorithms.iteration import iterate, summarize_each
+from dkmeans.algorithms.ranking import largest_first
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.gaussians import OVERFLOW, Gaussians, Sums
@@ -137,7 +138,7 @@ class EM:
         """Make the next pass the last, if no step is left to take."""
         if not state.converged and len(state.history) < self.max_iter:
             return state
-        order = np.argsort(-state.weights, kind="stable") if self.by_size else slice(None)
+        order = largest_first(state.weights) if self.by_size else slice(None)
         own = slice(None) if self.shape == "tied" else order
         return state._replace(
             weights=state.weights[order], means=state.means[order], last=True,

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dkmeans.algorithms.ranking import largest_first
 from dkmeans.kernels.nearest import Centers
 from dkmeans.kernels.pairwise import distances
 
@@ -78,5 +79,5 @@ def groups(matrix: np.ndarray, n_joins: int, weights: np.ndarray) -> np.ndarray:
     for row in reversed(range(n_joins)):
         owners[matrix[row, :2].astype(np.int64)] = owners[n_leaves + row]
     found = np.unique(owners[:n_leaves], return_inverse=True)[1]
-    order = np.argsort(-np.bincount(found, weights), kind="stable")
+    order = largest_first(np.bincount(found, weights))
     return np.argsort(order).astype(np.int32)[found]

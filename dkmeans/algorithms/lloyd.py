@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dkmeans.algorithms.iteration import iterate
+from dkmeans.algorithms.ranking import by_size, cheapest, levelled
 from dkmeans.algorithms.refill import refill
 from dkmeans.engine.block import Block
 from dkmeans.engine.notes import notes_on
@@ -19,7 +20,7 @@ from dkmeans.kernels.ledger import Ledger
 from dkmeans.kernels.nearest import Centers, Totals
 from dkmeans.kernels.rounded import RoundedRows
 from dkmeans.kernels.screens import ladder
-from dkmeans.kernels.steps import move_centers, renumber
+from dkmeans.kernels.steps import move_centers
 
 _NOTHING, _NO_MOVES = np.empty(0), np.empty((0, 0))
 
@@ -49,9 +50,8 @@ def check_overflow(inertia: float) -> None:
 
 
 def best_fit(fits: Sequence[Fit]) -> Fit:
-    """The run with the lowest inertia: the first, where only rounding tells them apart."""
-    lowest = min(fit.inertia for fit in fits)
-    return next(fit for fit in fits if fit.inertia <= lowest * (1 + 1e-10))
+    """The run with the lowest inertia."""
+    return cheapest(fits, lambda fit: fit.inertia)
 
 
 def block_totals(centers: Centers, labels: np.ndarray | None, block: Block) -> Totals:
@@ -149,32 +149,26 @@ class Lloyd:
             centers, summary.table, fit.weights, fit.costs, self.spherical, self.momentum, moves
         )
         # Each refill lowers the inertia. A limit on them only guards against rounding.
-        if (
-            inertia > 0
-            and not fit.weights.all()
-            and len(fit.history) <= self.max_iter + len(centers)
-        ):
-            return fit._replace(
-                centers=refill(runner, centers, summary, self.spherical, not final), last=final
-            )
+        if inertia > 0 and not fit.weights.all() and len(history) <= self.max_iter + len(centers):
+            refilled = refill(runner, centers, summary, self.spherical, not final)
+            if refilled is not None:
+                return fit._replace(centers=refilled, last=final)
         if final or settled or gain < self.min_gain * inertia:
-            return self._finish(fit, summary.ties)
+            return self._finish(fit._replace(last=final), summary.ties)
         last = self.tol > 0 and shift <= self.tol * _mean_variance(centers, summary)
         return fit._replace(centers=moved, moves=moves, last=last)
 
     def _finish(self, fit: Fit, n_ties: int) -> Fit:
-        if not self.by_size or (np.diff(fit.weights) <= 0).all():
+        if not self.by_size:
             return fit._replace(done=True)
-        order = np.argsort(-fit.weights, kind="stable")
-        fit = fit._replace(
-            centers=fit.centers[order], weights=fit.weights[order], costs=fit.costs[order]
+        order, done = by_size(fit.weights, n_ties, self.labels)
+        return fit._replace(
+            centers=fit.centers[order],
+            weights=levelled(fit.weights)[order],
+            costs=fit.costs[order],
+            history=fit.history if done else fit.history[:-1],
+            done=done,
         )
-        if n_ties and fit.inertia > 0:
-            # A tie goes to the lowest number, so renumbering may move rows: measure once more.
-            return fit._replace(history=fit.history[:-1], last=True)
-        if self.labels is not None:
-            renumber(self.labels, np.argsort(order))
-        return fit._replace(done=True)
 
 
 def _mean_variance(centers: np.ndarray, totals: Totals) -> float:

@@ -19,7 +19,8 @@ from dkmeans.algorithms.measures import (
     pull,
 )
 from dkmeans.algorithms.pam import swap_search
-from dkmeans.algorithms.partitions import by_size, check_cost, distinct
+from dkmeans.algorithms.partitions import check_cost, distinct
+from dkmeans.algorithms.ranking import by_size, largest_first
 from dkmeans.algorithms.sampling import Draw, Sample, draw, new_seed, sample_rows
 from dkmeans.algorithms.seeding import check_enough_rows, greedy_centers
 from dkmeans.engine.block import Block
@@ -189,7 +190,7 @@ def _search(sample: Sample, n_clusters: int, metric: str, rng: np.random.Generat
     X = frozen(X[firsts], X.dtype)
     searched = Sample(X, weights, firsts, sample.complete)
     board, middles = swap_search(searched, min(n_clusters, len(X)), metric, rng)
-    order = np.argsort(-np.bincount(board.labels, weights, len(middles)), kind="stable")
+    order = largest_first(np.bincount(board.labels, weights, len(middles)))
     chosen = firsts[board.medoids[order]]
     refine = not sample.complete and len(chosen) == n_clusters
     # With too few distinct rows, repeats of them stand for the empty clusters.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dkmeans.algorithms.partitions import cheapest
+from dkmeans.algorithms.ranking import cheapest, largest_first
 from dkmeans.engine.threads import Threads, thread_count
 from dkmeans.kernels.prototypes import Coded, Found, Tally, nearest, recenter, retally
 
@@ -60,7 +60,7 @@ class Search:
         polished = self._polish(self._descend(centers, None))
         centers, found = self._descend(polished.centers, None, 1e-13, 300)[:2]
         sizes = np.bincount(found.labels, self.weights, n_clusters)
-        return centers.take(np.argsort(-sizes, kind="stable"))
+        return centers.take(largest_first(sizes))
 
     def _run(self, n_clusters: int, rng: np.random.Generator) -> _Solution:
         best = self._descend(self._seeds(n_clusters, rng), None)

@@ -9,7 +9,8 @@ from functools import partial
 import numpy as np
 
 from dkmeans.algorithms.measures import MEASURES, Pull, fill_distances, most_central, pull
-from dkmeans.algorithms.partitions import cheapest, check_cost
+from dkmeans.algorithms.partitions import check_cost
+from dkmeans.algorithms.ranking import cheapest
 from dkmeans.algorithms.sampling import Sample, sample_rows
 from dkmeans.algorithms.seeding import greedy_centers
 from dkmeans.engine.block import Block

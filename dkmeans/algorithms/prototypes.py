@@ -13,7 +13,8 @@ from dkmeans.algorithms.categories import Coding
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans import passes_are_cheap
 from dkmeans.algorithms.mode_search import Search
-from dkmeans.algorithms.partitions import by_size, check_cost, distinct
+from dkmeans.algorithms.partitions import check_cost, distinct
+from dkmeans.algorithms.ranking import by_size, largest_first
 from dkmeans.algorithms.sampling import Draw, draw, new_seed
 from dkmeans.algorithms.seeding import check_enough_rows
 from dkmeans.algorithms.survey import Survey, survey
@@ -94,7 +95,7 @@ class Alternation:
             moved = Coded(centers.codes.copy(), centers.numbers.copy())
             gain = recenter(*tally, self.coding.starts, centers.numbers, self.gamma, 0.0, *moved)
             if gain > self.min_gain * inertia:
-                return state._replace(centers=moved.take(np.argsort(-tally.weights, kind="stable")))
+                return state._replace(centers=moved.take(largest_first(tally.weights)))
         order, done = by_size(tally.weights, ties, self.labels)
         return Prototypes(centers.take(order), tally.weights[order], inertia, n_passes, True, done)
 

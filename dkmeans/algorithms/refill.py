@@ -13,6 +13,9 @@ from dkmeans.engine.runner import Runner
 from dkmeans.kernels.nearest import Centers, Totals
 from dkmeans.kernels.steps import move_centers
 
+#: A float32 row of unit length can be this far, squared, from its own direction in float64.
+_SAME_DIRECTION = 1e-13
+
 
 class _Worst(NamedTuple):
     """The `size` rows farthest from their centres, farthest first. Equal distances count once."""
@@ -40,22 +43,28 @@ def _farthest(distances: np.ndarray, size: int) -> np.ndarray:
     return near_top[np.unique(-distances[near_top], return_index=True)[1]]
 
 
-def _worst_rows(centers: Centers, size: int, block: Block) -> _Worst:
+def _worst_rows(centers: Centers, size: int, floor: float, block: Block) -> _Worst:
     labels, distances = centers.nearest(block.X)
     weights = block.weigh(np.ones(block.n_rows))
-    kept = _farthest(np.where(weights > 0, distances, 0), size)
+    kept = _farthest(np.where((weights > 0) & (distances > floor), distances, 0), size)
     return _Worst(size, distances[kept], dense(take(block.X, kept)), labels[kept], weights[kept])
 
 
 def refill(
     runner: Runner, centers: np.ndarray, totals: Totals, spherical: bool, step: bool
-) -> np.ndarray:
+) -> np.ndarray | None:
     """Put the centres without weight on the worst-served rows. Costs one read.
 
-    With `step`, the other centres move to the mean of the rows that they keep.
+    With `step`, the other centres move to the mean of the rows that they keep. Returns None if every
+    row is on a centre already.
     """
     empty = np.flatnonzero(totals.weights == 0)
-    worst = runner.reduce(partial(_worst_rows, Centers(centers), len(empty)), "Refilling")
+    worst = runner.reduce(
+        partial(_worst_rows, Centers(centers), len(empty), _SAME_DIRECTION if spherical else 0.0),
+        "Refilling",
+    )
+    if not len(worst.rows):
+        return None
     if step:
         residuals, weights = totals.residuals.copy(), totals.weights.copy()
         np.subtract.at(

@@ -68,18 +68,18 @@ class Draw(NamedTuple):
     def merge(self, other: Draw) -> Draw:
         merged = Draw(self.size, min(self.cutoff, other.cutoff), self.runs + other.runs)
         return (
-            merged._trimmed()
+            merged.trimmed()
             if sum(len(run.keys) for run in merged.runs) > 1.25 * self.size
             else merged
         )
 
-    def _trimmed(self) -> Draw:
+    def trimmed(self) -> Draw:
         cutoff = _cutoff(np.concatenate([run.keys for run in self.runs]), self.size, self.cutoff)
         runs = [run.below(cutoff) for run in self.runs]
         return Draw(self.size, cutoff, [run for run in runs if len(run.keys)] or runs[:1])
 
     def sample(self) -> Sample:
-        _, cutoff, runs = self._trimmed()
+        _, cutoff, runs = self.trimmed()
         rows, weights, positions, _, importances = (
             stack(field) for field in zip(*runs, strict=True)
         )

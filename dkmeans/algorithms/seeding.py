@@ -139,7 +139,8 @@ def draw_pool(runner: Runner, n_clusters: int, size: int, rng: np.random.Generat
     with sample.runner() as rows:
         sample = sample_rows(rows, few, rng)
     fit = _outline(sample, n_clusters, rng)
-    return Pool(sample_by_error(runner, fit.centers, fit.weights, fit.inertia, size, rng)[0], fit)
+    sample, totals = sample_by_error(runner, fit.centers, fit.weights, fit.inertia, size, rng)
+    return Pool(sample, Fit(fit.centers, totals.weights.copy(), history=np.array([totals.inertia])))
 
 
 def _outline_size(n_clusters: int) -> int:
@@ -174,11 +175,16 @@ def sample_by_error(
     """Draw half the rows by squared distance to `centers` and half evenly by cluster. One read.
 
     `weights` and `inertia` are estimates for the centres. Returns the sample and the exact totals.
+    Estimates that prove far too low cost a second read.
     """
     inertia = max(inertia, 1e-200)
     floors = inertia / (np.count_nonzero(weights) * np.maximum(weights, weights[weights > 0].min()))
     summarize = partial(_draw_by_error, Centers(centers), floors, new_seed(rng), size, 2 * inertia)
     drawn, totals = runner.reduce(summarize, "Sampling by error")
+    drawn = drawn.trimmed()
+    if drawn.cutoff * inertia < size / 8 and 2 * inertia < totals.inertia < math.inf:
+        # Remote rows that the estimates missed have crowded out the others.
+        return sample_by_error(runner, centers, totals.weights, totals.inertia, size, rng)
     return drawn.sample(), totals
 
 

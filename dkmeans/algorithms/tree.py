@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dkmeans.algorithms.cosine import unit_length
+from dkmeans.algorithms.ranking import largest_first
 from dkmeans.kernels.descent import Descent
 from dkmeans.kernels.nearest import Totals
 
@@ -53,7 +54,7 @@ class Tree(NamedTuple):
     def leaves(self) -> np.ndarray:
         """The node of each cluster, largest first."""
         leaves = leaves_of(self.splits)
-        return leaves[np.argsort(-self.weights[leaves], kind="stable")]
+        return leaves[largest_first(self.weights[leaves])]
 
     @property
     def inertia(self) -> float:

@@ -111,8 +111,10 @@ class Runner:
                 if n_skipped
                 else "The input has no rows (n_samples=0). Check its path and any filter on it."
             )
-        if not self.weight:
-            raise ValueError("Every sample_weight is zero. At least one weight must be above zero.")
+        if self.weight < 1e-290:
+            raise ValueError(
+                "Every sample_weight is zero, or too small for float64. Scale them up."
+            )
         return summary  # type: ignore[return-value]
 
     def visit(self, summarize: Callable[[Block], Summary], task: str = "Reading") -> Summary | None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from dkmeans.algorithms.lloyd import Lloyd, block_totals
 from dkmeans.algorithms.minibatch import MiniBatch, Seeding, absorb, reassign
+from dkmeans.algorithms.ranking import largest_first
 from dkmeans.algorithms.seeding import check_enough_rows
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
@@ -187,7 +188,7 @@ class MiniBatchKMeans(CenterClusterer):
             kept = 0.5 ** (runner.n_rows / self.half_life) if self.half_life else 1.0
             centers, counts, _ = absorb(centers, counts * kept, totals, self.metric == "cosine")
             if first and isinstance(self.init, str):
-                order = np.argsort(-counts, kind="stable")
+                order = largest_first(counts)
                 centers, counts = centers[order], counts[order]
             if self.reassignment_ratio:
                 reassign(

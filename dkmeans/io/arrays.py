@@ -65,7 +65,8 @@ def as_csr(X: Any) -> Rows:
 def _whole_rows(chunks: list[Any], sparse: bool) -> Rows:
     """One row of chunks, side by side."""
     if not (sparse or any(map(holds_sparse, chunks))):
-        return np.concatenate(chunks, axis=1)
+        masked = any(isinstance(chunk, np.ma.MaskedArray) for chunk in chunks)
+        return np.ma.concatenate(chunks, axis=1) if masked else np.concatenate(chunks, axis=1)
     from scipy.sparse import hstack
 
     parts = [as_csr(chunk) for chunk in chunks]
@@ -85,8 +86,10 @@ def from_memory(X: Any) -> Blocks:
     if not isinstance(X, np.ma.MaskedArray):
         X = np.asarray(X)
     if X.dtype == object:
+        from pandas import isna
+
         try:
-            X = X.astype(np.float64)
+            X = np.where(isna(X) | np.ma.getmaskarray(X), np.nan, X).astype(np.float64)
         except ValueError as error:
             raise ValueError(f"X holds text ({error}). Encode or drop text columns.") from None
     check_matrix(X.shape, X.dtype)

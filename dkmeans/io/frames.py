@@ -24,8 +24,12 @@ def from_frame(frame: Any, columns: Sequence[Any] | None, numeric: bool) -> Bloc
         raise ValueError(
             f"The columns {list(repeated)} appear twice. Give each column its own name."
         )
-    # A frame made from an array has only the numbers 0, 1, ... which are positions, not names.
-    named = list(frame.columns) != list(range(len(frame.columns)))
+    # A frame made from an array has only the numbers 0, 1, ... which are places, not names.
+    numbers = list(range(len(frame.columns)))
+    if set(frame.columns) == set(numbers) and (columns is None or set(columns) <= set(numbers)):
+        order = numbers if columns is None else list(columns)
+        frame = frame if list(frame.columns) == order else frame[order]
+    named = list(frame.columns) != numbers
     if named and columns is not None and list(columns) != list(frame.columns):
         find_columns(columns, list(frame.columns))
         frame = frame[list(columns)]

@@ -82,6 +82,8 @@ def _describe(X: Any, columns: Sequence[Any] | None, numeric: bool) -> Blocks:
         from dask.array import from_zarr
 
         return from_dask_array(from_zarr(X, chunks=X.shards or X.chunks))
+    if hasattr(X, "to_pandas"):  # An Arrow table or a Polars frame, whose columns have names.
+        return _describe(X.to_pandas(), columns, numeric)
     return in_memory(X)
 
 

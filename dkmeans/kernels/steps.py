@@ -1,10 +1,11 @@
 """Small loops that the driver runs between passes, where NumPy's overhead would dominate."""
 
+import math
 from typing import Any
 
 import numpy as np
 
-from dkmeans.kernels.jit import REORDER, jit
+from dkmeans.kernels.jit import REORDER, inner, jit
 
 
 @jit(fastmath=REORDER)
@@ -31,6 +32,8 @@ def move_centers(
         center, weight = centers[j], weights[j]
         for t in range(n_features):
             step[t] = residuals[j, t] / weight if weight > 0 else 0.0
+        if weight > 0 and costs[j] > 0 and not spherical:
+            _snap(center, step, np.sqrt(costs[j] / weight))
         length = _project(center, step) if spherical else 1.0
         square = size = 0.0
         for t in range(n_features):
@@ -55,7 +58,19 @@ def move_centers(
     return moved, gain, shift, settled
 
 
-@jit(fastmath=REORDER, no_cpython_wrapper=True)
+@inner
+def _snap(center: Any, step: Any, radius: float) -> None:
+    """End on a round binary number where only rounding lies between.
+
+    Whole-numbered rows often have means such as 2.5, and then ties, which rounding must not break.
+    """
+    grid = math.ldexp(1.0, math.frexp(radius)[1] - 12)
+    for t in range(len(step)):
+        exact = np.rint((center[t] + step[t]) * (1 / grid)) * grid - center[t]
+        step[t] = exact if abs(exact - step[t]) <= 1e-11 * radius else step[t]
+
+
+@inner(fastmath=REORDER)
 def _project(center: Any, step: Any) -> float:
     """Change `step` to end on the unit sphere. Returns how far from the origin it ended before."""
     square = 0.0
