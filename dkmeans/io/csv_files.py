@@ -47,6 +47,7 @@ class _Spool:
         self.n_bytes = 0
         self.written: list[Any] = []
         self.scratch: scratch.Scratch | None = None
+        self._writer = ThreadPoolExecutor(1)  # Writes one piece while the next is parsed.
 
     def add(self, table: pa.Table) -> None:
         if self.waiting and self.n_bytes + table.nbytes > PIECE_BYTES:
@@ -58,21 +59,33 @@ class _Spool:
         if not self.written:
             return [_InMemory(pa.concat_tables(self.waiting))]
         self._write()
-        return self.written
+        self._writer.shutdown()
+        return [piece.result() for piece in self.written]
+
+    def discard(self) -> None:
+        self._writer.shutdown()
+        if self.scratch:
+            self.scratch.remove()
 
     def _write(self) -> None:
-        import pyarrow.parquet as pq
-
-        from dkmeans.io.parquet import RowGroups
-
+        if self.written:
+            self.written[-1].result()
         self.scratch = self.scratch or scratch.Scratch()
-        table = pa.concat_tables(self.waiting)
-        file = self.scratch.folder.child(f"{len(self.written)}.parquet")
-        with writing(file), file.fs.open(file.path, "wb") as stream:
-            plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
-            pq.write_table(table, stream, row_group_size=max(table.num_rows, 1), **plain)
-        self.written.append(RowGroups(file, [0], table.num_rows, {}, {}, self.scratch))
+        table, name = pa.concat_tables(self.waiting), f"{len(self.written)}.parquet"
+        self.written.append(self._writer.submit(_store, table, self.scratch, name))
         self.waiting, self.n_bytes = [], 0
+
+
+def _store(table: pa.Table, place: scratch.Scratch, name: str) -> Fragment:
+    import pyarrow.parquet as pq
+
+    from dkmeans.io.parquet import RowGroups
+
+    file = place.folder.child(name)
+    with writing(file), file.fs.open(file.path, "wb") as stream:
+        plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+        pq.write_table(table, stream, row_group_size=max(table.num_rows, 1), **plain)
+    return RowGroups(file, [0], table.num_rows, {}, {}, place)
 
 
 class _Utf8(io.RawIOBase):
@@ -276,8 +289,7 @@ def open_csv(files: Sequence[File], request: Request, options: CsvOptions) -> Bl
         choice = choose(names, request, parser.usable, first)
         fragments = spool.finish()
     except BaseException:
-        if spool.scratch:
-            spool.scratch.remove()
+        spool.discard()
         raise
 
     stored = Choice(
@@ -292,5 +304,5 @@ def open_csv(files: Sequence[File], request: Request, options: CsvOptions) -> Bl
     table = Table(fragments, stored, kinds, [1] * len(choice.features), not spool.written)
     blocks = table.blocks(choice.features, request.numeric)
     if spool.written:
-        return replace(blocks, probe=Probe([spool.written[0].file], scratch.REMEDY))
+        return replace(blocks, probe=Probe([spool.written[0].result().file], scratch.REMEDY))
     return blocks

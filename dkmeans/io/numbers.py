@@ -37,6 +37,10 @@ def _matches(text: Any, pattern: str) -> Any:
 
 
 def _contains(text: Any, character: str) -> bool:
+    # One search of all the cells' bytes is far quicker than a search of each cell.
+    cells = text.buffers()[2] if isinstance(text, pa.StringArray) else None
+    if cells is not None and character.encode() not in cells.to_pybytes():
+        return False
     return bool(pc.any(pc.match_substring(text, character)).as_py())
 
 
