@@ -182,11 +182,21 @@ def _nearest_labels(centers: Centers, block: Block) -> np.ndarray:
 
 def _assign_nearest(centers: Centers, block: Block) -> tuple[np.ndarray, np.ndarray]:
     labels, squares = centers.nearest(block.X)
-    return labels, np.sqrt(squares)
+    return labels, np.sqrt(squares, out=squares)
 
 
-def _distances(centers: np.ndarray, dtype: np.dtype, block: Block) -> np.ndarray:
-    return distances(block.X, centers, np.empty((block.n_rows, len(centers)), dtype))
+#: Fills an array with the distance from each row of a block to each centre, and returns it.
+Measurer = Callable[[Block, np.ndarray], np.ndarray]
+
+
+def _distances(centers: np.ndarray, block: Block, out: np.ndarray) -> np.ndarray:
+    return distances(block.X, centers, out)
+
+
+def _measured(
+    measure: Measurer, n_centers: int, dtype: np.dtype, block: Block, out: np.ndarray | None = None
+) -> np.ndarray:
+    return measure(block, np.empty((block.n_rows, n_centers), dtype) if out is None else out)
 
 
 class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clusterer):
@@ -208,8 +218,8 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
     def _assigner(self) -> Callable[[Block], tuple[np.ndarray, np.ndarray]]:
         return partial(_assign_nearest, self._search())
 
-    def _measurer(self, dtype: np.dtype) -> Callable[[Block], np.ndarray]:
-        return partial(_distances, self.cluster_centers_, dtype)
+    def _measurer(self) -> Measurer:
+        return partial(_distances, self.cluster_centers_)
 
     def transform(self, X: Any) -> Any:
         """The distance from each row to each centre in the model's measure, or NaN if it is skipped.
@@ -221,7 +231,8 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
         """
         blocks = self._fitted_blocks(X)
         dtype, names = result_dtype(blocks.dtype), list(self.get_feature_names_out())
-        return map_rows(blocks, RowFunction(self._measurer(dtype), dtype, names))
+        compute = partial(_measured, self._measurer(), len(names), dtype)
+        return map_rows(blocks, RowFunction(compute, dtype, names, fills=True))
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then `transform`."""

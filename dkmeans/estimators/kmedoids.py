@@ -1,6 +1,5 @@
 """The `KMedoids` estimator."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
 
@@ -10,6 +9,7 @@ from dkmeans.algorithms.measures import MEASURES, Points, fill_distances, prepar
 from dkmeans.algorithms.medoids import MOST_CLUSTERS, Refinement, fit_medoids
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
+from dkmeans.estimators.base import Measurer
 from dkmeans.estimators.measured import Assign, MeasuredClusterer
 from dkmeans.estimators.params import check_choice, check_integer
 
@@ -23,8 +23,7 @@ def _assign(points: Points, block: Block) -> tuple[np.ndarray, np.ndarray]:
     return points.nearest(prepared(block.X, points.metric))[:2]
 
 
-def _distances(points: np.ndarray, metric: str, dtype: np.dtype, block: Block) -> np.ndarray:
-    out = np.empty((block.n_rows, len(points)), dtype)
+def _distances(points: np.ndarray, metric: str, block: Block, out: np.ndarray) -> np.ndarray:
     return fill_distances(prepared(block.X, metric), points, metric, out)
 
 
@@ -133,8 +132,8 @@ class KMedoids(MeasuredClusterer):
     def _assigner(self) -> Assign:
         return partial(_assign, Points(self.cluster_centers_, self.metric))
 
-    def _measurer(self, dtype: np.dtype) -> Callable[[Block], np.ndarray]:
-        return partial(_distances, prepared(self.cluster_centers_, self.metric), self.metric, dtype)
+    def _measurer(self) -> Measurer:
+        return partial(_distances, prepared(self.cluster_centers_, self.metric), self.metric)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

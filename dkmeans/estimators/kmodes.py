@@ -13,6 +13,7 @@ from dkmeans.algorithms.categories import Coding, Compaction
 from dkmeans.algorithms.prototypes import Settings, fit_prototypes
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, find_columns
+from dkmeans.estimators.base import Measurer
 from dkmeans.estimators.measured import Assign, MeasuredClusterer
 from dkmeans.estimators.params import check_choice, check_integer, check_number, is_auto
 from dkmeans.io.arrays import check_matrix
@@ -32,12 +33,12 @@ def _assign(
 
 
 def _distances(
-    coding: Coding, centers: Coded, gamma: float, dtype: np.dtype, block: Block
+    coding: Coding, centers: Coded, gamma: float, block: Block, out: np.ndarray
 ) -> np.ndarray:
-    rows, out = coding.encode(block), np.empty((centers.n_rows, block.n_rows), dtype)
+    rows = coding.encode(block)
     for j in range(centers.n_rows):
-        out[j] = nearest(rows, centers.take([j]), gamma).distances
-    return out.T
+        out[:, j] = nearest(rows, centers.take([j]), gamma).distances
+    return out
 
 
 class _TableClusterer(MeasuredClusterer):
@@ -100,8 +101,8 @@ class _TableClusterer(MeasuredClusterer):
     def _assigner(self) -> Assign:
         return partial(_assign, *self._model())
 
-    def _measurer(self, dtype: np.dtype) -> Callable[[Block], np.ndarray]:
-        return partial(_distances, *self._model(), dtype)
+    def _measurer(self) -> Measurer:
+        return partial(_distances, *self._model())
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

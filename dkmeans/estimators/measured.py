@@ -10,7 +10,7 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction
 from dkmeans.engine.runner import Runner
-from dkmeans.estimators.base import CenterClusterer
+from dkmeans.estimators.base import CenterClusterer, Measurer
 from dkmeans.estimators.kmeans import warn_of_empty_clusters
 
 Assign = Callable[[Block], tuple[np.ndarray, np.ndarray]]
@@ -27,7 +27,7 @@ def _cost(assign: Assign, block: Block) -> float:
 class MeasuredClusterer(CenterClusterer):
     """A clusterer that minimises the sum of the distances that its `_assigner` gives."""
 
-    def _measurer(self, dtype: np.dtype) -> Callable[[Block], np.ndarray]:
+    def _measurer(self) -> Measurer:
         """The distance from each row to each centre."""
         raise NotImplementedError
 

@@ -74,12 +74,17 @@ def _foreign(transformer: Any, block: Block) -> Rows:
 def _assign(
     recipes: Sequence[Recipe], functions: Sequence[Callable[[Block], Any]], block: Block
 ) -> tuple[np.ndarray, np.ndarray]:
-    labels, distances = np.full(block.n_rows, -1, np.int32), np.full(block.n_rows, np.nan)
-    result, kept = block.X, np.arange(block.n_rows)
+    result, kept = block.X, None
     for number, (recipe, function) in enumerate(zip(recipes, functions, strict=True)):
         stage = recipe.make(result, block.start, {}, check=number > 0)
         if not stage.n_rows:
-            return labels, distances
-        result, kept = function(stage), kept if stage.offsets is None else kept[stage.offsets]
+            result, kept = (-1, np.nan), np.arange(0)
+            break
+        if stage.offsets is not None:
+            kept = stage.offsets if kept is None else kept[stage.offsets]
+        result = function(stage)
+    if kept is None:
+        return np.asarray(result[0], np.int32), np.asarray(result[1], np.float64)
+    labels, distances = np.full(block.n_rows, -1, np.int32), np.full(block.n_rows, np.nan)
     labels[kept], distances[kept] = result
     return labels, distances
