@@ -17,11 +17,11 @@ def means_and_squares(
     if not isinstance(X, np.ndarray):
         return _sparse_means_and_squares(X, codes, weights, totals)
     # Sums are taken about a row of each cluster, so they are as exact far from the origin as near it.
-    members = np.empty(len(totals), np.int64)
-    members[codes] = np.arange(len(codes))
+    codes, weights = frozen(codes, np.int32), frozen(weights, np.float64)
+    members = np.zeros(len(totals), np.int64)
+    _find_members(codes, members)
     anchors = frozen(X[members], np.float64)
     sums, squares = np.zeros(anchors.shape), np.zeros(anchors.shape)
-    codes, weights = frozen(codes, np.int64), frozen(weights, np.float64)
     for slab in slabs(X):
         rows = frozen(X[slab], working_dtype(X.dtype))
         _add_moments(rows, codes[slab], weights[slab], anchors, sums, squares)
@@ -42,6 +42,12 @@ def _sparse_means_and_squares(
     means = add(weights * X.data) / totals[:, None]
     of_zeros = np.maximum(totals[:, None] - add(weights), 0) * means**2
     return means, add(weights * (X.data - means.ravel()[cells]) ** 2) + of_zeros
+
+
+@jit
+def _find_members(codes: Any, members: Any) -> None:
+    for i in range(len(codes)):
+        members[np.uint64(codes[i])] = i
 
 
 @jit

@@ -29,12 +29,22 @@ class Table(NamedTuple):
         return _tabulate(*(np.concatenate(pair) for pair in zip(self, other, strict=True)))
 
 
+def _places(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `encode`, but small whole numbers are their own codes, although some may go unused."""
+    if labels.dtype.kind == "i" and labels.min() >= 0 and (top := int(labels.max())) < len(labels):
+        return labels, np.arange(top + 1)
+    return encode(labels)
+
+
 def _tabulate(true: np.ndarray, pred: np.ndarray, *values: np.ndarray) -> Table:
     """Sum `values` by pair of labels, or count the rows if there are none."""
-    (rows, row_labels), (columns, column_labels) = encode(true), encode(pred)
-    codes, cells = encode(rows.astype(np.int64) * len(column_labels) + columns)
-    sums = [np.bincount(codes, v) for v in values] or [np.bincount(codes).astype(np.float64)] * 3
-    rows, columns = np.divmod(cells, len(column_labels))
+    (rows, row_labels), (columns, column_labels) = _places(true), _places(pred)
+    pairs = np.multiply(rows, len(column_labels), dtype=np.int64)
+    codes, cells = _places(np.add(pairs, columns, out=pairs))
+    counts = np.bincount(codes)
+    used = np.flatnonzero(counts)
+    sums = [np.bincount(codes, v)[used] for v in values] or [counts[used].astype(np.float64)] * 3
+    rows, columns = np.divmod(cells[used], len(column_labels))
     return Table(row_labels[rows], column_labels[columns], *sums)
 
 
