@@ -51,7 +51,7 @@ def time_limit(found: dict[str, dict], n_rows: int, timeout: float) -> float:
     limit = max(min(timeout, max(ours * (5 if n_rows > MEDIUM else 100), 1)), 1.5 * ours)
     if best := report.fastest_peer(found):
         # A first run is slower than the best of several, so leave it some room.
-        return min(limit, 1.3 * found[best]["seconds"] + 0.1)
+        return min(limit, 1.5 * found[best]["seconds"] + 0.1)
     return limit
 
 
@@ -96,7 +96,7 @@ def parse() -> argparse.Namespace:
     add("--only", default="", metavar="REGEX", help='to search for in "job (interface)"')
     add("--again", action="store_true", help="time dkmeans anew")
     add("--alone", action="store_true", help="time no peer")
-    add("--timeout", type=float, default=5, help="seconds for a peer")
+    add("--timeout", type=float, default=4, help="seconds for a peer")
     add("--seconds", type=float, default=float("inf"), help="start no measurement after this long")
     add("--chart", type=Path, metavar="FILE.png")
     return parser.parse_args()

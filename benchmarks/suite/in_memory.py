@@ -37,6 +37,7 @@ _KMEANS = {
 }
 KMEANS, WIDE = seeded(K, _KMEANS), seeded(WIDE_K, _KMEANS)
 FULL = {who: make for who, make in KMEANS.items() if who != "faiss"}
+PLAIN = {who: KMEANS[who] for who in (US, SK)}  # intelex fails on the sparse rows.
 MINIBATCH = seeded(K, {US: dkmeans.MiniBatchKMeans, SK: cluster.MiniBatchKMeans})
 BISECTING = seeded(K, {US: dkmeans.BisectingKMeans, SK: cluster.BisectingKMeans})
 MEDOIDS = seeded(K, {US: dkmeans.KMedoids, "FasterPAM": peers.SampledPam})
@@ -125,12 +126,12 @@ _AGREEMENTS = [
 JOBS = [
     fitting("KMeans.fit", KMEANS, cost=_INERTIA),
     applying("KMeans.predict", KMEANS),
-    applying("KMeans.predict, one row", {who: KMEANS[who] for who in (US, SK)}, most_rows=SMALL),
+    applying("KMeans.predict, one row", PLAIN, most_rows=SMALL),
     applying("KMeans.transform", FULL),
     applying("KMeans.score", FULL),
     fitting("KMeans.fit, wide", WIDE, "wide", cost=distance_cost("wide"), **_ONE_MILLION),
     applying("KMeans.predict, wide", WIDE, "wide", **_ONE_MILLION),
-    fitting("KMeans.fit", FULL, "sparse", cost=_sparse_cost, **_ONE_MILLION),
+    fitting("KMeans.fit", PLAIN, "sparse", cost=_sparse_cost, **_ONE_MILLION),
     fitting("MiniBatchKMeans.fit", MINIBATCH, cost=_INERTIA),
     fitting("MiniBatchKMeans.partial_fit", MINIBATCH, method="partial_fit", cost=_INERTIA),
     fitting("BisectingKMeans.fit", BISECTING, cost=_INERTIA),

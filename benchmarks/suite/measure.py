@@ -19,7 +19,9 @@ from suite.interfaces import COMMAND
 from suite.job import US, Job
 
 #: A job is repeated until it has taken this many seconds, and its best time counts.
-SMALL_SPAN, SPAN = 0.04, 0.25
+SMALL_SPAN, SPAN = 0.03, 0.12
+#: A job that takes less than this runs at least twice.
+SHORT = 0.7
 
 
 class Cluster(NamedTuple):
@@ -103,8 +105,8 @@ def _contest(pipe, job: Job, who: str, data: Data, cluster: Cluster | None) -> N
     seconds, result = timed(work)
     pipe.send("finished")
     peak = result if command else sum(map(peak_bytes, pids)) - before
-    # Our first run at a size may have compiled a kernel.
-    again = who == US and data.n_rows <= MEDIUM and (small or not command)
+    # A first run pays for fresh memory, and ours may have compiled a kernel.
+    again = seconds < SHORT or (who == US and data.n_rows <= MEDIUM and (small or not command))
     while again or time.perf_counter() < until:
         seconds, again = min(seconds, timed(work).seconds), False
     pipe.send({"seconds": seconds, "peak": peak, "cost": job.cost and job.cost(data, result)})
