@@ -69,13 +69,12 @@ def _search(
     budget = 1e8 if is_sparse(swapping.rows) else 4e6
     n_runs = max(fewest_runs, min(int(budget / cost), most_runs))
     n_cycles = min(max(int(8e9 / cost), 2), most_cycles)
+    patience = min(2 + k // 4, max(int(8e7 / cost), 2), 6)
     starts = []
     for _ in range(n_runs):
         seeds = greedy_centers(seeding, k, rng, n_trials=3 if k > 512 else None)
         swapping = _grouped(swapping, seeds)
-        starts.append(
-            breathe(swapping, seeds, n_cycles, min(2 + k // 4, 6), spherical, rng).centers
-        )
+        starts.append(breathe(swapping, seeds, n_cycles, patience, spherical, rng).centers)
     with _grouped(pool.sample, starts[0]).runner() as runner:
         if n_runs > 1:
             starts = [best_fit(Lloyd(1, spherical=spherical).run(runner, starts)).centers]

@@ -82,9 +82,7 @@ def _tracked_totals(
     if fresh or ledger is None:
         ledger = Ledger(centers, block.X, block.weights)
     else:
-        # Keeping rounded rows costs about a pass, so only a run that has lasted a while does it.
-        rounded = _rounded_rows(block, len(centers.values)) if ledger.n_updates >= 2 else None
-        ledger.update(centers, block.X, block.weights, rounded)
+        ledger.update(centers, block.X, block.weights, _rounded_rows(block, len(centers.values)))
     if labels is not None:
         labels[block.place] = ledger.labels
     totals = ledger.totals()
@@ -96,6 +94,11 @@ def _rounded_rows(block: Block, n_clusters: int) -> RoundedRows | None:
     """The block's rows in int8, if that is how they are screened and the cache has room."""
     n_rows, n_features = block.X.shape
     if n_features < 128 or ladder(n_clusters, n_features)[0][0] != 8:
+        return None
+    # Keeping them costs about a pass, so wait until the block has proved to be in demand.
+    visits = notes_on(block, "visits", 0)
+    if visits is not None and len(visits) < 2:
+        visits.append(None)
         return None
     notes = notes_on(block, "rounded", RoundedRows.size(n_rows, n_features))
     if notes == []:

@@ -18,7 +18,6 @@ class Ledger:
     """The labels and totals of one block, for the latest centres."""
 
     def __init__(self, centers: Centers, X: np.ndarray, weights: np.ndarray | None) -> None:
-        self.n_updates = 0
         self.labels = np.empty(len(X), np.int32)
         self._sum(centers, X, weights)
 
@@ -41,7 +40,6 @@ class Ledger:
         table = self._totals.table
         _follow(table, self._centers, centers.values, self._peaks)
         ties = centers.update(X, weights, self.labels, table, rounded)
-        self.n_updates += 1
         self._totals, self._centers = self._totals._replace(ties=ties), centers.values
         if not _is_sound(table, self._peaks):
             self._sum(centers, X, weights)
