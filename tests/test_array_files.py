@@ -181,6 +181,9 @@ def test_zarr_groups_and_open_arrays():
     group.create_array("b", data=X)
     with pytest.raises(ValueError, match=r"holds \['a', 'b'\].*g.zarr/a"):
         read("g.zarr")
+    group.create_array("words", shape=(3, 2), dtype=str)
+    with pytest.raises(ValueError, match=r"g.zarr/words.*not numbers"):
+        read("g.zarr/words")
 
 
 def test_a_path_gives_the_model_of_its_array_and_lazy_labels(client):

@@ -1,11 +1,14 @@
 import os
 import resource
 import signal
+import uuid
 
 import dask.dataframe as dd
 import naive
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import xarray as xr
 import zarr
@@ -91,6 +94,31 @@ def test_large_whole_ids_with_gaps_stay_exact(model, suffix):
     else:
         result = load(f"labels{suffix}")
     assert result["no"].astype("string").fillna("").tolist() == [str(2**60 + 1), "", "5"]
+
+
+@pytest.mark.parametrize("suffix", [".csv", ".zarr"])
+def test_uuids_become_text_and_other_odd_ids_are_refused(model, suffix):
+    ids, path = [uuid.UUID(int=2**128 - 1 - i) for i in range(3)], f"labels{suffix}"
+    column = pa.array([value.bytes for value in ids], pa.binary(16)).cast(pa.uuid())
+    pq.write_table(pa.table(TABLE[list("abc")][:3]).append_column("no", column), "in.parquet")
+    write_labels(model, "in.parquet", path, id="no")
+    assert load(path)["no"].tolist() == list(map(str, ids))
+    for odd, message in ([b"\xff"] * 3, "not text"), ([1, "a", 2], "not of one plain type"):
+        with pytest.raises(ValueError, match=message):
+            write_labels(model, TABLE[:3].assign(no=odd), path, id="no", overwrite=True)
+
+
+@pytest.mark.parametrize("folder", ["run#2", "run?2"])
+def test_a_local_path_is_not_taken_for_a_url(model, tmp_path, folder):
+    os.mkdir(folder)
+    os.makedirs("run/notes")
+    cube = xr.DataArray(X.reshape(30, 30, 3), {"y": range(30)}, ("y", "x", "band"))
+    write_labels(model, cube, f"{folder}/labels.zarr")
+    zarr.create_array(tmp_path / folder / "x.zarr", data=X)
+    assert os.listdir("run") == ["notes"]
+    assert_array_equal(rows_of(f"{folder}/x.zarr"), X)
+    written = rows_of(read(f"{folder}/labels.zarr", ["cluster", "distance"]))
+    assert_array_equal(written[:, 0], model.predict(X))
 
 
 def test_a_raster_keeps_its_shape_and_coordinates():

@@ -59,6 +59,18 @@ def _common_schema(parts: Sequence[Part]) -> pa.Schema:
     return pa.unify_schemas([part.schema for part in parts], promote_options="permissive")
 
 
+def _as_text(ids: pa.ChunkedArray) -> Any:
+    if ids.type == pa.uuid():
+        spelt = [None if value is None else str(value) for value in ids.to_pylist()]
+        return pa.chunked_array([spelt], pa.large_string())
+    try:
+        return ids.cast(pa.large_string())
+    except pa.ArrowException:
+        raise ValueError(
+            f"The ids are {ids.type} values that are not text. Write the labels to .parquet."
+        ) from None
+
+
 @contextmanager
 def _durable(file: File) -> Iterator[Any]:
     with file.fs.open(file.path, "wb") as stream:
@@ -89,6 +101,9 @@ def _csv_bytes(pack: Callable[[bytes], bytes], table: pa.Table) -> bytes:
     # A missing distance is an empty cell, which every reader of CSV understands.
     distance = pa.array(table.column("distance").to_numpy(), from_pandas=True)
     table = table.set_column(table.num_columns - 1, "distance", distance)
+    first = table.field(0)
+    if not (pa.types.is_primitive(first.type) or pa.types.is_decimal(first.type)):
+        table = table.set_column(0, first.name, _as_text(table.column(0)))
     sink = pa.BufferOutputStream()
     pyarrow.csv.write_csv(table, sink, pyarrow.csv.WriteOptions(include_header=False))
     return pack(bytes(sink.getvalue()))
@@ -123,7 +138,8 @@ def _write_zarr(parts: Sequence[Part], store: File, blocks: Blocks) -> None:
     step = min(GROUP_ROWS // inner, shape[axis])
     chunks = (*[1] * axis, step, *shape[axis + 1 :])
 
-    group, arrays = zarr.open_group(store_at(store), mode="w"), []
+    place = store_at(store, writable=True)
+    group, arrays = zarr.open_group(place, mode="w"), []
     for field in schema:
         if "/" in field.name or field.name.strip(".") == "":
             raise ValueError(f"Zarr cannot name an array {field.name!r}. Rename the id column.")
@@ -140,9 +156,7 @@ def _write_zarr(parts: Sequence[Part], store: File, blocks: Blocks) -> None:
         )  # fmt: skip
     for name, coord in (getattr(blocks.present, "coords", None) or {}).items():
         if name in dims and coord.dtype.kind in "iufMOU":
-            coord.coords.to_dataset().drop_encoding().to_zarr(
-                store_at(store), mode="a", consolidated=False
-            )
+            coord.coords.to_dataset().drop_encoding().to_zarr(place, mode="a", consolidated=False)
 
     name, first = f"dkmeans-write-{uuid.uuid4().hex}", 0
     graph: dict[Any, Task] = {}
@@ -171,7 +185,7 @@ def _write_chunk(
     table = pa.concat_tables([part.table(schema) for part in parts])[rows]
     for array, column in zip(arrays, table.columns, strict=True):
         if array.dtype.kind not in "iuf":
-            column = column.cast(pa.large_string()).fill_null("")
+            column = _as_text(column).fill_null("")
         array[box] = column.to_numpy().reshape(-1, *array.shape[len(box) :])
 
 

@@ -167,10 +167,17 @@ class _Labelling(Recipe):
             labels[kept], distances[kept] = self.assign(block)
         columns: dict[str, Any] = {"cluster": labels, "distance": distances}
         if "id" in extras:
-            ids = extras["id"]
-            ids = ids if isinstance(ids, pa.ChunkedArray) else pa.array(ids, from_pandas=True)
-            columns["id"] = pd.arrays.ArrowExtensionArray(ids)
+            columns["id"] = pd.arrays.ArrowExtensionArray(_arrow_ids(extras["id"]))
         return Block(pd.DataFrame(columns, copy=False), start, {})
+
+
+def _arrow_ids(ids: Any) -> Any:
+    try:
+        return ids if isinstance(ids, pa.ChunkedArray) else pa.array(ids, from_pandas=True)
+    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
+        raise ValueError(
+            f"The ids are not of one plain type ({error}). Convert them with astype(str)."
+        ) from None
 
 
 def _keep(

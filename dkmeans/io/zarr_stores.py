@@ -26,9 +26,11 @@ from dkmeans.io.npy import NpyArray
 _muting = threading.Lock()
 
 
-def store_at(file: File) -> Any:
-    """What Zarr and xarray take for a store."""
-    return file.path if file.is_local else file.fs.get_mapper(file.path)
+def store_at(file: File, writable: bool = False) -> Any:
+    """What Zarr and xarray take for a store. Zarr would cut a plain path short at "#" or "?"."""
+    if file.is_local:
+        return zarr.storage.LocalStore(file.path, read_only=not writable)
+    return file.fs.get_mapper(file.path)
 
 
 @lru_cache(maxsize=16)
@@ -230,7 +232,8 @@ def open_zarr(store: File) -> ZarrArray:
     # A store may have been rewritten since it was last opened.
     store, paths = store._replace(version=uuid.uuid4().hex), _listed(store)
     array = _opened(store)
-    opened = ZarrArray(store, tuple(array.shape), np.dtype(array.dtype).newbyteorder("="))
+    dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
+    opened = ZarrArray(store, tuple(array.shape), dtype)
     if not array.ndim or not any(store.child(name).path in paths for name in ZARR_METADATA):
         return opened  # Web servers and some buckets list nothing.
     grid = zip(array.shape, array.shards or array.chunks, strict=True)
