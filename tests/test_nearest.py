@@ -15,14 +15,14 @@ from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
 from dkmeans.kernels import nearest
-from dkmeans.kernels.codegen.cpu import INTEGER_DOTS
+from dkmeans.kernels.codegen.cpu import INTEGER_BITS
 from dkmeans.kernels.ledger import Ledger
 from dkmeans.kernels.nearest import Centers
 from dkmeans.kernels.pairwise import squared_distances
 from dkmeans.kernels.rounded import RoundedRows
 
 
-@pytest.fixture(params=[8, 16, 32] if INTEGER_DOTS else [32])
+@pytest.fixture(params=[*INTEGER_BITS, 32])
 def every_screen(request, monkeypatch):
     monkeypatch.setattr(nearest, "ladder", lambda *_: [(request.param, np.inf)])
 
@@ -99,6 +99,18 @@ def test_remote_rows_and_centres(remote):
     )
     near = Centers(centers[:-2]).nearest(X).distances
     assert_allclose(near, naive.squared_distances(X, centers[:-2]).min(axis=1), rtol=1e-12)
+
+
+@pytest.mark.parametrize("remote", [0, 1e30])
+def test_thousands_of_centres(remote):
+    rng = np.random.default_rng(8)
+    X, centers = rng.integers(0, 40, (300, 3)) * 1.0, rng.integers(0, 40, (2001, 3)) * 1.0
+    check(X, centers)
+    check(X + 1e6 + rng.normal(size=X.shape), centers + 1e6)
+    X[70] = centers[5] = remote
+    assert_array_equal(
+        Centers(centers).labels(X), naive.squared_distances(X, centers).argmin(axis=1)
+    )
 
 
 def test_a_screen_that_rules_out_little_is_dropped_midway():

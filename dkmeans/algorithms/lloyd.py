@@ -71,7 +71,7 @@ def _tracked_totals(
 ) -> Totals:
     """`block_totals`, from only the rows that changed cluster where the last pass left a ledger."""
     notes = None
-    if isinstance(block.X, np.ndarray) and block.X.size >= 2**14:
+    if isinstance(block.X, np.ndarray) and (block.n_rows > 2**10 or block.X.size > 2**14):
         notes = notes_on(block, (run, len(centers.values)), Ledger.size(block.n_rows, centers))
     if notes is None:
         return block_totals(centers, labels, block)

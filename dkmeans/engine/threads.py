@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import Any
 
 import dask.config
@@ -46,17 +45,13 @@ class _SerialBlas:
 
     def __init__(self) -> None:
         self.lock, self.n_pools = threading.Lock(), 0
-
-    @staticmethod
-    @cache
-    def _libraries() -> ThreadpoolController:
-        return ThreadpoolController().select(user_api="blas")
+        self.libraries = ThreadpoolController().select(user_api="blas")
 
     def __enter__(self) -> None:
         with self.lock:
             self.n_pools += 1
             if self.n_pools == 1:
-                self.limits = self._libraries().limit(limits=1)
+                self.limits = self.libraries.limit(limits=1)
 
     def __exit__(self, *_: object) -> None:
         with self.lock:

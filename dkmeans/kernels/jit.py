@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-# Numba expires a cached kernel only when its own file changes. Naming kernels after the
-# generated code that they inline covers the rest.
-_CODEGEN = zlib.crc32(
-    b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("codegen/*.py")))
+# Numba expires a cached kernel only when its own file changes. Naming kernels after all
+# of this package covers the code that they inline from other files.
+_SOURCES = zlib.crc32(
+    b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("**/*.py")))
 )
 
 
@@ -20,7 +20,7 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     """Compile on first use, without the GIL, and cache on disk where a folder is writable."""
     if function is None:
         return partial(jit, **options)
-    function.__qualname__ += f"_{_CODEGEN:08x}"
+    function.__qualname__ += f"_{_SOURCES:08x}"
     options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, **options}
     try:
         return njit(cache=True, **options)(function)

@@ -68,6 +68,20 @@ def pack_tile(rows: Any, n_features: int, screen: Screen, words: Any, work: Scra
 
 
 @inner(forceinline=True)
+def thin_out(screen: Screen, listed: Any, work: Scratch) -> int:
+    """Cut a long list of centres to `work.shortlist`, by a float32 scan with less bookkeeping."""
+    n_words = screen.centers.shape[1]
+    bounds.scan_panels(
+        work.tile, strip_size_for(n_words), n_words, screen.centers, screen.terms, listed,
+        len(listed), work.scores, work.found, work.stats, work.found, 0,
+    )  # fmt: skip
+    keep = np.float32(screen.keep)
+    return bounds.keep_open_panels(
+        work.scores, keep, work.stats, listed, len(listed), work.shortlist
+    )
+
+
+@inner(forceinline=True)
 def screen_tile(screen: Screen, words: Any, listed: Any, work: Scratch, upcoming: Any) -> None:
     """Bound the distance to each listed centre, and find the one with the lowest bound."""
     n_words = screen.centers.shape[1]

@@ -32,7 +32,7 @@ from dkmeans.kernels.codegen.bounds import (
     STEP,
     TINY_LENGTH,
 )
-from dkmeans.kernels.codegen.cpu import INTEGER_DOTS, LANES, TILE
+from dkmeans.kernels.codegen.cpu import INTEGER_BITS, LANES, TILE
 from dkmeans.kernels.jit import REORDER, inner, jit
 
 _MOST_INTEGER_FEATURES = 2**16
@@ -58,11 +58,12 @@ def ladder(n_centers: int, n_features: int) -> list[tuple[int, float]]:
     Each comes with the exact distances per row that it may leave over and still beat the next.
     """
     rungs = [(32, math.inf)]
-    if INTEGER_DOTS and n_features <= _MOST_INTEGER_FEATURES:
+    if n_features <= _MOST_INTEGER_FEATURES:
         # Rough cycles per row. They steer speed only: every rung gives the same labels.
         slower = n_centers * n_features / (2 * LANES)
-        for bits in (16, 8):
-            cycles = (n_centers * (n_features * bits / 64 + 3) + 3 * n_features) / LANES
+        extra = 3 if n_centers < 1024 else 5  # Long float32 scans have less bookkeeping.
+        for bits in INTEGER_BITS:
+            cycles = (n_centers * (n_features * bits / 64 + extra) + 3 * n_features) / LANES
             allowance = (slower - cycles) / (n_features / 3 + 40)
             if allowance > 0.2:
                 rungs.insert(0, (bits, allowance))

@@ -16,6 +16,7 @@ from dkmeans.kernels.labelling import (
     screen_tile,
     settle_tile,
     shortlist_tile,
+    thin_out,
 )
 from dkmeans.kernels.scratch import OVERRUN, Scratch, new_scratch
 from dkmeans.kernels.screens import Screen
@@ -104,6 +105,13 @@ def _sweep(
                 if len(store):
                     bounds.copy_row_stats(work.stats, words[-bounds.N_ROW_STATS :])
                 upcoming = raw[(start + done + TILE) * row_words :][: TILE * row_words]
+            # Each row keeps a panel open, so thinning out pays only on a far longer list.
+            if (
+                screen.bits == 32
+                and len(listed) >= TILE * PANEL * (n_features + 5) // 3
+                and not seconds
+            ):
+                listed = work.shortlist[: thin_out(screen, listed, work)]
             screen_tile(screen, words, listed, work, upcoming)
             for rank in range(1 + seconds):
                 taken = out.labels[first : first + size * rank]

@@ -17,11 +17,11 @@ scores     (VECTORS, len(shortlist), LANES) float32: the bounds, less the row's 
 import math
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import types
 
-from dkmeans.kernels.codegen.cpu import INTEGER_DOTS, LANES, PANEL, TILE, VECTORS
+from dkmeans.kernels.codegen.cpu import INTEGER_BITS, LANES, PANEL, TILE, VECTORS, VNNI
 from dkmeans.kernels.codegen.vectors import (
     F32,
     F64,
@@ -190,12 +190,19 @@ class _TwoLowest:
         stats[SECOND + first] = self.second.value
 
 
-def _scanner(
-    start: Callable[[Memory], Value],
-    multiply: Callable[[Value, Value, Value], Value],
-    finish: Callable[[Value, Memory, Memory], Value],
-    short: tuple[int, ...] = (),  # lengths of row that get unrolled code of their own
-) -> Any:
+class _Precision(NamedTuple):
+    """How a score starts from a centre's terms, takes in each word, and ends."""
+
+    start: Callable[[Memory], Value]
+    multiply: Callable[[Value, Value, Value], Value]
+    finish: Callable[[Value, Memory, Memory], Value]
+    short: tuple[int, ...] = ()  # lengths of row that get unrolled code of their own
+
+
+def _scanner(precision: _Precision, by_panel: bool = False) -> Any:
+    """A scan that scores each listed centre, or only the lowest of each panel, which is cheaper."""
+    start, multiply, finish, short = precision
+
     @vector_code()
     def scan(
         code: Code, tile: Memory, strip_size: Value, n_words: Value, centers: Memory, terms: Memory,
@@ -203,56 +210,105 @@ def _scanner(
         upcoming: Memory, n_upcoming: Value,
     ) -> None:  # fmt: skip
         """Fill `scores`, `found`, LOWEST and SECOND. Meanwhile, prefetch `n_upcoming` values."""
-        for length in code.cases(n_words, short):
-            lowest = [_TwoLowest(code) for _ in range(VECTORS)]
-            stride = (n_upcoming * PANEL / (n_listed * length) + 1).min(16)
-            with code.loop(n_listed, PANEL) as entry:
-                panel = [shortlist[entry + j].widen() for j in range(PANEL)]
-                sums = [
-                    [Variable(start(terms + c * N_TERMS).splat(LANES)) for c in panel]
-                    for _ in range(VECTORS)
-                ]
-                values = [centers + center * length for center in panel]
-                ahead = upcoming + entry / PANEL * length * stride
-                with code.loop(length) as word:
-                    (ahead + word * stride).prefetch()
-                    rows = [tile[strip_size * v + word * LANES, LANES] for v in range(VECTORS)]
-                    for j in range(PANEL):
-                        value = values[j][word].splat(LANES)
-                        for v in range(VECTORS):
-                            sums[v][j].value = multiply(sums[v][j].value, rows[v], value)
-                for j, center in enumerate(panel):
+        lowest = [_TwoLowest(code) for _ in range(VECTORS)]
+        stride = (n_upcoming * PANEL / (n_listed * n_words) + 1).min(16)
+
+        def score_panel(entry: Value, length: Value) -> list[list[Value]]:
+            panel = [shortlist[entry + j].widen() for j in range(PANEL)]
+            values, own_terms = (
+                [centers + c * length for c in panel],
+                [terms + c * N_TERMS for c in panel],
+            )
+            sums = [
+                [Variable(start(own).splat(LANES)) for own in own_terms] for _ in range(VECTORS)
+            ]
+            ahead = upcoming + entry / PANEL * length * stride
+            with code.loop(length) as word:
+                (ahead + word * stride).prefetch()
+                rows = [tile[strip_size * v + word * LANES, LANES] for v in range(VECTORS)]
+                for j in range(PANEL):
+                    value = values[j][word].splat(LANES)
                     for v in range(VECTORS):
-                        score = finish(
-                            sums[v][j].value, terms + center * N_TERMS, stats + v * LANES
-                        )
+                        sums[v][j].value = multiply(sums[v][j].value, rows[v], value)
+            return [
+                [finish(sums[v][j].value, own_terms[j], stats + v * LANES) for j in range(PANEL)]
+                for v in range(VECTORS)
+            ]
+
+        for length in code.cases(n_words, short):
+            with code.loop(n_listed, PANEL) as entry:
+                for v, panel_scores in enumerate(score_panel(entry, length)):
+                    if by_panel:
+                        score = reduce(Value.min, panel_scores)
+                        scores[(entry / PANEL * VECTORS + v) * LANES] = score
+                        lowest[v].lowest.value = score.min(lowest[v].lowest.value)
+                        continue
+                    for j, score in enumerate(panel_scores):
                         scores[(n_listed * v + entry + j) * LANES] = score
                         lowest[v].offer(score, shortlist[entry + j])
-            for v in range(VECTORS):
-                lowest[v].store(v * LANES, found, stats)
+        for v in range(VECTORS):
+            lowest[v].store(v * LANES, found, stats)
 
     return scan
 
 
-def _integer_scanner(instruction: str) -> Any:
+def _integers(bits: int) -> _Precision:
+    def multiply(total: Value, row: Value, center: Value) -> Value:
+        if not VNNI:
+            return total + row.pair_products(center)
+        instruction = "vpdpbusd" if bits == 8 else "vpdpwssd"
+        return total.call(f"llvm.x86.avx512.{instruction}.{32 * LANES}", row, center)
+
     def finish(dot: Value, terms: Memory, stats: Memory) -> Value:
         errors = stats[ROW_SLACK, LANES].mul_add(terms[ERROR], terms[SQUARE])
         errors = stats[ROW_ERROR, LANES].mul_add(terms[LENGTH], errors)
         return (dot.to(F32) * stats[ROW_STEP, LANES]).mul_add(terms[STEP], errors)
 
-    name = f"llvm.x86.avx512.{instruction}.{32 * LANES}"
-    return _scanner(
-        lambda terms: terms[OFFSET].view(I32), lambda s, x, c: s.call(name, x, c), finish
-    )
+    return _Precision(lambda terms: terms[OFFSET].view(I32), multiply, finish)
 
 
-quantize_int8, quantize_int16 = _quantizer(8), _quantizer(16)
-scan_float = _scanner(
-    lambda terms: terms[SQUARE], lambda s, x, c: x.mul_add(c.view(F32), s), lambda s, *_: s, (2, 3)
+_FLOATS = _Precision(
+    lambda terms: terms[SQUARE],
+    lambda total, row, center: row.mul_add(center.view(F32), total),
+    lambda total, *_: total,
+    short=(2, 3),
 )
-scan_int8, scan_int16 = _integer_scanner("vpdpbusd"), _integer_scanner("vpdpwssd")
-if not INTEGER_DOTS:  # No integer screen is ever built, so these calls are never reached.
-    quantize_int8 = quantize_int16 = scan_int8 = scan_int16 = unreachable
+scan_float, scan_panels = _scanner(_FLOATS), _scanner(_FLOATS._replace(short=()), by_panel=True)
+# No screen is built in a precision that the CPU lacks, so those calls are never reached.
+quantize_int8, scan_int8, quantize_int16, scan_int16 = (
+    step if bits in INTEGER_BITS else unreachable
+    for bits in (8, 16)
+    for step in (_quantizer(bits), _scanner(_integers(bits)))
+)
+
+
+def _float_margin(keep: Value, stats: Memory) -> Value:
+    """How far above LOWEST the true score of its centre may be, through float32 rounding."""
+    share = keep.like(1) - keep
+    share = (share < 1 / 32).where(share * 8, math.inf)
+    lowest = stats[LOWEST, LANES]
+    squares = (lowest + stats[FLOOR, LANES]).max(0) + stats[ROW_SQUARE, LANES] + TINY_SQUARE * 2**20
+    return (lowest.like(-math.inf) < lowest).where(squares * share, math.nan)
+
+
+@vector_code(types.int64)
+def keep_open_panels(
+    code: Code, scores: Memory, keep: Value, stats: Memory, listed: Memory, n_listed: Value,
+    shortlist: Memory,
+) -> Value:  # fmt: skip
+    """After `scan_panels`, list the panels that may hold some row's nearest centre. Returns the length."""
+    firsts = range(0, TILE, LANES)
+    limits = [stats[LOWEST + first, LANES] + _float_margin(keep, stats + first) for first in firsts]
+    count = Variable(n_listed.like(0))
+    with code.loop(n_listed, PANEL) as entry:
+        panel = scores + entry / PANEL * TILE
+        ruled_out = [
+            limit < panel[first, LANES] for first, limit in zip(firsts, limits, strict=True)
+        ]
+        with code.builder.if_then((entry.like(0) < (~reduce(Value.__and__, ruled_out)).bits()).raw):
+            shortlist[count.value] = listed[entry, PANEL]
+            count.value += PANEL
+    return count.value
 
 
 @vector_code()
@@ -273,20 +329,17 @@ def unsure_rows(
     code: Code, bits: Value, keep: Value, terms: Memory, found: Memory, stats: Memory, first: Value
 ) -> Value:  # fmt: skip
     """Of LANES rows, the bits of those whose bounds alone do not prove the centre `found` nearest."""
-    floor, lowest, second, square, error, slack = (
-        stats[first + stat, LANES]
-        for stat in (FLOOR, LOWEST, SECOND, ROW_SQUARE, ROW_ERROR, ROW_SLACK)
+    lowest, second, error, slack = (
+        stats[first + stat, LANES] for stat in (LOWEST, SECOND, ROW_ERROR, ROW_SLACK)
     )
-    share = keep.like(1) - keep
-    share = (share < 1 / 32).where(share * 8, math.inf)
-    margin = Variable(((lowest + floor).max(0) + square + TINY_SQUARE * 2**20) * share)
+    margin = Variable(_float_margin(keep, stats + first))
     with code.builder.if_then((bits < 32).raw):
         errors, lengths = (
             code.vector([terms[found[first + i].widen() * N_TERMS + term] for i in range(LANES)])
             for term in (ERROR, LENGTH)
         )
         margin.value += error.mul_add(lengths, slack * errors) * -2.3
-    return (~((lowest + margin.value < second) & (lowest.like(-math.inf) < lowest))).bits()
+    return (~(lowest + margin.value < second)).bits()
 
 
 @vector_code(types.int64)

@@ -99,6 +99,19 @@ class Value:
         width = f"v{self.lanes}" if self.lanes else ""
         return self.call(f"llvm.{name}.{width}{self.element.intrinsic_name}", *others)
 
+    def pair_products(self, other: Value) -> Value:
+        """In each int32 lane, the dot product of its two int16 halves with `other`'s. AVX2 only."""
+        halves = ir.VectorType(ir.IntType(16), 2 * self.lanes)
+        kind = ir.FunctionType(self.raw.type, [halves, halves])
+        function = cgutils.get_or_insert_function(
+            self.builder.module, kind, "llvm.x86.avx2.pmadd.wd"
+        )
+        return self._new(
+            self.builder.call(
+                function, [self.builder.bitcast(v.raw, halves) for v in (self, other)]
+            )
+        )
+
     def mul_add(self, factor: Value | float, addend: Value | float) -> Value:
         return self.math("fmuladd", factor, addend)
 
