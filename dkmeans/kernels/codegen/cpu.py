@@ -12,7 +12,7 @@ DOUBLES = LANES // 2
 _REGISTERS = 32 if _FEATURES & {"+avx512f", "+neon"} else 16
 
 # A scan holds VECTORS x PANEL running sums in registers: TILE rows against PANEL centres.
-VECTORS = 4 if _REGISTERS == 32 else 3
+VECTORS = 4 if _REGISTERS == 32 else 2
 PANEL = 4
 TILE = LANES * VECTORS
 
