@@ -40,7 +40,7 @@ def load(file: Path) -> report.Results:
 def entrants(job: Job, n_rows: int, results: report.Results) -> list[str]:
     """Above a million rows, only the peer that won there, if one finished."""
     medium = results[job.name, job.via, MEDIUM]
-    if n_rows <= MEDIUM or not (winner := report.fastest_peer(medium)):
+    if n_rows <= MEDIUM or job.every_peer or not (winner := report.fastest_peer(medium)):
         return list(job.entries)
     return [US] if "over" in medium[winner] else [US, winner]
 

@@ -125,7 +125,7 @@ _AGREEMENTS = [
 
 JOBS = [
     fitting("KMeans.fit", KMEANS, cost=_INERTIA),
-    applying("KMeans.predict", KMEANS),
+    applying("KMeans.predict", KMEANS, every_peer=True),
     applying("KMeans.predict, one row", PLAIN, most_rows=SMALL),
     applying("KMeans.transform", FULL),
     applying("KMeans.score", FULL),

@@ -21,6 +21,7 @@ class Job(NamedTuple):
     needs: tuple[str, ...] = ("patches",)  # the attributes of `Data` to load beforehand
     cost: Callable[[Data, Any], float] | None = None  # of a fit's result; lower is better
     most_rows: float = np.inf
+    every_peer: bool = False  # at the largest size too
     streamed: bool = False  # its memory should not depend on the rows
 
 
