@@ -28,7 +28,7 @@ def narrow(rows: Rows, points: np.ndarray | None = None) -> Narrowed:
     n_rows, n_features = rows.shape
     if not is_sparse(rows):
         return Narrowed(rows, slice(None), n_features)
-    used = np.zeros(n_features, bool) if points is None else points.any(axis=0)
+    used = np.zeros(n_features, bool) if points is None else np.array(points.any(axis=0))
     used[rows.indices] = used[0] = True
     columns = np.flatnonzero(used)
     if len(columns) < n_features:

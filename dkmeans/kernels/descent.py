@@ -11,6 +11,7 @@ import numpy as np
 
 from dkmeans.kernels.codegen.exact import TALLIES
 from dkmeans.kernels.jit import REORDER, frozen, inner, jit, slabs, working_dtype
+from dkmeans.kernels.lengths import squared_distance
 from dkmeans.kernels.nearest import Nearest, Outputs, Totals
 from dkmeans.kernels.sparse import Csr, SparseSearch
 
@@ -102,14 +103,6 @@ def _excess(x: float, a: float, b: float) -> float:
     return (b - a) * ((x - a) + (x - b))
 
 
-@inner(fastmath=REORDER)
-def _square_to(row: Any, center: Any) -> float:
-    square = 0.0
-    for t in range(len(row)):
-        square += (row[t] - center[t]) ** 2
-    return square
-
-
 @jit
 def _descend(X: Any, weights: Any, following: Any, guides: Any, centers: Any, out: Outputs) -> None:
     n_rows, n_features = X.shape
@@ -126,13 +119,13 @@ def _descend(X: Any, weights: Any, following: Any, guides: Any, centers: Any, ou
         for i in range(start, start + size):
             j = out.labels[i] = ~places[i - start]
             if len(out.distances):
-                out.distances[i] = _square_to(X[i], centers[j])
+                out.distances[i] = squared_distance(X[i], centers[j])
             if len(out.totals):
                 weight = weights[i] if len(weights) else 1.0
                 for t in range(n_features):
                     totals[j, t] += weight * (X[i, t] - centers[j, t])
                 totals[j, n_features] += weight
-                totals[j, n_features + 1] += weight * _square_to(X[i], centers[j])
+                totals[j, n_features + 1] += weight * squared_distance(X[i], centers[j])
                 totals[j, n_features + 2] += 1
 
 

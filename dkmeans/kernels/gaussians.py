@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from dkmeans.kernels import gaussian_tiles as tiles
+from dkmeans.kernels.codegen import gaussians as tiles
 from dkmeans.kernels.codegen.cpu import PANEL
 from dkmeans.kernels.codegen.exact import all_distances
-from dkmeans.kernels.gaussian_tiles import PANE, STRIP
+from dkmeans.kernels.codegen.gaussians import PANE, STRIP
 from dkmeans.kernels.jit import frozen, inner, jit, slabs, working_dtype
 
 SHAPES = ("full", "tied", "diag", "spherical")

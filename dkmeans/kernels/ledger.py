@@ -17,6 +17,10 @@ _LEAST_SHARE = 1e-5
 class Ledger:
     """The labels and totals of one block, for the latest centres."""
 
+    _totals: Totals
+    _centers: np.ndarray
+    _peaks: np.ndarray  # each cluster's highest weight and cost since the last fresh sum
+
     def __init__(self, centers: Centers, X: np.ndarray, weights: np.ndarray | None) -> None:
         self.labels = np.empty(len(X), np.int32)
         self._sum(centers, X, weights)

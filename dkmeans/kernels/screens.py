@@ -34,6 +34,7 @@ from dkmeans.kernels.codegen.bounds import (
 )
 from dkmeans.kernels.codegen.cpu import INTEGER_BITS, LANES, TILE
 from dkmeans.kernels.jit import REORDER, inner, jit
+from dkmeans.kernels.lengths import squared_distance
 
 _MOST_INTEGER_FEATURES = 2**16
 _FEWEST_SHORTLISTED_CENTERS, _MOST_SHORTLISTED_FEATURES = 24, 256
@@ -99,7 +100,7 @@ def _scale(centers: Any, origin: Any) -> float:
     """The power of two that brings the remotest centre to about 2**20."""
     square = 0.0
     for j in range(len(centers)):
-        square = max(square, _square(centers[j], origin))
+        square = max(square, squared_distance(centers[j], origin))
     return math.ldexp(1.0, min(max(20 - math.frexp(math.sqrt(square))[1], -120), 120))
 
 
@@ -114,7 +115,7 @@ def _fill(
             columns[t, j] = (centers[j, t] - origin[t]) * scale if j < n_centers else np.inf
     for j in range(n_centers):
         center = centers[j]
-        square = _square(center, origin) * scale**2
+        square = squared_distance(center, origin) * scale**2
         terms[j, SQUARE] = square * keep
         if not square < 1e30:  # Too remote for float32, so never ruled out.
             terms[j, SQUARE] = -np.inf
@@ -131,17 +132,9 @@ def _fill(
     terms[n_centers, SQUARE] = np.inf
 
 
-@inner(fastmath=REORDER)
-def _square(center: Any, origin: Any) -> float:
-    square = 0.0
-    for t in range(len(center)):
-        square += (center[t] - origin[t]) ** 2
-    return square
-
-
 @inner
 def _peak(center: Any, origin: Any) -> float:
-    bits = 0  # Positive floats sort as their bits do, and the compiler vectorises integers.
+    bits: Any = 0  # Positive floats sort as their bits do, and the compiler vectorises integers.
     for t in range(len(center)):
         bits = max(bits, np.float64(abs(center[t] - origin[t])).view(np.int64))
     return np.int64(bits).view(np.float64)
