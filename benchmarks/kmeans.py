@@ -9,13 +9,13 @@ The number after the colon is k.
 """
 
 import argparse
-import time
 from collections.abc import Callable
 from functools import partial
 
 import dask.array as da
 import numpy as np
 import sklearn.cluster
+from timing import let_blas_rest, timed
 
 import dkmeans
 
@@ -55,16 +55,16 @@ ours = partial(estimator, dkmeans.KMeans)
 PEERS = {"sklearn": partial(estimator, sklearn.cluster.KMeans), "faiss": with_faiss}
 
 
-def timed(
+def medians(
     fit: Callable, X: np.ndarray, k: int, init: np.ndarray | None, n_seeds: int
 ) -> tuple[float, float]:
     """Median seconds and inertia, after a small fit that loads the code."""
     fit(X[:: max(len(X) // max(4 * k, 20_000), 1)], k, init, 0)
     judge, runs = dkmeans.KMeans(1).fit(X[:1]), []
     for seed in range(n_seeds):
-        start = time.perf_counter()
-        judge.cluster_centers_ = fit(X, k, init, seed)
-        runs.append((time.perf_counter() - start, -judge.score(X)))
+        let_blas_rest()
+        seconds, judge.cluster_centers_ = timed(fit, X, k, init, seed)
+        runs.append((seconds, -judge.score(X)))
     return tuple(np.median(runs, axis=0))
 
 
@@ -82,7 +82,7 @@ def main() -> None:
         rng = np.random.default_rng(0)
         distinct = np.unique(X[rng.choice(len(X), min(20 * k, len(X)), replace=False)], axis=0)
         init = None if options.race == "default" else rng.permutation(distinct)[:k]
-        seconds, inertia = timed(ours, X, k, init, options.seeds)
+        seconds, inertia = medians(ours, X, k, init, options.seeds)
         others = {name: (PEERS[name], X) for name in options.peers}
         if options.race == "kinds":
             chunked = da.from_array(X, (min(len(X) // 4, 2**23 // X.shape[1]), -1), name=False)
@@ -92,7 +92,7 @@ def main() -> None:
             end="",
         )
         for name, (fit, rows) in others.items():
-            theirs = timed(fit, rows, k, init, options.seeds)
+            theirs = medians(fit, rows, k, init, options.seeds)
             print(
                 f" | {name} {theirs[0] / seconds:.2f}x the time, {theirs[1] / inertia:.4f}x the inertia",
                 end="",

@@ -1,4 +1,4 @@
-"""Rows scaled to unit length."""
+"""Lengths of rows, and rows scaled to unit length."""
 
 import math
 from typing import Any
@@ -6,6 +6,14 @@ from typing import Any
 import numpy as np
 
 from dkmeans.kernels.jit import REORDER, inner, jit
+
+
+@inner(fastmath=REORDER)
+def squared_distance(row: Any, point: Any) -> float:
+    square = 0.0
+    for t in range(len(row)):
+        square += (row[t] - point[t]) ** 2
+    return square
 
 
 @inner(fastmath=REORDER)
