@@ -87,3 +87,20 @@ def test_the_dendrogram_names_every_cluster():
     ax = Figure().subplots()
     assert BisectingKMeans(5).fit(naive.blobs()[0]).plot_dendrogram(ax) is ax
     assert sorted(label.get_text() for label in ax.get_xticklabels()) == list("01234")
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("rare", [[1, 2, 3], [1e-6, 1, 1e6]])
+def test_rare_rows_among_repeats_get_their_own_leaves(seed, rare):
+    X = np.zeros((20_000, 1))
+    X[[0, 1000, 15_000], 0] = rare
+    model = BisectingKMeans(4, random_state=seed).fit(X)
+    assert model.cluster_sizes_.tolist() == [19_997, 1, 1, 1]
+
+
+@pytest.mark.parametrize("kind", [np.asarray, sp.csr_array])
+def test_a_remote_first_row_is_split_off_first(kind):
+    X = np.random.default_rng(0).normal(size=(20_000, 2))
+    X[0] = 1e4
+    model = BisectingKMeans(2, random_state=0).fit(kind(X))
+    assert model.cluster_sizes_.tolist() == [19_999, 1]

@@ -14,10 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkmeans.algorithms.lloyd import block_totals, check_overflow
+from dkmeans.algorithms.moments import block_moments
 from dkmeans.algorithms.narrowing import narrow
 from dkmeans.algorithms.sampling import Sample
 from dkmeans.algorithms.seeding import check_enough_rows, draw_pool, sample_by_error, sample_size
 from dkmeans.algorithms.tree import Tree, leaves_of
+from dkmeans.engine.block import Block
 from dkmeans.engine.rows import Rows, dense, is_sparse, take
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.descent import Descent
@@ -42,7 +44,7 @@ class _Leaf(NamedTuple):
     node: int
     members: np.ndarray
     weights: np.ndarray
-    errors: np.ndarray  # each row's weight times its squared distance to the leaf's guide
+    errors: np.ndarray  # each row's weight times its squared distance to the leaf's middle
     pair: np.ndarray | None = None  # the guides of its children, once they have been found
 
 
@@ -93,7 +95,10 @@ class Bisecting:
         guides = np.empty((2 * n_leaves - 1, len(origin)))
         everyone, splits = np.arange(len(sample.weights)), list[int]()
         guides[0] = dense(take(narrowed.rows, everyone[:1]))[0] - origin
-        errors = sample.weights * divide(X, everyone, guides[[0, 0]])[1]
+        # About the mean: seen from a remote row, all the others would look equally unusual.
+        moments = block_moments(Block(narrowed.rows, 0, {"weights": sample.weights}))
+        assert moments is not None
+        errors = sample.weights * divide(X, everyone, np.tile(moments.mean - origin, (2, 1)))[1]
         check_overflow(errors.sum())
         waiting = [_Leaf(0.0, 0, everyone, sample.weights, errors)]
         while waiting and len(splits) < n_leaves - 1:
@@ -140,6 +145,9 @@ class Bisecting:
             pair = np.zeros((2, n_features))
             if (saved := two_means(X, members, weights, rules, draws, pair)) > best[0] * (1 + 1e-9):
                 best = saved, pair
+        if not best[0] and len(members) < len(leaf.members):
+            # The rows drawn were all the same, but the leaf may have others. No errors, no draw.
+            return self._try(X, n_features, rules, leaf._replace(errors=np.empty(0)), rng)
         return best
 
 
