@@ -77,3 +77,15 @@ def test_a_refused_batch_leaves_the_model_as_it_was():
 def test_the_first_batch_needs_a_row_for_each_cluster():
     with pytest.raises(ValueError, match="more than the number of rows"):
         MiniBatchKMeans(3).partial_fit([[1.0], [2.0]])
+
+
+@pytest.mark.parametrize(
+    ("batch", "weights", "labels"),
+    [(np.empty((0, 1)), None, []), ([[np.nan]], None, [-1]), ([[8.0]], [0], [1])],
+)
+def test_a_batch_with_nothing_to_learn_from_does_not_end_a_stream(batch, weights, labels):
+    model = MiniBatchKMeans(2, missing="skip", reassignment_ratio=0.01, random_state=0)
+    model.partial_fit([[0.0], [2.0], [9.0]]).partial_fit(batch, sample_weight=weights)
+    assert (model.labels_.tolist(), model.inertia_) == (labels, 0)
+    assert model.cluster_centers_.ravel().tolist() == [1, 9]
+    assert model.cluster_sizes_.tolist() == [2, 1]

@@ -162,7 +162,8 @@ class MiniBatchKMeans(CenterClusterer):
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Take one step, with all of `X` as the batch. Clusters keep their numbers.
 
-        The first call seeds the centres, so its rows should be typical of the stream.
+        The first call seeds the centres, so its rows should be typical of the stream. A later
+        batch that is empty, or whose rows are all skipped or weightless, moves nothing.
         The arguments are those of `KMeans.fit`.
         """
         self._check_params()
@@ -184,20 +185,22 @@ class MiniBatchKMeans(CenterClusterer):
                 counts: np.ndarray = np.zeros(len(centers))
             else:
                 centers, counts = self.cluster_centers_, self.cluster_sizes_
-            totals = runner.reduce(partial(block_totals, Centers(centers), None), "Stepping")
+            read = runner.reduce if first else runner.visit
+            totals = read(partial(block_totals, Centers(centers), None), "Stepping")
             kept = 0.5 ** (runner.n_rows / self.half_life) if self.half_life else 1.0
-            centers, counts, _ = absorb(centers, counts * kept, totals, self.metric == "cosine")
+            if totals is not None:
+                centers, counts, _ = absorb(centers, counts * kept, totals, self.metric == "cosine")
             if first and isinstance(self.init, str):
                 order = largest_first(counts)
                 centers, counts = centers[order], counts[order]
-            if self.reassignment_ratio:
+            if self.reassignment_ratio and runner.weight:
                 reassign(
                     runner, centers, counts, self.reassignment_ratio, np.random.default_rng(seed)
                 )
-            totals = runner.reduce(partial(block_totals, Centers(centers), labels), "Measuring")
+            totals = read(partial(block_totals, Centers(centers), labels), "Measuring")
         if first:
             self._record_columns(blocks)
         self.cluster_centers_, self.cluster_sizes_ = centers, counts
-        self.inertia_, self.n_steps_ = totals.inertia, n_steps + 1
+        self.inertia_, self.n_steps_ = 0.0 if totals is None else totals.inertia, n_steps + 1
         self._set_labels(blocks, labels)
         return self
