@@ -15,7 +15,7 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.rows import dense
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice, check_integer, draw_seed
-from dkmeans.estimators.pipelines import Assign, assigner, steps_of
+from dkmeans.estimators.pipelines import Assign, assigner, inner_assigner, is_opaque, steps_of
 from dkmeans.metrics.moments import block_moments
 from dkmeans.metrics.silhouettes import Silhouette
 from dkmeans.metrics.widths import ratio
@@ -155,7 +155,7 @@ def profiles(description: pd.DataFrame, ax: Axes | None = None, *, max_columns: 
         raise ValueError("Profiles need a table from describe that has a numeric column.")
     names, (mean, deviation) = list(moments), np.transpose(list(moments.values()))
     means = description[names].to_numpy(np.float64)
-    contrasts = ratio(means - mean, deviation)
+    contrasts = np.nan_to_num(ratio(means - mean, deviation))
     shown = np.sort(np.argsort(-np.abs(contrasts).max(axis=0), kind="stable")[:max_columns])
     means, contrasts = means[:, shown].T, contrasts[:, shown].T
 
@@ -185,10 +185,12 @@ def scatter(
 
     Above two features, the axes are the sample's first two principal components. For a pipeline,
     whose columns may be in any units, those are taken after scaling each column to unit variance.
+    One that starts by imputing or encoding is drawn in its clusterer's space.
     """
     check_integer("sample_size", sample_size)
-    blocks, assign = assigner(model, X)
-    if not getattr(steps_of(model)[0], "_numeric", True):
+    opaque = is_opaque(model)
+    blocks, assign = (inner_assigner if opaque else assigner)(model, X)
+    if not steps_of(model)[-1]._numeric:
         raise ValueError("A scatter plot needs numeric columns. Use describe for categories.")
     rng = np.random.default_rng(draw_seed(random_state))
     job = partial(
@@ -199,8 +201,10 @@ def scatter(
     rows, centers = drawn.sample().rows, moments.means
     labels, _ = assign(Block(rows, 0, {}))
     names = [_text(name) for name in column_names(blocks)[:2]]
-    if blocks.n_features > 2:
-        if len(steps_of(model)) > 1 and not blocks.sparse:
+    if opaque:
+        names = [f"Transformed feature {i + 1}" for i in range(min(rows.shape[1], 2))]
+    if rows.shape[1] > 2:
+        if len(steps_of(model)) > 1 and not blocks.sparse and not opaque:
             whole = moments.overall()
             deviations = np.sqrt(whole.squares / whole.weights)
             rows, centers = (ratio(values - whole.means, deviations) for values in (rows, centers))
@@ -208,7 +212,7 @@ def scatter(
         points, centers = axes(rows), axes(centers)
         shares = ratio(axes.variances, np.array(axes.variance))
         names = [f"Principal component {i + 1} ({s:.0%} of variance)" for i, s in enumerate(shares)]
-    elif blocks.n_features == 2:
+    elif rows.shape[1] == 2:
         points = dense(rows)
     else:
         points, centers = np.c_[dense(rows), labels], np.c_[centers, moments.labels]

@@ -13,13 +13,12 @@ from dkmeans.algorithms.cosine import unit_rows
 from dkmeans.algorithms.sampling import new_seed, row_uniforms
 from dkmeans.analysis.assigned import assigned, some
 from dkmeans.engine.block import Block, join
-from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Estimator
 from dkmeans.estimators.chained import transformed
 from dkmeans.estimators.measured import MeasuredClusterer
 from dkmeans.estimators.params import check_integer, draw_seed, is_auto
-from dkmeans.estimators.pipelines import Assign, assigner, steps_of
+from dkmeans.estimators.pipelines import Assign, assigner, inner_assigner, steps_of
 from dkmeans.io.inputs import as_blocks
 from dkmeans.metrics.dispersion import calinski_harabasz, davies_bouldin, sums_of_distances
 from dkmeans.metrics.labelled import codes_among
@@ -88,11 +87,14 @@ def evaluate(
     """
     check_integer("sample_size", sample_size, least=0, auto=True)
     *transformers, last = steps_of(model)
-    blocks, assign = assigner(last, _through(transformers, X), sample_weight)
+    if ours := all(isinstance(step, Estimator) for step in transformers):
+        blocks, assign = assigner(last, _through(transformers, X), sample_weight)
+    else:
+        blocks, assign = inner_assigner(model, X, sample_weight)
     blocks = replace(blocks, extras={k: keys for k, keys in blocks.extras.items() if k != "id"})
     metric, numeric = getattr(last, "metric", "euclidean"), last._numeric
     prepare = partial(_prepare, assign, metric)
-    with Runner(blocks, verbose, keep=numeric and sample_size != 0) as runner:
+    with Runner(blocks, verbose, keep=ours and numeric and sample_size != 0) as runner:
         distances, moments = some(runner.reduce(partial(_measure, prepare, numeric), "Measuring"))
         sizes = distances.weights if "weights" in blocks.extras else distances.counts
         clusters = pd.RangeIndex(_n_clusters(last), name="cluster")
@@ -124,10 +126,8 @@ def evaluate(
 
 def _through(transformers: list[Any], X: Any) -> Any:
     for step in transformers:
-        if isinstance(step, Estimator):
-            X = as_blocks(X, columns=getattr(step, "feature_names_in_", None))
-        ours = isinstance(X, Blocks) and isinstance(step, Estimator) and not X.sparse
-        X = transformed(step, X) if ours else step.transform(X)
+        X = as_blocks(X, columns=getattr(step, "feature_names_in_", None))
+        X = step.transform(X) if X.sparse else transformed(step, X)
     return X
 
 

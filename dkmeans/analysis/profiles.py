@@ -10,15 +10,18 @@ import numpy as np
 import pandas as pd
 
 from dkmeans.analysis.assigned import assigned, column_names, some
+from dkmeans.analysis.gappy import GappyMoments, holds_numbers
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
-from dkmeans.estimators.pipelines import Assign, assigner, steps_of
+from dkmeans.estimators.pipelines import Assign, assigner, is_opaque, steps_of
 from dkmeans.metrics.labelled import row_weights
 from dkmeans.metrics.moments import Moments, block_moments
 from dkmeans.metrics.widths import ratio
 
 _OWN_COLUMNS = ("size", "share", "spread", "distinctive")
 _MOST_DISTINCTIVE, _LEAST_CONTRAST = 3, 0.25
+#: A column of text with more values than this, such as an id, is not profiled.
+_MOST_VALUES = 10_000
 
 
 def describe(model: Any, X: Any, *, sample_weight: Any = None) -> pd.DataFrame:
@@ -38,6 +41,7 @@ def describe(model: Any, X: Any, *, sample_weight: Any = None) -> pd.DataFrame:
         `distinctive` names up to three columns that set it apart, with the distance of its mean
         from the overall mean in standard deviations. Then come the input's columns, each with its
         mean in the input's own units, or its most common value if it holds categories.
+        Where a pipeline fills gaps, a mean is that of the values present.
         `attrs["moments"]` maps each numeric column to its overall mean and standard deviation.
 
     Examples
@@ -56,26 +60,32 @@ def describe(model: Any, X: Any, *, sample_weight: Any = None) -> pd.DataFrame:
         if getattr(first, "_numeric", True)
         else first._fitted_measure()[0]
     )
+    job: Any = partial(_summarize, assign, np.flatnonzero(categorical))
+    if is_opaque(model) and not blocks.sparse:
+        job = partial(_summarize_raw, assign)
     with Runner(blocks, keep=False) as runner:
-        spreads, numbers, counts = some(
-            runner.reduce(partial(_summarize, assign, np.flatnonzero(categorical)), "Describing")
-        )
+        spreads, numbers, counts = some(runner.reduce(job, "Describing"))
     index, sizes = pd.Index(spreads.labels, name="cluster"), spreads.weights
     shape = len(index), len(names)
     means, contrasts = np.full(shape, np.nan), np.zeros(shape)
     numeric = np.flatnonzero(~np.asarray(categorical))
+    counted = dict(zip(np.flatnonzero(categorical), counts, strict=False))
     overall: dict[Any, tuple[float, float]] = {}
+    if isinstance(numbers, GappyMoments):
+        seen = numbers.weights.any(axis=0)
+        numeric = np.flatnonzero(seen)
+        counted = {c: n for c, n in enumerate(counts) if not seen[c] and n and n.fits}
+        numbers = GappyMoments(numbers.labels, *(field[:, seen] for field in numbers[1:]))
     if numbers is not None:
         whole = numbers.overall()
         mean, deviation = whole.means[0], np.sqrt(whole.squares[0] / whole.weights[0])
-        means[:, numeric], contrasts[:, numeric] = (
-            numbers.means,
-            ratio(numbers.means - mean, deviation),
-        )
+        present = numbers.weights.reshape(len(index), -1 if len(numeric) else 0) > 0
+        means[:, numeric] = np.where(present, numbers.means, np.nan)
+        contrasts[:, numeric] = ratio(numbers.means - mean, deviation) * present
         overall = {names[c]: (float(mean[i]), float(deviation[i])) for i, c in enumerate(numeric)}
 
     values, marks = pd.DataFrame(means, index, names), {}
-    for column, found in zip(np.flatnonzero(categorical), counts, strict=True):
+    for column, found in counted.items():
         values[names[column]], marks[column], contrasts[:, column] = found.profile(index, sizes)
     table = pd.DataFrame(
         {
@@ -98,10 +108,26 @@ class _Counts(NamedTuple):
     """The weight of each (cluster, value) in one column of categories."""
 
     weights: pd.Series
+    most_values: float = np.inf
+    fits: bool = True  # False once there were more values than that, and the weights were dropped
+
+    @classmethod
+    def of(cls, block: Block, column: pd.Series, most_values: float = np.inf) -> _Counts:
+        keys = [block.extras["labels"], column.to_numpy(object)]
+        weights = pd.Series(row_weights(block)).groupby(keys, sort=False, dropna=False).sum()
+        return cls(weights, most_values).bounded()
+
+    def bounded(self) -> _Counts:
+        if self.weights.index.get_level_values(1).nunique() <= self.most_values:
+            return self
+        return self._replace(weights=pd.Series([], dtype=float), fits=False)
 
     def merge(self, other: _Counts) -> _Counts:
+        if not (self.fits and other.fits):
+            return other if self.fits else self
         both = pd.concat([self.weights, other.weights])
-        return _Counts(both.groupby(level=[0, 1], sort=False, dropna=False).sum())
+        weights = both.groupby(level=[0, 1], sort=False, dropna=False).sum()
+        return self._replace(weights=weights).bounded()
 
     def profile(self, clusters: pd.Index, sizes: np.ndarray) -> tuple[Any, list[str], np.ndarray]:
         """Each cluster's most common value, and its most telling one with that one's contrast."""
@@ -114,14 +140,14 @@ class _Counts(NamedTuple):
         deviations = np.sqrt(np.maximum(usual * (1 - usual), 1e-12))
         cells["contrast"] = (cells["share"] - usual) / deviations
         common, telling = (
-            cells.loc[cells.groupby("cluster")[by].idxmax()].set_index("cluster")
+            cells.loc[cells.groupby("cluster")[by].idxmax()].set_index("cluster").reindex(clusters)
             for by in ("share", "contrast")
         )
         marks = [
             f"= {value} ({share:.0%})"
             for value, share in zip(telling["value"], telling["share"], strict=True)
         ]
-        return common["value"], marks, telling["contrast"].to_numpy()
+        return common["value"], marks, telling["contrast"].fillna(0).to_numpy()
 
 
 def _summarize(
@@ -134,19 +160,29 @@ def _summarize(
     spreads = block_moments(block._replace(X=block.extras["distances"][:, None]))
     if not len(categorical) and not hasattr(block.X, "iloc"):
         return spreads, block_moments(block), ()
-    frame, weights = pd.DataFrame(block.X), pd.Series(row_weights(block))
-    counts = tuple(
-        _Counts(
-            weights.groupby(
-                [block.extras["labels"], frame.iloc[:, column].to_numpy(object)],
-                sort=False,
-                dropna=False,
-            ).sum()
-        )
-        for column in categorical
-    )
+    frame = pd.DataFrame(block.X)
+    counts = tuple(_Counts.of(block, frame.iloc[:, column]) for column in categorical)
     numbers = frame.iloc[:, np.delete(np.arange(frame.shape[1]), categorical)].to_numpy(np.float64)
     return spreads, block_moments(block._replace(X=numbers)) if numbers.size else None, counts
+
+
+def _summarize_raw(
+    assign: Assign, block: Block
+) -> tuple[Moments, GappyMoments, tuple[_Counts | None, ...]] | None:
+    """As `_summarize`, for columns of any type and with gaps. Every column has a place in both."""
+    block = assigned(assign, block)
+    if not block.n_rows:
+        return None
+    spreads = block_moments(block._replace(X=block.extras["distances"][:, None]))
+    numbers = np.full(block.X.shape, np.nan)
+    counts: list[_Counts | None] = [None] * numbers.shape[1]
+    for place, (_, column) in enumerate(pd.DataFrame(block.X, copy=False).items()):
+        if holds_numbers(column):
+            numbers[:, place] = column.to_numpy(np.float64, na_value=np.nan)
+        else:
+            counts[place] = _Counts.of(block, column, _MOST_VALUES)
+    moments = GappyMoments.of(numbers, block.extras["labels"], row_weights(block))
+    return spreads, moments, tuple(counts)
 
 
 def _in_words(contrasts: np.ndarray, names: Sequence[Any], marks: dict[int, str]) -> str:

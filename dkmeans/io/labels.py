@@ -79,11 +79,11 @@ def write_labels(
     1  008        0       1.0
     2  009        1       0.0
     """
-    from dkmeans.estimators.pipelines import assigner, steps_of
+    from dkmeans.estimators.pipelines import assigner
 
     output, form = _checked_output(path, overwrite, storage_options)
     with staging(output) as folder:
-        source = _with_id(X, id, steps_of(model)[0])
+        source = _with_id(X, id, model)
         id_name = getattr(source, "id_name", None)
         blocks, assign = assigner(model, source)
         _refuse_clashes(output, blocks, id_name)
@@ -140,12 +140,14 @@ def _refuse_clashes(output: File, blocks: Blocks, id_name: Any) -> None:
             raise ValueError(f"{output} is the input, and would be lost. Choose another name.")
 
 
-def _with_id(X: Any, id: Any, first_step: Any) -> Any:
+def _with_id(X: Any, id: Any, model: Any) -> Any:
+    from dkmeans.estimators.pipelines import steps_of, takes_only_numbers
+
     if id is None:
         return X
     if is_paths(X) or is_frame(X):
-        names = getattr(first_step, "feature_names_in_", None)
-        return read(X, names, id=id, numeric=getattr(first_step, "_numeric", True))
+        names = getattr(steps_of(model)[0], "feature_names_in_", None)
+        return read(X, names, id=id, numeric=takes_only_numbers(model))
     if loose(getattr(X, "id_name", None)) != loose(id):
         raise ValueError(f"X has no id column {id!r}. Give a table, or read(..., id={id!r}).")
     return X

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 def figures(model: Any, X: Any, found: Evaluation, choice: Choice | None) -> list[tuple[str, str]]:
     """The caption and data URL of each plot that applies."""
     drawings: dict[str, Callable[[Any], Any]] = {}
-    if getattr(steps_of(model)[0], "_numeric", True):
+    if getattr(steps_of(model)[-1], "_numeric", True):
         caption = "A sample of the rows, with each cluster's mean marked."
         drawings[caption] = partial(plots.scatter, model, X)
     if found.silhouette is not None:

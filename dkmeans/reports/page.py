@@ -13,7 +13,7 @@ import dkmeans
 from dkmeans.analysis.evaluation import Evaluation, evaluate
 from dkmeans.analysis.profiles import describe
 from dkmeans.analysis.rows import nearest_rows, outliers
-from dkmeans.estimators.pipelines import steps_of
+from dkmeans.estimators.pipelines import steps_of, takes_only_numbers
 from dkmeans.io.inputs import as_blocks, is_paths
 from dkmeans.io.outputs import check_place, write_file
 from dkmeans.reports import tables
@@ -71,7 +71,7 @@ def report(
     steps = steps_of(model)
     if is_paths(X):  # So that a CSV file is parsed once.
         names = getattr(steps[0], "feature_names_in_", None)
-        X = as_blocks(X, columns=names, numeric=getattr(steps[0], "_numeric", True))
+        X = as_blocks(X, columns=names, numeric=takes_only_numbers(model))
     found = evaluation or evaluate(model, X, random_state=0)
     profile = describe(model, X)
     view = tables.View.of(profile)
