@@ -72,7 +72,7 @@ def describe(model: Any, X: Any, *, sample_weight: Any = None) -> pd.DataFrame:
     counted = dict(zip(np.flatnonzero(categorical), counts, strict=False))
     overall: dict[Any, tuple[float, float]] = {}
     if isinstance(numbers, GappyMoments):
-        seen = numbers.weights.any(axis=0)
+        seen = np.asarray(numbers.weights.any(axis=0))
         numeric = np.flatnonzero(seen)
         counted = {c: n for c, n in enumerate(counts) if not seen[c] and n and n.fits}
         numbers = GappyMoments(numbers.labels, *(field[:, seen] for field in numbers[1:]))
