@@ -16,6 +16,24 @@ from dkmeans import choose_k
 FRANTI = Path(__file__).parents[2] / "shared/data/franti"
 
 
+def test_a_stopped_search_resumes_with_the_same_result(tmp_path, monkeypatch, no_cache):
+    X, _ = naive.blobs(600, k=4, spread=1)
+    whole, resumed, ks = naive.Counted(X), naive.Counted(X), [3, 4, 5]
+    expected = choose_k(whole.array, ks, 0)
+
+    def stop(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("dkmeans.analysis.choose.score_all", stop)
+        with pytest.raises(KeyboardInterrupt):
+            choose_k(naive.Counted(X).array, ks, 0, checkpoint=tmp_path)
+    found = choose_k(resumed.array, ks, 0, checkpoint=tmp_path)
+    assert_allclose(found.table, expected.table)
+    assert resumed.reads == 1 < whole.reads
+    assert not list(tmp_path.iterdir())
+
+
 def test_the_table_describes_the_models():
     X, _ = naive.blobs(700, k=4, spread=1)
     frame = pd.DataFrame(X + 1e7, columns=list("abcd"))

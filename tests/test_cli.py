@@ -41,6 +41,21 @@ def labels_in(path):
     return pd.read_csv(path, dtype={"no": str})
 
 
+@pytest.mark.parametrize("algorithm", ["kmeans", "minibatch"])
+def test_choose_k_with_a_checkpoint_gives_the_same_table(algorithm):
+    line = f"choose-k t.csv -k 2:3 --id no --algorithm {algorithm}"
+    found = fields(f"{line} --checkpoint progress --model m.dkm")
+    assert_allclose(pd.DataFrame(found["table"]), pd.DataFrame(fields(line)["table"]))
+    assert dkmeans.load("m.dkm").checkpoint is None
+
+
+def test_an_id_named_like_a_label_column_is_refused_before_the_fit():
+    TABLE.rename(columns={"no": "cluster"}).to_csv("t.csv", index=False)
+    result = run("fit t.csv -k 3 --id cluster --labels l.csv --model m.dkm", 2)
+    assert "own column 'cluster'" in result.stderr
+    assert not Path("m.dkm").exists()
+
+
 def test_fit_gives_the_scores_of_its_centres():
     found = fields(FIT)
     labels = naive.squared_distances(X, found["centers"]).argmin(axis=1)
@@ -221,9 +236,12 @@ def test_a_stray_value_is_named():
     assert re.search(r"t\.csv has 'lots' in column 'spend'", run(FIT, 3).stderr)
 
 
-def test_the_model_survives_a_later_failure():
-    TABLE.rename(columns={"no": "cluster"}).to_csv("t.csv", index=False)
-    run("fit t.csv -k 3 --id cluster --model m.dkm --labels l.csv", 3)
+def test_the_model_survives_a_later_failure(monkeypatch):
+    def full(*_, **__):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(dkmeans, "write_labels", full)
+    run("fit t.csv -k 3 --id no --model m.dkm --labels l.csv", 4)
     assert dkmeans.load("m.dkm").cluster_sizes_.sum() == 300
     assert not os.path.exists("l.csv")
 

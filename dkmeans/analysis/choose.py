@@ -74,6 +74,7 @@ def choose_k(
     sample_weight: Any = None,
     metric: str = "euclidean",
     missing: str = "raise",
+    checkpoint: Any = None,
     verbose: int = 0,
 ) -> Choice:
     """Fit `KMeans` for each k, and recommend one. All fits and scores share at most eight reads.
@@ -83,7 +84,7 @@ def choose_k(
     X : array, frame or path, of shape (n_samples, n_features)
     ks : iterable of int
         The numbers of clusters to try. Include 1 to allow the answer that there are no clusters.
-    random_state, sample_weight, metric, missing, verbose
+    random_state, sample_weight, metric, missing, checkpoint, verbose
         As for `KMeans`.
 
     Examples
@@ -99,6 +100,7 @@ def choose_k(
     options = {"metric": metric, "missing": missing, "verbose": verbose}
     models = {k: KMeans(k, random_state=random_state, **options) for k in ks}  # type: ignore[arg-type]
     opener, given = KMeans(**models[ks[0]].get_params()), as_blocks(X, sample_weight)
+    opener.set_params(checkpoint=checkpoint)
     blocks, spherical, weighted = (
         opener._blocks(given),
         metric == "cosine",
@@ -106,8 +108,9 @@ def choose_k(
     )
     with opener._fitting(given.then(weighty_rows) if weighted else given) as (runner, rng):
         fits = fit_all(runner, ks, spherical, rng)
-        # The scoring read labels rows in memory on its way, unless it misses those without weight.
-        stored = blocks.in_memory and not weighted
+        # The scoring read labels rows in memory on its way, unless it misses those without weight
+        # or may be replayed.
+        stored = blocks.in_memory and not weighted and checkpoint is None
         labels = [np.full(blocks.n_rows or 0, -1, np.int32) if stored else None for _ in ks]
         scores, sample = score_all(runner, fits, labels, metric, rng)
     for model, (fit, _), own in zip(models.values(), fits, labels, strict=True):

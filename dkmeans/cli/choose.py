@@ -1,5 +1,6 @@
 """`dkmeans choose-k`."""
 
+import os
 import re
 from typing import Any
 
@@ -39,7 +40,7 @@ def _ks(text: str) -> list[int]:
     help="2:20 (both ends count), 10:100:10 or 3,5,8.  [default: 2:10]",
 )
 @shared.together(shared.columns, shared.id, shared.weight, shared.method, shared.outputs)
-@shared.together(shared.running, shared.formats)
+@shared.together(shared.checkpoint, shared.running, shared.formats)
 @runs
 def choose_k(options: Options) -> Result:
     """Fit and score each k, and recommend one. Outputs are those of the recommended fit.
@@ -60,7 +61,9 @@ def choose_k(options: Options) -> Result:
         source = files.read(options, numeric)
         steps, rows = models.fit_transformers(options, source)
         if options.algorithm == "kmeans":
-            settings = models.given(metric=options.metric, missing=options.missing)
+            settings = models.given(
+                metric=options.metric, missing=options.missing, checkpoint=options.checkpoint
+            )
             choice = dkmeans.choose_k(
                 rows, options.ks, options.seed, verbose=int(options.progress), **settings
             )
@@ -94,7 +97,9 @@ def _one_by_one(options: Options, source: Any, rows: Any) -> tuple[Any, dict[int
 
     scores, fits = {}, {}
     for k in reversed(options.ks):  # So that a k above the number of rows is refused at once.
-        model = fits[k] = models.clusterer(options, k, source).fit(rows)
+        folder = options.checkpoint and os.path.join(options.checkpoint, f"k{k}")
+        model = models.clusterer(options, k, source).set_params(checkpoint=folder)
+        fits[k] = model.fit(rows)
         found = dkmeans.evaluate(model, rows, random_state=options.seed, verbose=options.progress)
         scores[k] = {
             "inertia": found.inertia,

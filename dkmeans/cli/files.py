@@ -87,6 +87,8 @@ def read(options: Options, numeric: bool, columns: Sequence[Any] | None = None) 
         **{name: getattr(options, name) for name in FORMAT_OPTIONS},
     )
     _protect(_outputs(options), source.files, "an input", stores=True)
+    if "--labels" in _outputs(options) and source.id_name in ("cluster", "distance"):
+        raise _refuse("--id", f"the labels have their own column {source.id_name!r}. Rename it.")
     if source.names is not None:
         log(f"Columns used: {listed(source.names)}")
     if source.left_out:

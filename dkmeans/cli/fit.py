@@ -13,10 +13,7 @@ from dkmeans.cli.running import Options, Result, on_cluster, runs
     "-k", "k", type=click.IntRange(1), required=True, metavar="K", help="How many clusters."
 )
 @shared.together(shared.columns, shared.id, shared.weight, shared.method, shared.outputs)
-@click.option(
-    "--checkpoint", metavar="DIR", help="Save progress, so that the same command resumes."
-)
-@shared.together(shared.sample_size, shared.running, shared.formats)
+@shared.together(shared.checkpoint, shared.sample_size, shared.running, shared.formats)
 @runs
 def fit(options: Options) -> Result:
     """Find k clusters, and print their sizes, centres, inertia and silhouette.

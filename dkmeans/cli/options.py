@@ -116,6 +116,9 @@ method = together(
     seed,
 )
 
+checkpoint = option(
+    "--checkpoint", metavar="DIR", help="Save progress, so that the same command resumes."
+)
 report = option("--report", metavar="FILE.html", help="Write a report as one page.")
 overwrite = option("--overwrite", is_flag=True, help="Replace outputs that exist.")
 
