@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from dkmeans import KMeans
 from dkmeans.engine.plan import MOST_VALUES, Piece, make_parts
+from dkmeans.engine.rows import stack
 
 X, _ = naive.blobs(30_000, spread=3)
 FRAME = pd.DataFrame(X, columns=list("abcd"), index=np.arange(len(X))[::-1] // 3)
@@ -148,6 +149,17 @@ def test_what_every_block_needs_is_computed_once(no_cache):
 def test_bad_input_gets_a_plain_error(rows, weights, message):
     with pytest.raises(ValueError, match=message):
         KMeans(5).fit(rows, sample_weight=weights)
+
+
+def test_successive_rows_are_stacked_without_a_copy():
+    for cuts, shared in [
+        ([(0, 1), (1, 9), (9, 20)], True),
+        ([(0, 5), (6, 9)], False),
+        ([(5, 9), (0, 5)], False),
+    ]:
+        parts = [X[first:last] for first, last in cuts]
+        assert_array_equal(stack(parts), np.concatenate(parts))
+        assert np.shares_memory(stack(parts), X) == shared
 
 
 def test_pieces_of_a_bad_size_are_joined_or_split():

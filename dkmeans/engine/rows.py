@@ -31,12 +31,30 @@ def _sparse_view(rows: Any, first: int, last: int) -> Any:
     return view
 
 
+def _follows(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether these are successive runs of one array's rows, which need no copy to be joined."""
+    return (
+        first.ndim == 2
+        and first.base is not None
+        and first.base is second.base
+        and (first.dtype, first.shape[1:]) == (second.dtype, second.shape[1:])
+        and first.flags.c_contiguous
+        and second.flags.c_contiguous
+        and first.ctypes.data + first.nbytes == second.ctypes.data
+    )
+
+
 def stack(parts: Sequence[Rows]) -> Rows:
     """One part after another."""
     if len(parts) == 1:
         return parts[0]
     if isinstance(parts[0], np.ndarray):
-        return np.concatenate(parts)
+        if not all(map(_follows, parts, parts[1:])):
+            return np.concatenate(parts)
+        shape = (sum(map(len, parts)), parts[0].shape[1])
+        return np.lib.stride_tricks.as_strided(
+            parts[0], shape, (shape[1] * parts[0].itemsize, parts[0].itemsize), writeable=False
+        )
     if is_sparse(parts[0]):
         import scipy.sparse
 
