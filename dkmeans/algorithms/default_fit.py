@@ -20,7 +20,7 @@ from dkmeans.kernels.nearest import Centers
 def search_centers(
     runner: Runner, n_clusters: int, n_runs: int, spherical: bool, rng: np.random.Generator
 ) -> np.ndarray:
-    """Good centres, from at least `n_runs` searches, in at most two reads."""
+    """Good centres, from at least `n_runs` searches on the pool that `draw_pool` reads."""
     pool = draw_pool(runner, n_clusters, sample_size(runner.blocks, n_clusters), rng)
     narrowed = narrow(pool.sample.rows)
     if is_sparse(narrowed.rows):
@@ -33,12 +33,11 @@ def search_in_memory(
     sample: Sample,
     ks: Sequence[int],
     rng: np.random.Generator,
-    effort: int = 2,
     spherical: bool = False,
 ) -> list[np.ndarray]:
-    """Centres for each of `ks` on rows in memory, from one search of at most `effort` swap cycles."""
+    """Centres for each of `ks` on rows in memory, from one search of at most two swap cycles."""
     pool = Pool(sample)
-    return [_search(pool, k, 1, 1, effort, spherical, rng) for k in ks]
+    return [_search(pool, k, 1, 1, 2, spherical, rng) for k in ks]
 
 
 def _pass_cost(sample: Sample, n_clusters: int) -> float:

@@ -44,9 +44,7 @@ class Fit(NamedTuple):
 
 def check_overflow(inertia: float) -> None:
     if not math.isfinite(inertia):
-        raise ValueError(
-            "The squared distances overflow float64. Scale the data or the weights down."
-        )
+        raise ValueError("The distances overflow float64. Scale the data or the weights down.")
 
 
 def best_fit(fits: Sequence[Fit]) -> Fit:

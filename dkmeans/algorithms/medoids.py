@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dkmeans.algorithms.iteration import iterate
+from dkmeans.algorithms.lloyd import check_overflow
 from dkmeans.algorithms.measures import (
     MEASURES,
     Points,
@@ -19,7 +20,7 @@ from dkmeans.algorithms.measures import (
     pull,
 )
 from dkmeans.algorithms.pam import swap_search
-from dkmeans.algorithms.partitions import check_cost, distinct
+from dkmeans.algorithms.partitions import distinct
 from dkmeans.algorithms.ranking import by_size, largest_first
 from dkmeans.algorithms.sampling import Draw, Sample, draw, new_seed, sample_rows
 from dkmeans.algorithms.seeding import check_enough_rows, greedy_centers
@@ -121,7 +122,7 @@ class Refinement:
     def advance(self, runner: Runner, state: Medoids, summary: tuple) -> Medoids:
         review = _Review(*summary)
         inertia = float(review.costs.sum())
-        check_cost(inertia)
+        check_overflow(inertia)
         n_iter = min(state.n_iter + 1, self.max_iter)
         state = state._replace(weights=review.weights, inertia=inertia, n_iter=n_iter)
         if review.pull is not None and state.middles is not None:
@@ -175,7 +176,7 @@ def _weighted_sample(
     points = Points(rough, metric)
     labels, distances, _ = points.nearest(sample.rows)
     cost = max(float(np.sum(distances * sample.weights)), 1e-200)
-    check_cost(cost)
+    check_overflow(cost)
     # Half of the rows are drawn by distance, and half evenly by cluster.
     sizes = np.maximum(np.bincount(labels, sample.weights, n_clusters), sample.weights.min())
     floors = cost / (len(np.unique(labels)) * sizes)

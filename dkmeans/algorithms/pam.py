@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
+from dkmeans.algorithms.lloyd import check_overflow
 from dkmeans.algorithms.measures import MEASURES, Pull, fill_distances, most_central, pull
-from dkmeans.algorithms.partitions import check_cost
 from dkmeans.algorithms.ranking import cheapest
 from dkmeans.algorithms.sampling import Sample, sample_rows
 from dkmeans.algorithms.seeding import greedy_centers
@@ -49,7 +49,7 @@ class Search:
         table = np.empty((n_rows, len(start)))
         runner.reduce(partial(_write_distances, start, metric, table))
         self.board = Board.of(table.argmin(axis=0), table, sample.weights)
-        check_cost(self.board.ceiling * float(sample.weights.sum()))
+        check_overflow(self.board.ceiling * float(sample.weights.sum()))
 
     @property
     def medoids(self) -> np.ndarray:

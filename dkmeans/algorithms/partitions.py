@@ -1,4 +1,4 @@
-"""What k-medoids and k-modes share: samples without repeats, and a check on their cost."""
+"""What k-medoids and k-modes share: samples without repeats."""
 
 import numpy as np
 
@@ -14,8 +14,3 @@ def distinct(rows: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndar
     rows = rows.take(order, axis=0)
     starts = np.flatnonzero(np.append(True, (rows[1:] != rows[:-1]).any(axis=1)))
     return order[starts], np.add.reduceat(weights[order], starts)
-
-
-def check_cost(cost: float) -> None:
-    if not np.isfinite(cost):
-        raise ValueError("The distances overflow float64. Scale the data or the weights down.")

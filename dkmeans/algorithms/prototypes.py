@@ -12,8 +12,9 @@ import numpy as np
 from dkmeans.algorithms.categories import Coding
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans import passes_are_cheap
+from dkmeans.algorithms.lloyd import check_overflow
 from dkmeans.algorithms.mode_search import Search
-from dkmeans.algorithms.partitions import check_cost, distinct
+from dkmeans.algorithms.partitions import distinct
 from dkmeans.algorithms.ranking import by_size, largest_first
 from dkmeans.algorithms.sampling import Draw, draw, new_seed
 from dkmeans.algorithms.seeding import check_enough_rows
@@ -85,7 +86,7 @@ class Alternation:
 
     def advance(self, runner: Runner, state: Prototypes, summary: tuple[Any, ...]) -> Prototypes:
         tally, inertia, ties, worst = summary
-        check_cost(inertia)
+        check_overflow(inertia)
         centers, n_passes = state.centers, state.n_passes + 1
         state = Prototypes(centers, tally.weights, inertia, n_passes, state.last)
         # Each refill lowers the cost. A limit on them only guards against rounding.
