@@ -23,12 +23,12 @@ from streaming import N_FEATURES, K
 from timing import timed
 
 import dkmeans
-from dkmeans.algorithms.lloyd import block_totals
-from dkmeans.engine.cluster import Cluster
+from dkmeans.algorithms.kmeans.lloyd import block_totals
+from dkmeans.engine.executors.cluster import Cluster
 from dkmeans.engine.plan import Part
 from dkmeans.engine.runner import Runner
-from dkmeans.io.inputs import as_blocks
-from dkmeans.kernels.nearest import Centers
+from dkmeans.inputs.dispatch import as_blocks
+from dkmeans.kernels.nearest.centers import Centers
 
 
 @contextmanager

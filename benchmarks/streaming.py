@@ -18,10 +18,10 @@ from dask.system import CPU_COUNT
 from timing import peak_bytes, timed
 
 import dkmeans
-from dkmeans.algorithms.lloyd import block_totals
+from dkmeans.algorithms.kmeans.lloyd import block_totals
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
-from dkmeans.kernels.nearest import Centers
+from dkmeans.kernels.nearest.centers import Centers
 
 K, N_FEATURES, CHUNK_ROWS = 100, 64, 2**17
 

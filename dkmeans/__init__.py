@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dkmeans.analysis.choose import choose_k as choose_k
+    from dkmeans.analysis.choosing.choice import choose_k as choose_k
     from dkmeans.analysis.evaluation import evaluate as evaluate
     from dkmeans.analysis.profiles import describe as describe
     from dkmeans.analysis.rows import nearest_rows as nearest_rows
@@ -20,13 +20,13 @@ if TYPE_CHECKING:
     from dkmeans.estimators.mixture import GaussianMixture as GaussianMixture
     from dkmeans.estimators.pca import PCA as PCA
     from dkmeans.estimators.scaler import StandardScaler as StandardScaler
+    from dkmeans.inputs.sources import read as read
     from dkmeans.io.clusters import connect as connect
     from dkmeans.io.labels import check_output as check_output
     from dkmeans.io.labels import write_labels as write_labels
     from dkmeans.io.models import load as load
     from dkmeans.io.models import save as save
-    from dkmeans.io.outputs import check_place as check_place
-    from dkmeans.io.sources import read as read
+    from dkmeans.io.single_files import check_place as check_place
     from dkmeans.reports.page import report as report
 
 __version__ = "0.1.0"
@@ -43,12 +43,12 @@ _HOMES = {
     "GaussianMixture": "estimators.mixture",
     "StandardScaler": "estimators.scaler",
     "PCA": "estimators.pca",
-    "read": "io.sources",
+    "read": "inputs.sources",
     "write_labels": "io.labels",
     "save": "io.models",
     "load": "io.models",
     "connect": "io.clusters",
-    "choose_k": "analysis.choose",
+    "choose_k": "analysis.choosing.choice",
     "describe": "analysis.profiles",
     "nearest_rows": "analysis.rows",
     "outliers": "analysis.rows",
@@ -56,7 +56,7 @@ _HOMES = {
     "transformed": "estimators.chained",
     "check_output": "io.labels",
     "report": "reports.page",
-    "check_place": "io.outputs",
+    "check_place": "io.single_files",
 }
 _SUBMODULES = ("metrics", "plots")
 

@@ -23,7 +23,7 @@ from dkmeans.metrics.widths import ratio
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-    from dkmeans.analysis.choose import Choice
+    from dkmeans.analysis.choosing.choice import Choice
 
 __all__ = ["against_k", "convergence", "elbow", "gap", "profiles", "scatter", "silhouette"]
 

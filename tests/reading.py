@@ -4,7 +4,7 @@ import numpy as np
 
 from dkmeans.engine.rows import stack
 from dkmeans.engine.runner import Runner
-from dkmeans.io.inputs import as_blocks
+from dkmeans.inputs.dispatch import as_blocks
 
 
 def _listed(block):

@@ -16,14 +16,15 @@ from reading import rows_of
 from zarr.codecs import BytesCodec, TransposeCodec
 
 from dkmeans import KMeans, read
-from dkmeans.io import files, inputs
+from dkmeans.inputs import dispatch
+from dkmeans.inputs.files import paths
 
 X = naive.blobs(1000, 6)[0].astype(np.float32)
 
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch, tmp_path):
-    monkeypatch.setattr(files, "PIECE_VALUES", 2500)
+    monkeypatch.setattr(paths, "PIECE_VALUES", 2500)
     monkeypatch.chdir(tmp_path)
 
 
@@ -86,7 +87,7 @@ def test_a_npy_file_loads_no_library_for_other_formats():
 
 @pytest.mark.parametrize("mode", ["r", "r+", "c"])
 def test_memory_maps_keep_their_changes(monkeypatch, mode):
-    monkeypatch.setattr(inputs, "LARGE_MAP_BYTES", 0)
+    monkeypatch.setattr(dispatch, "LARGE_MAP_BYTES", 0)
     np.save("x.npy", X)
     mapped, expected = np.load("x.npy", mmap_mode=mode), X.copy()
     if mode != "r":

@@ -30,7 +30,7 @@ from dkmeans.engine.records import digest, read_record, write_record
 pytestmark = pytest.mark.usefixtures("no_cache")
 
 X = naive.blobs(k=8, spread=3)[0]
-FORMAT_1 = Path(__file__).parent / "data" / "checkpoint-format-1"
+FORMAT_1 = Path(__file__).parent / "fixtures" / "checkpoint-format-1"
 #: The rows of the fit that left FORMAT_1.
 FORMAT_1_ROWS = np.arange(400.0).reshape(200, 2) ** 2 % 101
 

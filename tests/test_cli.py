@@ -151,10 +151,10 @@ def test_csv_options_reach_the_reader():
 
 
 def test_a_csv_file_is_parsed_once(monkeypatch):
-    from dkmeans.io import csv_files
+    from dkmeans.inputs.files.csv import parser
 
-    calls, parse = [], csv_files.open_csv
-    monkeypatch.setattr(csv_files, "open_csv", lambda *args: calls.append(1) or parse(*args))
+    calls, parse = [], parser.open_csv
+    monkeypatch.setattr(parser, "open_csv", lambda *args: calls.append(1) or parse(*args))
     run(f"{FIT} --standardize --pca 2 --model m.dkm --labels l.csv --report r.html")
     assert len(calls) == 1
 

@@ -11,10 +11,10 @@ import sklearn.cluster
 from numpy.testing import assert_allclose, assert_array_equal
 
 from dkmeans import KMeans
+from dkmeans.algorithms.kmeans.seeding import sample_by_error
 from dkmeans.algorithms.sampling import sample_rows
-from dkmeans.algorithms.seeding import sample_by_error
 from dkmeans.engine.runner import Runner
-from dkmeans.io.inputs import as_blocks
+from dkmeans.inputs.dispatch import as_blocks
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.exists(), reason="The public data sets are not here.")

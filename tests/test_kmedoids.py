@@ -15,7 +15,6 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.estimator_checks import check_estimator
 
 from dkmeans import KMedoids
-from dkmeans.algorithms import medoids
 
 each_metric = pytest.mark.parametrize("metric", ["euclidean", "manhattan", "cosine"])
 
@@ -39,7 +38,9 @@ def assert_promises(model, X, weights=None):
 @pytest.fixture
 def small_samples(monkeypatch):
     """Make a few thousand rows too many to search in memory."""
-    monkeypatch.setattr(medoids, "sample_size", lambda n_features, n_clusters: 40 * n_clusters)
+    monkeypatch.setattr(
+        "dkmeans.algorithms.medoids.fit.sample_size", lambda n_features, n_clusters: 40 * n_clusters
+    )
 
 
 def test_check_estimator():

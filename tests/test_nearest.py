@@ -14,17 +14,18 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
-from dkmeans.kernels import nearest
 from dkmeans.kernels.codegen.cpu import INTEGER_BITS
-from dkmeans.kernels.ledger import Ledger
-from dkmeans.kernels.nearest import Centers
+from dkmeans.kernels.nearest.centers import Centers
+from dkmeans.kernels.nearest.ledger import Ledger
+from dkmeans.kernels.nearest.rounded import RoundedRows
 from dkmeans.kernels.pairwise import squared_distances
-from dkmeans.kernels.rounded import RoundedRows
 
 
 @pytest.fixture(params=[*INTEGER_BITS, 32])
 def every_screen(request, monkeypatch):
-    monkeypatch.setattr(nearest, "ladder", lambda *_: [(request.param, np.inf)])
+    monkeypatch.setattr(
+        "dkmeans.kernels.nearest.centers.ladder", lambda *_: [(request.param, np.inf)]
+    )
 
 
 def check(X, centers, weights=None):
@@ -166,7 +167,7 @@ def test_narrower_cpus_give_the_same_labels(tmp_path, features, lanes):
     X = rng.normal(size=(3000, 70)).cumsum(axis=0).astype(np.float32)
     np.save(tmp_path / "X.npy", X)
     script = (
-        "import numpy as np; from dkmeans.kernels.nearest import Centers;"
+        "import numpy as np; from dkmeans.kernels.nearest.centers import Centers;"
         f"from dkmeans.kernels.codegen.cpu import LANES; assert LANES == {lanes};"
         "X = np.load('X.npy'); c = Centers(X[::30]);"
         "np.savez('out', c.labels(X), c.two_nearest(X)[1].labels, c.totals(X).table)"

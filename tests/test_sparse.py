@@ -14,7 +14,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.metrics import normalized_mutual_info_score
 
 from dkmeans import KMeans, metrics
-from dkmeans.kernels.nearest import Centers
+from dkmeans.kernels.nearest.centers import Centers
 from dkmeans.kernels.pairwise import squared_distances
 
 BBC = Path(__file__).parents[2] / "shared" / "data" / "text" / "bbc.csv.gz"

@@ -12,8 +12,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reading import extra_of, rows_of
 
 from dkmeans import KMeans, KModes, read
-from dkmeans.io import files
-from dkmeans.io.tables import Stream
+from dkmeans.inputs.files import paths
+from dkmeans.inputs.files.tables import Stream
 
 X = naive.blobs(1000, 3)[0]
 TABLE = pd.DataFrame(X, columns=["a", "b.c", "d"]).assign(no=range(1000), city="Oslo")
@@ -21,7 +21,7 @@ TABLE = pd.DataFrame(X, columns=["a", "b.c", "d"]).assign(no=range(1000), city="
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch, tmp_path):
-    monkeypatch.setattr(files, "PIECE_VALUES", 1400)
+    monkeypatch.setattr(paths, "PIECE_VALUES", 1400)
     monkeypatch.chdir(tmp_path)
 
 

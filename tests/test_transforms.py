@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 from dkmeans import PCA, KMeans, StandardScaler, read
-from dkmeans.io import sources
+from dkmeans.inputs import sources
 
 EXACT = ["covariance_eigh", "full"]
 PCA_ATTRIBUTES = [

@@ -19,7 +19,7 @@ from dkmeans.estimators.chained import transformed
 from dkmeans.estimators.measured import MeasuredClusterer
 from dkmeans.estimators.params import check_integer, draw_seed, is_auto
 from dkmeans.estimators.pipelines import Assign, assigner, inner_assigner, steps_of
-from dkmeans.io.inputs import as_blocks
+from dkmeans.inputs.dispatch import as_blocks
 from dkmeans.metrics.dispersion import calinski_harabasz, davies_bouldin, sums_of_distances
 from dkmeans.metrics.labelled import codes_among
 from dkmeans.metrics.moments import Moments, block_moments, can_be_scored

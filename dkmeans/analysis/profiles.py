@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dkmeans.analysis.assigned import assigned, column_names, some
-from dkmeans.analysis.gappy import GappyMoments, holds_numbers
+from dkmeans.analysis.gappy_moments import GappyMoments, holds_numbers
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.pipelines import Assign, assigner, is_opaque, steps_of

@@ -18,7 +18,7 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_integer
 from dkmeans.estimators.pipelines import Assign, assigner
-from dkmeans.io.inputs import is_instance
+from dkmeans.inputs.dispatch import is_instance
 
 #: From labels and distances, the indices of the rows to keep, best first. Ties go to the earlier row.
 Rank = Callable[[np.ndarray, np.ndarray], np.ndarray]

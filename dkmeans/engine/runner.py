@@ -16,14 +16,14 @@ import numpy as np
 from dkmeans.engine import cache
 from dkmeans.engine.block import PIECE_SPAN, Block, RowError
 from dkmeans.engine.blocks import Blocks, Recipe
-from dkmeans.engine.graphs import Tick, unless_stopped
-from dkmeans.engine.local import Local
+from dkmeans.engine.executors.graphs import Tick, unless_stopped
+from dkmeans.engine.executors.local import Local
 from dkmeans.engine.plan import piece_size
 from dkmeans.engine.rows import n_values
 from dkmeans.engine.task import Pass, Receipt
 
 if TYPE_CHECKING:
-    from dkmeans.engine.cluster import Cluster
+    from dkmeans.engine.executors.cluster import Cluster
 
 Summary = TypeVar("Summary")
 
@@ -47,7 +47,7 @@ def _executor(blocks: Blocks) -> Local | Cluster:
     name = f"dkmeans-lease-{uuid.uuid4().hex}"
     get = None if blocks.in_memory else configured_scheduler()
     if client := client_of(get):
-        from dkmeans.engine.cluster import Cluster
+        from dkmeans.engine.executors.cluster import Cluster
 
         return Cluster(name, blocks, client)
     return Local(name, blocks, get)

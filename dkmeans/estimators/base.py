@@ -16,15 +16,15 @@ from sklearn.base import (
 from sklearn.exceptions import NotFittedError
 
 from dkmeans.algorithms.cosine import unit_rows
-from dkmeans.algorithms.lloyd import block_totals
+from dkmeans.algorithms.kmeans.lloyd import block_totals
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction, map_rows, row_array
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice, draw_seed
-from dkmeans.io.inputs import as_blocks
+from dkmeans.inputs.dispatch import as_blocks
 from dkmeans.kernels.jit import working_dtype
-from dkmeans.kernels.nearest import Centers
+from dkmeans.kernels.nearest.centers import Centers
 from dkmeans.kernels.pairwise import distances
 
 

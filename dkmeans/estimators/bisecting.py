@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
-from dkmeans.algorithms.bisecting import STRATEGIES, Bisecting
-from dkmeans.algorithms.tree import Tree
+from dkmeans.algorithms.hierarchy.bisecting import STRATEGIES, Bisecting
+from dkmeans.algorithms.hierarchy.tree import Tree
 from dkmeans.estimators.base import CenterClusterer
 from dkmeans.estimators.kmeans import warn_of_empty_clusters
 from dkmeans.estimators.params import check_choice, check_integer, check_number, is_auto
-from dkmeans.kernels.descent import Descent
-from dkmeans.kernels.halving import Rules
+from dkmeans.kernels.hierarchy.descent import Descent
+from dkmeans.kernels.hierarchy.halving import Rules
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

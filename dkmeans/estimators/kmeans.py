@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from dkmeans.algorithms.kmeans import SEEDINGS, fit_kmeans
-from dkmeans.algorithms.lloyd import Fit, Lloyd
+from dkmeans.algorithms.kmeans.fit import SEEDINGS, fit_kmeans
+from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd
 from dkmeans.engine.blocks import Blocks, find_columns
 from dkmeans.estimators.base import CenterClusterer
 from dkmeans.estimators.params import check_choice, check_integer, check_number, is_auto
-from dkmeans.io.inputs import is_instance
+from dkmeans.inputs.dispatch import is_instance
 
 
 class KMeans(CenterClusterer):

@@ -5,8 +5,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from dkmeans.algorithms.measures import MEASURES, Points, fill_distances, prepared
-from dkmeans.algorithms.medoids import MOST_CLUSTERS, Refinement, fit_medoids
+from dkmeans.algorithms.medoids.fit import MOST_CLUSTERS, Refinement, fit_medoids
+from dkmeans.algorithms.medoids.measures import MEASURES, Points, fill_distances, prepared
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.estimators.base import Measurer

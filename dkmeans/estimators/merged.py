@@ -9,7 +9,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from dkmeans.algorithms.cosine import unit_length
-from dkmeans.algorithms.linkage import LINKAGES, groups, link
+from dkmeans.algorithms.hierarchy.linkage import LINKAGES, groups, link
 from dkmeans.engine.block import Block
 from dkmeans.engine.outputs import RowFunction
 from dkmeans.estimators.base import Clusterer
@@ -17,9 +17,9 @@ from dkmeans.estimators.bisecting import BisectingKMeans, relabelled
 from dkmeans.estimators.kmeans import KMeans
 from dkmeans.estimators.minibatch import MiniBatchKMeans
 from dkmeans.estimators.params import check_choice, check_integer, check_number
-from dkmeans.io.inputs import is_instance
-from dkmeans.kernels.descent import Descent
-from dkmeans.kernels.nearest import Centers
+from dkmeans.inputs.dispatch import is_instance
+from dkmeans.kernels.hierarchy.descent import Descent
+from dkmeans.kernels.nearest.centers import Centers
 
 #: Linkage holds a distance for every pair of parts: 3.2 GB at this many.
 MOST_PARTS = 20_000

@@ -5,16 +5,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from dkmeans.algorithms.lloyd import Lloyd, block_totals
-from dkmeans.algorithms.minibatch import MiniBatch, Seeding, absorb, reassign
+from dkmeans.algorithms.kmeans.lloyd import Lloyd, block_totals
+from dkmeans.algorithms.kmeans.minibatch import MiniBatch, Seeding, absorb, reassign
+from dkmeans.algorithms.kmeans.seeding import check_enough_rows
 from dkmeans.algorithms.ranking import largest_first
-from dkmeans.algorithms.seeding import check_enough_rows
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import CenterClusterer
 from dkmeans.estimators.kmeans import checked_init, warn_of_empty_clusters
 from dkmeans.estimators.params import check_choice, check_integer, check_number, draw_seed, is_auto
-from dkmeans.kernels.nearest import Centers
+from dkmeans.kernels.nearest.centers import Centers
 
 
 class MiniBatchKMeans(CenterClusterer):

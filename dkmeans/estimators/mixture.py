@@ -11,8 +11,8 @@ from scipy.linalg.lapack import dpotrf, dpotri
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
-from dkmeans.algorithms.em import EM, Mixture, block_likelihood
-from dkmeans.algorithms.em_starts import INITS, starting_mixtures
+from dkmeans.algorithms.mixture.em import EM, Mixture, block_likelihood
+from dkmeans.algorithms.mixture.starts import INITS, starting_mixtures
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, find_columns
 from dkmeans.engine.outputs import RowFunction, map_rows
@@ -25,7 +25,7 @@ from dkmeans.estimators.params import (
     check_number,
     draw_seed,
 )
-from dkmeans.io.inputs import is_instance
+from dkmeans.inputs.dispatch import is_instance
 from dkmeans.kernels.gaussians import SHAPES, SPARSE_REFUSAL, Gaussians
 
 #: The most values in the covariances of all runs: 1 GiB, of which each thread holds a few copies.

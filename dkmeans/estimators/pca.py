@@ -10,8 +10,13 @@ import numpy as np
 from sklearn.base import ClassNamePrefixFeaturesOutMixin
 from sklearn.utils.validation import check_is_fitted
 
-from dkmeans.algorithms.axes import Axes, axes_by_covariance, axes_by_iteration, axes_by_svd
 from dkmeans.algorithms.moments import centered_slabs
+from dkmeans.algorithms.principal_axes import (
+    Axes,
+    axes_by_covariance,
+    axes_by_iteration,
+    axes_by_svd,
+)
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction, map_rows

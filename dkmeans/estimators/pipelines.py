@@ -14,7 +14,7 @@ from dkmeans.engine.block import Block, checked
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.engine.rows import Rows
 from dkmeans.estimators.base import Estimator
-from dkmeans.io.inputs import as_blocks, is_instance
+from dkmeans.inputs.dispatch import as_blocks, is_instance
 
 Assign = Callable[[Block], tuple[np.ndarray, np.ndarray]]
 

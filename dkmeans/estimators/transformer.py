@@ -11,7 +11,7 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction, map_rows
 from dkmeans.estimators.base import Estimator, result_dtype
 from dkmeans.estimators.chained import chained
-from dkmeans.io.inputs import as_blocks
+from dkmeans.inputs.dispatch import as_blocks
 
 
 def room(block: Block, n_columns: int, out: np.ndarray | None) -> np.ndarray:

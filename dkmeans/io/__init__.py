@@ -1,1 +1,1 @@
-"""The edges: what users pass in, and the files that they get out."""
+"""What leaves the process: label tables, saved models, and connections to clusters."""

@@ -19,9 +19,9 @@ import pyarrow as pa
 from dask.task_spec import Task
 
 from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.executors.threads import thread_count
 from dkmeans.engine.runner import configured_scheduler
-from dkmeans.engine.threads import thread_count
-from dkmeans.io.files import File, even_ranges
+from dkmeans.inputs.files.paths import File, even_ranges
 
 #: Rows in a Parquet row group, and about as many in a Zarr chunk.
 GROUP_ROWS = 2**19
@@ -125,7 +125,7 @@ def _write_zarr(parts: Sequence[Part], store: File, blocks: Blocks) -> None:
     import zarr
     from dask.threaded import get
 
-    from dkmeans.io.zarr_stores import store_at
+    from dkmeans.inputs.files.zarr_stores import store_at
 
     edges, schema = [0, *accumulate(part.n_rows for part in parts)], _common_schema(parts)
     shape = getattr(blocks.present, "shape", (edges[-1],))

@@ -18,12 +18,12 @@ import pyarrow as pa
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.engine.runner import Runner
-from dkmeans.io.columns import loose
-from dkmeans.io.files import ZARR_METADATA, File, locate, writing
-from dkmeans.io.inputs import is_frame, is_paths
+from dkmeans.inputs.columns import loose
+from dkmeans.inputs.dispatch import is_frame, is_paths
+from dkmeans.inputs.files.paths import ZARR_METADATA, File, locate, writing
+from dkmeans.inputs.sources import read
 from dkmeans.io.label_formats import FORMATS, Format, Part
-from dkmeans.io.outputs import check_name
-from dkmeans.io.sources import read
+from dkmeans.io.single_files import check_name
 from dkmeans.io.staging import publish, staging
 
 #: Up to this many rows, parts come back to the driver, and workers need not see the output's folder.

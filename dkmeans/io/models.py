@@ -13,9 +13,9 @@ from typing import Any
 
 import dkmeans
 from dkmeans.engine.records import read_record, write_record
-from dkmeans.io.files import File, locate
-from dkmeans.io.outputs import write_file
-from dkmeans.io.values import UnknownName
+from dkmeans.inputs.files.paths import File, locate
+from dkmeans.io.model_values import UnknownName
+from dkmeans.io.single_files import write_file
 
 FORMAT = 1
 _SIGNATURE = b"dkmeans model\n"
@@ -52,7 +52,7 @@ def save(
     ...     load(f"{folder}/model.dkm").predict([[45.0], [0.0]]).tolist()
     [1, 0]
     """
-    from dkmeans.estimators.state import state_of
+    from dkmeans.io.model_state import state_of
 
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"Call save(model, path), with a path or URL, not a {type(path).__name__}.")
@@ -87,7 +87,7 @@ def load(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | N
     if checksum != _checksum(body):
         raise _damaged(file)
 
-    from dkmeans.estimators.state import model_of
+    from dkmeans.io.model_state import model_of
 
     line, _, record = body.partition(b"\n")
     try:

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from dkmeans.io.files import ZARR_METADATA, File, each_file, writing
+from dkmeans.inputs.files.paths import ZARR_METADATA, File, each_file, writing
 
 
 @contextmanager

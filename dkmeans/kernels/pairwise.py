@@ -32,7 +32,7 @@ def _pairwise(X: np.ndarray, points: np.ndarray, out: np.ndarray | None, root: b
     if out is None:
         out = np.empty((X.shape[0], points.shape[0]))
     if not isinstance(X, np.ndarray):
-        from dkmeans.kernels.sparse import sparse_pairwise
+        from dkmeans.kernels.nearest.sparse import sparse_pairwise
 
         return sparse_pairwise(X, points, out, root)
     padded = np.zeros((len(points) + -len(points) % PANEL, points.shape[1]))

@@ -8,8 +8,8 @@ import numpy as np
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice
-from dkmeans.kernels.labelled import own_distances
 from dkmeans.kernels.pairwise import distances
+from dkmeans.kernels.scores.labelled import own_distances
 from dkmeans.metrics.labelled import codes_among, labelled_blocks
 from dkmeans.metrics.moments import Moments, read_moments
 from dkmeans.metrics.widths import ratio

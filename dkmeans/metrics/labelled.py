@@ -12,7 +12,7 @@ from dkmeans.engine.block import Block, RowError, checked
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.engine.extras import attach
 from dkmeans.estimators.base import in_metric
-from dkmeans.io.inputs import as_blocks
+from dkmeans.inputs.dispatch import as_blocks
 
 
 class _CheckedByStep(Recipe):

@@ -8,7 +8,7 @@ import numpy as np
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
-from dkmeans.kernels.labelled import means_and_squares
+from dkmeans.kernels.scores.labelled import means_and_squares
 from dkmeans.metrics.labelled import encode, row_weights
 
 

@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 
 from dkmeans.algorithms.sampling import row_uniforms
 from dkmeans.engine.block import Block
-from dkmeans.engine.threads import Threads, thread_count
+from dkmeans.engine.executors.threads import Threads, thread_count
 from dkmeans.metrics.labelled import row_weights
 from dkmeans.metrics.moments import Moments
 from dkmeans.metrics.widths import (

@@ -18,8 +18,8 @@ from dkmeans.engine.block import Block, join
 from dkmeans.engine.rows import Rows, take
 from dkmeans.engine.runner import Runner
 from dkmeans.engine.task import merge
-from dkmeans.kernels.distance_sums import distance_sums
 from dkmeans.kernels.pairwise import squared_distances
+from dkmeans.kernels.scores.distance_sums import distance_sums
 from dkmeans.metrics.labelled import codes_among, row_weights
 from dkmeans.metrics.moments import Moments
 

@@ -18,7 +18,7 @@ except ImportError:
     raise ImportError('A report needs matplotlib: pip install "dkmeans[plot]".') from None
 
 if TYPE_CHECKING:
-    from dkmeans.analysis.choose import Choice
+    from dkmeans.analysis.choosing.choice import Choice
     from dkmeans.analysis.evaluation import Evaluation
 
 

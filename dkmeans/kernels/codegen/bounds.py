@@ -1,7 +1,7 @@
 """Lower bounds on the distances from a tile of rows to every centre.
 
 Rows lie across the vector lanes, so the two lowest bounds of each row need no reduction across
-lanes. `kernels/screens.py` prepares the centres and proves the bounds.
+lanes. `kernels/nearest/screens.py` prepares the centres and proves the bounds.
 
 Layouts
 -------

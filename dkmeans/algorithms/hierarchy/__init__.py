@@ -1,0 +1,1 @@
+"""Trees of clusters, made by splitting or by merging."""

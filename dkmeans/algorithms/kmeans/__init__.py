@@ -1,0 +1,1 @@
+"""k-means: seedings, the default search, Lloyd and mini-batches."""

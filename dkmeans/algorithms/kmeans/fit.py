@@ -1,0 +1,71 @@
+"""A whole k-means fit: seed, refine, and keep the best run."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from dkmeans.algorithms.cosine import unit_length
+from dkmeans.algorithms.kmeans import seeding
+from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd, best_fit
+from dkmeans.algorithms.kmeans.search import search_centers
+from dkmeans.algorithms.kmeans.seeding import check_enough_rows
+from dkmeans.engine.runner import Runner
+
+SEEDINGS: dict[str, Callable[[Runner, int, int, np.random.Generator], list[np.ndarray]]] = {
+    "k-means||": seeding.kmeans_parallel,
+    "k-means++": seeding.kmeans_plus_plus,
+    "random": seeding.random_rows,
+}
+
+
+def passes_are_cheap(runner: Runner, n_clusters: int) -> bool:
+    """Whether the input is small enough to run to convergence in about the time of its seeding."""
+    n_rows = runner.n_rows if runner.n_reads else runner.blocks.n_rows
+    return (
+        n_rows is not None
+        and n_rows <= 2**17
+        and n_rows * runner.blocks.row_size * (n_clusters + 32) <= 2**27
+    )
+
+
+def with_tolerance(
+    lloyd: Lloyd, tol: float | Literal["auto"], cheap: bool, searched: bool
+) -> Lloyd:
+    """Add the stopping rule for `tol`."""
+    if tol != "auto":
+        return replace(lloyd, tol=tol)
+    return lloyd if cheap else replace(lloyd, min_gain=2e-4 if searched else 5e-5)
+
+
+def fit_kmeans(
+    runner: Runner,
+    n_clusters: int,
+    init: str | np.ndarray,
+    n_runs: int,
+    tol: float | Literal["auto"],
+    lloyd: Lloyd,
+    rng: np.random.Generator,
+) -> Fit:
+    """The run with the lowest inertia. `lloyd.labels` may be set only where one run reads all rows."""
+    check_enough_rows(runner.blocks.n_rows, n_clusters)
+    if isinstance(init, np.ndarray):
+        starts = [init]
+        if runner.blocks.n_rows is None and tol == "auto":
+            runner.reduce(_nothing, "Counting")  # Whether passes are cheap depends on the count.
+    elif init == "auto":
+        starts = [search_centers(runner, n_clusters, n_runs, lloyd.spherical, rng)]
+    else:
+        starts = SEEDINGS[init](runner, n_clusters, n_runs, rng)
+    if lloyd.spherical:
+        starts = [unit_length(centers)[0] for centers in starts]
+    searched = isinstance(init, str) and init == "auto"
+    lloyd = with_tolerance(lloyd, tol, passes_are_cheap(runner, n_clusters), searched)
+    fit = best_fit(lloyd.run(runner, starts))
+    check_enough_rows(runner.n_rows, n_clusters)
+    return fit
+
+
+def _nothing(_: object) -> None:
+    pass

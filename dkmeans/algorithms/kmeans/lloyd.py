@@ -1,0 +1,185 @@
+"""Lloyd's algorithm as map-reduce: each read sums the rows by nearest centre."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dkmeans.algorithms.iteration import iterate
+from dkmeans.algorithms.kmeans.refill import refill
+from dkmeans.algorithms.ranking import by_size, cheapest, levelled
+from dkmeans.engine.block import Block
+from dkmeans.engine.notes import notes_on
+from dkmeans.engine.runner import Runner
+from dkmeans.kernels.nearest.centers import Centers, Totals
+from dkmeans.kernels.nearest.ledger import Ledger
+from dkmeans.kernels.nearest.rounded import RoundedRows
+from dkmeans.kernels.nearest.screens import ladder
+from dkmeans.kernels.steps import move_centers
+
+_NOTHING, _NO_MOVES = np.empty(0), np.empty((0, 0))
+
+
+class Fit(NamedTuple):
+    """One run. Once `done`, the other fields describe `centers` exactly."""
+
+    centers: np.ndarray
+    weights: np.ndarray = _NOTHING  # of each cluster, in the last pass
+    costs: np.ndarray = _NOTHING  # each cluster's weighted sum of squares, in the last pass
+    history: np.ndarray = _NOTHING  # the inertia that each pass measured
+    moves: np.ndarray = _NO_MOVES  # each centre's last step, under momentum
+    last: bool = False  # the next pass only measures
+    done: bool = False
+    number: int = 0  # among the runs that share their reads
+
+    @property
+    def inertia(self) -> float:
+        return float(self.history[-1])
+
+
+def check_overflow(inertia: float) -> None:
+    if not math.isfinite(inertia):
+        raise ValueError("The distances overflow float64. Scale the data or the weights down.")
+
+
+def best_fit(fits: Sequence[Fit]) -> Fit:
+    """The run with the lowest inertia."""
+    return cheapest(fits, lambda fit: fit.inertia)
+
+
+def block_totals(centers: Centers, labels: np.ndarray | None, block: Block) -> Totals:
+    """One block's totals. Also writes its part of `labels`, an array for all rows, if given."""
+    if labels is None:
+        return centers.totals(block.X, block.weights)
+    if block.offsets is None:
+        return centers.totals(block.X, block.weights, labels[block.place])
+    found = np.empty(block.n_rows, np.int32)
+    totals = centers.totals(block.X, block.weights, found)
+    labels[block.place] = found
+    return totals
+
+
+def _tracked_totals(
+    centers: Centers, labels: np.ndarray | None, run: int, fresh: bool, block: Block
+) -> Totals:
+    """`block_totals`, from only the rows that changed cluster where the last pass left a ledger."""
+    notes = None
+    if isinstance(block.X, np.ndarray) and (block.n_rows > 2**10 or block.X.size > 2**14):
+        notes = notes_on(block, (run, len(centers.values)), Ledger.size(block.n_rows, centers))
+    if notes is None:
+        return block_totals(centers, labels, block)
+    try:
+        ledger = notes.pop()
+    except IndexError:
+        ledger = None
+    if fresh or ledger is None:
+        ledger = Ledger(centers, block.X, block.weights)
+    else:
+        ledger.update(centers, block.X, block.weights, _rounded_rows(block, len(centers.values)))
+    if labels is not None:
+        labels[block.place] = ledger.labels
+    totals = ledger.totals()
+    notes[:] = [ledger]
+    return totals
+
+
+def _rounded_rows(block: Block, n_clusters: int) -> RoundedRows | None:
+    """The block's rows in int8, if that is how they are screened and the cache has room."""
+    n_rows, n_features = block.X.shape
+    if n_features < 128 or ladder(n_clusters, n_features)[0][0] != 8:
+        return None
+    # Keeping them costs about a pass, so wait until the block has proved to be in demand.
+    visits = notes_on(block, "visits", 0)
+    if visits is not None and len(visits) < 2:
+        visits.append(None)
+        return None
+    notes = notes_on(block, "rounded", RoundedRows.size(n_rows, n_features))
+    if notes == []:
+        notes.append(RoundedRows())
+    return notes[0] if notes else None
+
+
+@dataclass(frozen=True)
+class Lloyd:
+    """How to step and when to stop. The defaults run to convergence."""
+
+    max_iter: int = 300
+    tol: float = 0.0  # as in scikit-learn: squared shifts, over the mean variance of the columns
+    min_gain: float = 0.0  # stop when a step would save less than this share of the inertia
+    spherical: bool = False  # keep the centres at unit length
+    momentum: float = 0.0  # fewer passes, but the inertia may rise in some
+    by_size: bool = False  # number the final clusters largest first
+    labels: np.ndarray | None = None  # receives the final labels: one run, on rows in memory
+
+    def run(self, runner: Runner, starts: Sequence[np.ndarray]) -> list[Fit]:
+        """Refine each set of starting centres, all in the same reads."""
+        fits = [
+            Fit(np.array(centers, np.float64, order="C"), number=i)
+            for i, centers in enumerate(starts)
+        ]
+        return iterate(runner, self, fits)
+
+    def summarizer(self, state: Fit) -> Callable[[Block], Totals]:
+        return partial(
+            _tracked_totals,
+            Centers(state.centers),
+            self.labels,
+            state.number,
+            not state.history.size,
+        )
+
+    def advance(self, runner: Runner, state: Fit, summary: Totals) -> Fit:
+        centers, inertia = state.centers, summary.inertia
+        check_overflow(inertia)
+        history = np.append(state.history, inertia)
+        fit = Fit(
+            centers, summary.weights.copy(), summary.costs.copy(), history, number=state.number
+        )
+        final = state.last or len(fit.history) > self.max_iter
+        moves = (
+            np.zeros(centers.shape)
+            if self.momentum and not state.moves.size
+            else state.moves.copy()
+        )
+        moved, gain, shift, settled = move_centers(
+            centers, summary.table, fit.weights, fit.costs, self.spherical, self.momentum, moves
+        )
+        # Each refill lowers the inertia. A limit on them only guards against rounding.
+        if inertia > 0 and not fit.weights.all() and len(history) <= self.max_iter + len(centers):
+            refilled = refill(runner, centers, summary, self.spherical, not final)
+            if refilled is not None:
+                return fit._replace(centers=refilled, last=final)
+        if final or settled or gain < self.min_gain * inertia:
+            return self._finish(fit._replace(last=final), summary.ties)
+        last = self.tol > 0 and shift <= self.tol * _mean_variance(centers, summary)
+        return fit._replace(centers=moved, moves=moves, last=last)
+
+    def _finish(self, fit: Fit, n_ties: int) -> Fit:
+        if not self.by_size:
+            return fit._replace(done=True)
+        order, done = by_size(fit.weights, n_ties, self.labels)
+        return fit._replace(
+            centers=fit.centers[order],
+            weights=levelled(fit.weights)[order],
+            costs=fit.costs[order],
+            history=fit.history if done else fit.history[:-1],
+            done=done,
+        )
+
+
+def _mean_variance(centers: np.ndarray, totals: Totals) -> float:
+    """The mean variance of the columns, recovered from one pass's totals."""
+    weight = totals.weights.sum()
+    offsets = centers - totals.weights @ centers / weight
+    drift = totals.residuals.sum(axis=0) / weight
+    squares = (
+        totals.inertia
+        + 2 * np.sum(offsets * totals.residuals)
+        + totals.weights @ (offsets**2).sum(axis=1)
+    )
+    return float(squares / weight - drift @ drift) / centers.shape[1]

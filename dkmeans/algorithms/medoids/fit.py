@@ -1,0 +1,213 @@
+"""A whole k-medoids fit: swaps on a weighted sample, then better medoids from all rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from dkmeans.algorithms.distinct import distinct
+from dkmeans.algorithms.iteration import iterate
+from dkmeans.algorithms.kmeans.lloyd import check_overflow
+from dkmeans.algorithms.kmeans.seeding import check_enough_rows, greedy_centers
+from dkmeans.algorithms.medoids.measures import (
+    MEASURES,
+    Points,
+    Pull,
+    most_central,
+    prepared,
+    pull,
+)
+from dkmeans.algorithms.medoids.pam import swap_search
+from dkmeans.algorithms.ranking import by_size, largest_first
+from dkmeans.algorithms.sampling import Draw, Sample, draw, new_seed, sample_rows
+from dkmeans.engine.block import Block
+from dkmeans.engine.runner import Runner
+from dkmeans.kernels.jit import frozen
+from dkmeans.kernels.medoids.middles import judge
+
+#: The search holds a distance from every sampled row to every medoid: 800 MB at this limit.
+MOST_CLUSTERS = 5000
+#: Rows of each cluster that a pass puts forward as its next medoid.
+_N_NOMINEES = 8
+#: A pass must promise this share of the cost to be worth its read.
+_MIN_GAIN = 1e-3
+
+
+class Nominees(NamedTuple):
+    """The rows nearest to the middle of each cluster, in order of cluster."""
+
+    n_clusters: int
+    labels: np.ndarray
+    gaps: np.ndarray
+    positions: np.ndarray
+    rows: np.ndarray
+
+    def merge(self, other: Nominees) -> Nominees:
+        fields = (np.concatenate(pair) for pair in zip(self[1:], other[1:], strict=True))
+        return Nominees(self.n_clusters, *fields).shortlisted()
+
+    def shortlisted(self) -> Nominees:
+        kept = most_central(self.labels, self.gaps, self.n_clusters, _N_NOMINEES)
+        kept = kept[kept >= 0]
+        return Nominees(self.n_clusters, *(field[kept] for field in self[1:]))
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.searchsorted(self.labels, np.arange(self.n_clusters + 1))
+
+
+class Medoids(NamedTuple):
+    """One run. Once `done`, `weights` and `inertia` describe `rows` exactly."""
+
+    rows: np.ndarray  # in the input's units
+    positions: np.ndarray
+    middles: np.ndarray | None  # None once the passes only measure
+    nominees: Nominees | None = None  # for the next pass to judge
+    weights: np.ndarray = np.empty(0)
+    inertia: float = np.inf
+    n_iter: int = 0
+    done: bool = False
+
+
+class _Review(NamedTuple):
+    """What one pass learns. Without `middles`, only the first three fields."""
+
+    weights: np.ndarray
+    costs: np.ndarray  # of each cluster, to its medoid
+    ties: int
+    middle_cost: float | None = None  # of all clusters, to their middles
+    pull: Pull | None = None
+    nominees: Nominees | None = None
+    nominee_costs: np.ndarray | None = None  # of the last pass's nominees, for their clusters
+
+
+def _review(
+    points: Points, state: Medoids, every_label: np.ndarray | None, block: Block
+) -> tuple[object, ...]:
+    metric, n_clusters = points.metric, len(state.rows)
+    X, weights = prepared(block.X, metric), frozen(block.weigh(np.ones(block.n_rows)), np.float64)
+    labels, distances, ties = points.nearest(X)
+    if every_label is not None:
+        every_label[block.place] = labels
+    sizes = np.bincount(labels, weights, n_clusters)
+    review = _Review(sizes, np.bincount(labels, block.weigh(distances), n_clusters), ties)
+    if state.middles is not None:
+        pulled, gaps = pull(X, weights, labels, state.middles, MEASURES[metric])
+        review = review._replace(middle_cost=float(block.weigh(gaps).sum()), pull=pulled)
+        gaps[weights == 0] = np.inf
+        everyone = Nominees(n_clusters, labels, gaps, block.positions, block.X)
+        review = review._replace(nominees=everyone.shortlisted())
+    if (judged := state.nominees) is not None:
+        rows, costs = frozen(prepared(judged.rows, metric), np.float64), np.zeros(len(judged.rows))
+        judge(X, weights, labels, rows, judged.starts, MEASURES[metric], costs)
+        review = review._replace(nominee_costs=costs)
+    return tuple(review)  # A plain tuple merges field by field.
+
+
+@dataclass(frozen=True)
+class Refinement:
+    """Each pass measures the medoids, judges the last pass's nominees and names new ones."""
+
+    metric: str
+    max_iter: int
+    labels: np.ndarray | None = None  # receives the final labels of rows in memory
+
+    def summarizer(self, state: Medoids) -> Callable[[Block], tuple[object, ...]]:
+        return partial(_review, Points(state.rows, self.metric), state, self.labels)
+
+    def advance(self, runner: Runner, state: Medoids, summary: tuple) -> Medoids:
+        review = _Review(*summary)
+        inertia = float(review.costs.sum())
+        check_overflow(inertia)
+        n_iter = min(state.n_iter + 1, self.max_iter)
+        state = state._replace(weights=review.weights, inertia=inertia, n_iter=n_iter)
+        if review.pull is not None and state.middles is not None:
+            moved, gain = _elect(state, review)
+            if gain > _MIN_GAIN * inertia and n_iter == self.max_iter:
+                return moved._replace(middles=None, nominees=None)
+            if gain > _MIN_GAIN * inertia:
+                middles = review.pull.applied(state.middles, self.metric)
+                return moved._replace(middles=middles, nominees=review.nominees)
+        order, done = by_size(state.weights, review.ties, self.labels)
+        rows, positions, weights = state.rows[order], state.positions[order], state.weights[order]
+        return Medoids(rows, positions, None, None, weights, inertia, n_iter, done)
+
+
+def _elect(state: Medoids, review: _Review) -> tuple[Medoids, float]:
+    """Give each cluster its best nominee. Returns the gain, or a hope of it if none were judged."""
+    if state.nominees is None or review.nominee_costs is None:
+        return state, state.inertia - (review.middle_cost or 0.0)
+    rows, positions, costs = state.rows.copy(), state.positions.copy(), review.costs.copy()
+    for c, (j, cost) in enumerate(zip(state.nominees.labels, review.nominee_costs, strict=True)):
+        if cost < costs[j] * (1 - 1e-9):  # Rounding must not choose between equals.
+            rows[j], positions[j] = state.nominees.rows[c], state.nominees.positions[c]
+            costs[j] = cost
+    return state._replace(rows=rows, positions=positions), state.inertia - float(costs.sum())
+
+
+def sample_size(n_features: int, n_clusters: int) -> int:
+    """How many rows to search in memory. Neither they nor their distances exceed 2**25 values."""
+    wanted = max(2**15, 256 * n_clusters)
+    return max(min(wanted, 2**25 // max(n_features, n_clusters)), 4 * n_clusters)
+
+
+def _draw_by_cost(
+    points: Points, floors: np.ndarray, seed: int, size: int, total: float, block: Block
+) -> Draw:
+    labels, distances, _ = points.nearest(prepared(block.X, points.metric))
+    return draw(block, seed, size, block.weigh(distances + floors.take(labels)), total)
+
+
+def _weighted_sample(
+    runner: Runner, n_clusters: int, metric: str, rng: np.random.Generator
+) -> Sample:
+    """All rows if they are few (one read). Otherwise a sample that holds the remote ones (two)."""
+    size = sample_size(runner.blocks.n_features, n_clusters)
+    sample = sample_rows(runner, size, rng)
+    if sample.complete:
+        return sample
+    sample = sample._replace(rows=prepared(sample.rows, metric))
+    with sample.runner() as rows:
+        rough = greedy_centers(sample_rows(rows, 32 * n_clusters, rng), n_clusters, rng)
+    points = Points(rough, metric)
+    labels, distances, _ = points.nearest(sample.rows)
+    cost = max(float(np.sum(distances * sample.weights)), 1e-200)
+    check_overflow(cost)
+    # Half of the rows are drawn by distance, and half evenly by cluster.
+    sizes = np.maximum(np.bincount(labels, sample.weights, n_clusters), sample.weights.min())
+    floors = cost / (len(np.unique(labels)) * sizes)
+    del sample
+    summarize = partial(_draw_by_cost, points, floors, new_seed(rng), size, 2 * cost)
+    return runner.reduce(summarize, "Sampling by distance").sample()
+
+
+def _search(sample: Sample, n_clusters: int, metric: str, rng: np.random.Generator) -> Medoids:
+    X = prepared(sample.rows, metric)
+    firsts, weights = distinct(X, sample.weights)
+    X = frozen(X[firsts], X.dtype)
+    searched = Sample(X, weights, firsts, sample.complete)
+    board, middles = swap_search(searched, min(n_clusters, len(X)), metric, rng)
+    order = largest_first(np.bincount(board.labels, weights, len(middles)))
+    chosen = firsts[board.medoids[order]]
+    refine = not sample.complete and len(chosen) == n_clusters
+    # With too few distinct rows, repeats of them stand for the empty clusters.
+    spare = np.setdiff1d(np.arange(len(sample.rows)), chosen)
+    chosen = np.resize(np.append(chosen, spare), n_clusters)
+    rows = np.array(sample.rows[chosen], np.float64)
+    return Medoids(rows, sample.positions[chosen], middles[order] if refine else None)
+
+
+def fit_medoids(
+    runner: Runner, n_clusters: int, method: Refinement, rng: np.random.Generator
+) -> Medoids:
+    """Medoids for all rows, largest cluster first."""
+    check_enough_rows(runner.blocks.n_rows, n_clusters)
+    sample = _weighted_sample(runner, n_clusters, method.metric, rng)
+    check_enough_rows(runner.n_rows, n_clusters)
+    start = _search(sample, n_clusters, method.metric, rng)
+    del sample
+    return iterate(runner, method, [start])[0]

@@ -1,0 +1,82 @@
+"""The distances that k-medoids offers, and the middle of a cluster under each."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dkmeans.algorithms.cosine import unit_length
+from dkmeans.kernels import pairwise
+from dkmeans.kernels.jit import frozen, working_dtype
+from dkmeans.kernels.medoids import middles
+from dkmeans.kernels.medoids.manhattan import manhattan_distances, manhattan_nearest
+from dkmeans.kernels.nearest.centers import Centers
+
+MEASURES = {
+    "euclidean": middles.EUCLIDEAN,
+    "manhattan": middles.MANHATTAN,
+    "cosine": middles.HALF_SQUARE,
+}
+
+
+def prepared(rows: np.ndarray, metric: str) -> np.ndarray:
+    """Rows as the functions below take them: of unit length, in float64, for "cosine"."""
+    if metric == "cosine":
+        rows = unit_length(np.asarray(rows, np.float64))[0]
+    return frozen(rows, working_dtype(rows.dtype))
+
+
+def fill_distances(X: np.ndarray, points: np.ndarray, metric: str, out: np.ndarray) -> np.ndarray:
+    """Write the distance from each row to each point to `out`."""
+    if metric == "manhattan":
+        return manhattan_distances(X, points, out)
+    if metric == "euclidean":
+        return pairwise.distances(X, points, out)
+    return np.multiply(pairwise.squared_distances(X, points, out), 0.5, out=out)
+
+
+class Points:
+    """Medoids, ready to be searched."""
+
+    def __init__(self, rows: np.ndarray, metric: str) -> None:
+        self.metric, self.centers = metric, Centers(prepared(rows, metric))
+
+    def nearest(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
+        """Each prepared row's nearest point, its distance, and a count of ties."""
+        if self.metric == "manhattan":
+            return manhattan_nearest(X, self.centers.values)
+        labels, squares = np.empty(len(X), np.int32), np.empty(len(X))
+        ties = self.centers.totals(X, None, labels, squares).ties
+        return labels, np.sqrt(squares) if self.metric == "euclidean" else squares / 2, ties
+
+
+class Pull(NamedTuple):
+    """What some rows contribute to a step towards the middle of each cluster."""
+
+    sums: np.ndarray
+    strengths: np.ndarray
+
+    def merge(self, other: Pull) -> Pull:
+        return Pull(self.sums + other.sums, self.strengths + other.strengths)
+
+    def applied(self, points: np.ndarray, metric: str) -> np.ndarray:
+        moved = points + self.sums / np.where(self.strengths > 0, self.strengths, 1)
+        return np.array(prepared(moved, metric))
+
+
+def pull(
+    X: np.ndarray, weights: np.ndarray, labels: np.ndarray, points: np.ndarray, measure: int
+) -> tuple[Pull, np.ndarray]:
+    """The pull of the rows on their clusters' `points`, and each row's distance from its own."""
+    found, gaps = Pull(np.zeros(points.shape), np.zeros(points.shape)), np.empty(len(X))
+    weights, points = frozen(weights, np.float64), frozen(points, np.float64)
+    middles.pull(X, weights, labels, points, measure, gaps, *found)
+    return found, gaps
+
+
+def most_central(labels: np.ndarray, gaps: np.ndarray, n_clusters: int, size: int) -> np.ndarray:
+    """For each cluster, the rows at its `size` lowest finite `gaps`, or else -1."""
+    # Dropping the last bits keeps rounding from choosing between rows that are equally central.
+    coarse = (gaps.view(np.int64) + 0x1234567 & -(2**28)).view(np.float64)
+    return middles.shortlist(labels, coarse, n_clusters, size)

@@ -1,0 +1,1 @@
+"""k-modes and k-prototypes, for tables with categories."""

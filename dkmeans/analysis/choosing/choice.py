@@ -1,0 +1,149 @@
+"""`choose_k`: fit a range of k, score each fit, and recommend one."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dkmeans.analysis.choosing.gap import reference_inertia
+from dkmeans.analysis.choosing.sweep import fit_all, score_all
+from dkmeans.analysis.choosing.verdict import elbows, recommend
+from dkmeans.estimators.kmeans import KMeans
+from dkmeans.estimators.params import check_choice, check_integer
+from dkmeans.inputs.dispatch import as_blocks
+from dkmeans.metrics.labelled import weighty_rows
+from dkmeans.metrics.silhouettes import Silhouette
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Choice:
+    """What `choose_k` found.
+
+    Attributes
+    ----------
+    best_k : int
+    reason : str
+        Why, in words, and where the criteria disagree.
+    table : pandas.DataFrame
+        Indexed by k: `inertia`, `elbow`, `silhouette`, `silhouette_low`, `silhouette_high`,
+        `calinski_harabasz`, `davies_bouldin`, `gap` and `gap_se`.
+    picks : dict
+        The k that each criterion prefers.
+    models : dict
+        The fitted `KMeans` for each k.
+    silhouettes : dict
+        The `metrics.Silhouette` for each k that has one.
+    """
+
+    best_k: int
+    reason: str
+    table: pd.DataFrame
+    picks: dict[str, int]
+    models: dict[int, KMeans]
+    silhouettes: dict[int, Silhouette]
+
+    @property
+    def best_model(self) -> KMeans:
+        """The fitted model for `best_k`."""
+        return self.models[self.best_k]
+
+    def plot(self, ax: Any = None, *, criterion: str = "silhouette") -> Any:
+        """Draw a column of `table` against k on a matplotlib Axes, and return it."""
+        from dkmeans import plots
+
+        return plots.against_k(self, ax, criterion=criterion)
+
+    def __repr__(self) -> str:
+        return f"{self.reason}\n\n{self.table.to_string(float_format='{:.4g}'.format)}"
+
+    def _repr_html_(self) -> str:
+        table = self.table.to_html(float_format="{:.4g}".format, na_rep="")
+        return f"<p>{html.escape(self.reason)}</p>{table}"
+
+
+def choose_k(
+    X: Any,
+    ks: Iterable[int],
+    random_state: Any = None,
+    *,
+    sample_weight: Any = None,
+    metric: str = "euclidean",
+    missing: str = "raise",
+    checkpoint: Any = None,
+    verbose: int = 0,
+) -> Choice:
+    """Fit `KMeans` for each k, and recommend one. All fits and scores share at most eight reads.
+
+    Parameters
+    ----------
+    X : array, frame or path, of shape (n_samples, n_features)
+    ks : iterable of int
+        The numbers of clusters to try. Include 1 to allow the answer that there are no clusters.
+    random_state, sample_weight, metric, missing, checkpoint, verbose
+        As for `KMeans`.
+
+    Examples
+    --------
+    >>> from sklearn.datasets import make_blobs
+    >>> X, _ = make_blobs(500, centers=[[0, 0], [9, 0], [0, 9], [9, 9]], random_state=0)
+    >>> choice = choose_k(X, range(1, 9), random_state=0)
+    >>> choice.best_k, choice.best_model.cluster_sizes_.tolist()
+    (4, [125, 125, 125, 125])
+    """
+    ks = _checked_ks(ks)
+    check_choice("metric", metric, ("euclidean", "cosine"))
+    options = {"metric": metric, "missing": missing, "verbose": verbose}
+    models = {k: KMeans(k, random_state=random_state, **options) for k in ks}  # type: ignore[arg-type]
+    opener, given = KMeans(**models[ks[0]].get_params()), as_blocks(X, sample_weight)
+    opener.set_params(checkpoint=checkpoint)
+    blocks, spherical, weighted = (
+        opener._blocks(given),
+        metric == "cosine",
+        "weights" in given.extras,
+    )
+    with opener._fitting(given.then(weighty_rows) if weighted else given) as (runner, rng):
+        fits = fit_all(runner, ks, spherical, rng)
+        # The scoring read labels rows in memory on its way, unless it misses those without weight
+        # or may be replayed.
+        stored = blocks.in_memory and not weighted and checkpoint is None
+        labels = [np.full(blocks.n_rows or 0, -1, np.int32) if stored else None for _ in ks]
+        scores, sample = score_all(runner, fits, labels, metric, rng)
+    for model, (fit, _), own in zip(models.values(), fits, labels, strict=True):
+        model._set_fit(fit, blocks, own)
+
+    # The gap and the elbow are judged against one cluster, whether or not that is on offer.
+    squares = {1: fits[0][1].overall().squares.sum()}
+    squares |= {k: moments.squares.sum() for k, (_, moments) in zip(ks, fits, strict=True)}
+    reference = reference_inertia(sample, runner.n_rows, list(squares), spherical, rng)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        gaps = reference.log_inertia - np.log(pd.Series(squares) / runner.weight)
+    silhouettes = {k: s.silhouette for k, s in zip(ks, scores, strict=True) if s.silhouette}
+    columns = {
+        "inertia": {k: model.inertia_ for k, model in models.items()},
+        "elbow": elbows(pd.Series(squares)),
+        "silhouette": {k: found.score for k, found in silhouettes.items()},
+        "silhouette_low": {k: found.low for k, found in silhouettes.items()},
+        "silhouette_high": {k: found.high for k, found in silhouettes.items()},
+        "calinski_harabasz": pd.Series([s.calinski_harabasz for s in scores], ks),
+        "davies_bouldin": pd.Series([s.davies_bouldin for s in scores], ks),
+        "gap": gaps,
+        "gap_se": pd.Series(reference.error, list(squares)),
+    }
+    table = pd.DataFrame(columns, pd.Index(list(squares), name="k"), dtype=np.float64)
+    best_k, reason, picks = recommend(table, ks)
+    return Choice(best_k, reason, table.loc[ks], picks, models, silhouettes)
+
+
+def _checked_ks(ks: Any) -> list[int]:
+    if not isinstance(ks, Iterable) or not len(values := list(ks)):
+        raise ValueError(
+            f"ks must list the numbers of clusters to try, such as range(2, 21), not {ks!r}."
+        )
+    for k in values:
+        check_integer("Each of ks", k)
+    return sorted({int(k) for k in values})

@@ -1,0 +1,94 @@
+"""What k-means achieves on data without clusters, for the gap statistic.
+
+As in Tibshirani, Walther and Hastie (2001), the reference sets are uniform in a box along the data's
+columns or its principal axes, whichever is tighter. They are kept small, and their inertia is
+corrected to the data's size.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dkmeans.algorithms.sampling import Sample
+from dkmeans.analysis.choosing.ladder import climb
+from dkmeans.analysis.projection import principal_axes
+from dkmeans.engine.rows import Rows, dense
+from dkmeans.kernels.nearest.centers import Centers
+
+_N_SETS = 12
+_MOST_AXES = 32
+
+
+class Reference(NamedTuple):
+    """For each k, the expected log of the inertia per row, and its standard error."""
+
+    log_inertia: np.ndarray
+    error: np.ndarray
+
+
+class _Box(NamedTuple):
+    low: np.ndarray
+    high: np.ndarray
+    rest: float  # the variance along the lesser axes, which k-means leaves as it is
+    pole: np.ndarray | None  # for unit rows: the coordinates of their mean
+    height: float = 0.0  # and the square of what those leave out of it
+
+    @property
+    def floor(self) -> float:
+        """What the lesser axes add to the inertia of each row drawn."""
+        if self.pole is None:
+            return self.rest
+        squares = (self.pole + (self.low + self.high) / 2) ** 2 + (self.high - self.low) ** 2 / 12
+        return float(self.rest / (squares.sum() + self.rest + self.height))
+
+    def draw(self, n_rows: int, rng: np.random.Generator) -> np.ndarray:
+        points = rng.uniform(self.low, self.high, (n_rows, len(self.low)))
+        if self.pole is None:
+            return points
+        points += self.pole
+        squares = (points**2).sum(axis=1, keepdims=True)
+        return np.asarray(points / np.sqrt(squares + self.rest + self.height))
+
+
+def _box(rows: Rows, spherical: bool, rng: np.random.Generator) -> _Box:
+    axes = principal_axes(rows, None, _MOST_AXES, rng)
+    points = axes(rows)
+    low, high = points.min(axis=0), points.max(axis=0)
+    if (
+        rows.shape[1] <= _MOST_AXES
+    ):  # Where all directions vary alike, the principal axes are noise.
+        plain = dense(rows) - axes.mean
+        sides = np.sort(np.ptp(plain, axis=0)), np.sort(high - low)
+        if sides[1][0] > 0 and np.prod(sides[0] / sides[1]) <= 1:
+            return _Box(plain.min(axis=0), plain.max(axis=0), 0.0, axes.mean if spherical else None)
+    rest = max(axes.variance - axes.variances.sum(), 0.0)
+    if rest > 1e-9 * axes.variance:  # A box around those axes would be as much wider than the data.
+        rest *= np.median((high - low) ** 2 / 12 / axes.variances)
+    pole = axes.directions @ axes.mean
+    height = max(axes.mean @ axes.mean - pole @ pole, 0.0)
+    return _Box(low, high, rest, pole if spherical else None, height)
+
+
+def reference_inertia(
+    rows: Rows, n_rows: int, ks: Sequence[int], spherical: bool, rng: np.random.Generator
+) -> Reference:
+    """For data of `n_rows` rows, of which `rows` is a sample."""
+    box, size = _box(rows, spherical, rng), min(n_rows, max(2000, 40 * max(ks)))
+    sets, ones = [box.draw(size, rng) for _ in range(_N_SETS)], np.ones(size)
+    # Large sets all get much the same centres, so a few of them are fitted and all are measured.
+    n_fitted = min(max(2000 // size, 2), _N_SETS)
+    inertias = np.empty((n_fitted, _N_SETS, len(ks)))
+    for points, found in zip(sets, inertias, strict=False):
+        fits = climb(Sample(points, ones, np.arange(size), complete=True), ks, 1, False, rng)
+        for place, centers in enumerate(map(Centers, fits)):
+            found[:, place] = [centers.totals(other).inertia for other in sets]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        logs, own = np.log(inertias / size + box.floor), np.arange(n_fitted)
+        optimism = (logs[(own + 1) % n_fitted, own] - logs[own, own]).mean(axis=0)
+        logs[own, own] = logs[(own + 1) % n_fitted, own]
+        # Centres fit their own rows too well by as much as they fit new rows too badly, and both
+        # errors fall as one over the number of rows.
+        expected = logs.mean(axis=(0, 1)) - optimism * (1 + size / n_rows) / 2
+        variances = logs.var(axis=1, ddof=1).mean(axis=0)
+        return Reference(expected, np.sqrt(variances * (1 + 1 / _N_SETS)))

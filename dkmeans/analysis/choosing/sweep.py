@@ -1,0 +1,153 @@
+"""Fit k-means for many k, and score every fit, all in the same few reads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dkmeans.algorithms.iteration import iterate
+from dkmeans.algorithms.kmeans.fit import passes_are_cheap
+from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd
+from dkmeans.algorithms.kmeans.seeding import check_enough_rows, draw_pool, sample_size
+from dkmeans.algorithms.sampling import new_seed, row_uniforms
+from dkmeans.analysis.choosing.ladder import climb
+from dkmeans.engine.block import Block, join
+from dkmeans.engine.rows import Rows, take
+from dkmeans.engine.runner import Runner
+from dkmeans.kernels.nearest.centers import Centers, Totals
+from dkmeans.metrics.dispersion import calinski_harabasz, davies_bouldin, sums_of_distances
+from dkmeans.metrics.moments import Moments, can_be_scored
+from dkmeans.metrics.silhouettes import Silhouette, sampled_silhouette
+from dkmeans.metrics.strata import Strata
+
+#: Two reads search and one scores. That leaves five of eight for Lloyd: its steps, the pass that
+#: measures the last of them, and one for an emptied cluster or a tie.
+_MOST_STEPS = 3
+_SWAP_CYCLES = 2
+_EXACT_UP_TO, _N_PROBES = 8000, 2000
+
+
+class Run(NamedTuple):
+    """A fit, and once it is done, the moments of its clusters that have weight."""
+
+    fit: Fit
+    moments: Moments | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.fit.done
+
+
+@dataclass(frozen=True)
+class _LloydWithMoments:
+    """The totals of the last pass already hold what the scores would need a read for."""
+
+    lloyd: Lloyd
+
+    def summarizer(self, state: Run) -> Callable[[Block], Totals]:
+        return self.lloyd.summarizer(state.fit)
+
+    def advance(self, runner: Runner, state: Run, summary: Totals) -> Run:
+        fit = self.lloyd.advance(runner, state.fit, summary)
+        if not fit.done:
+            return Run(fit)
+        order = np.argsort(-summary.weights, kind="stable")[: np.count_nonzero(summary.weights)]
+        weights = summary.weights[order]
+        shifts = summary.residuals[order] / weights[:, None]
+        squares = np.maximum(summary.costs[order] - weights * (shifts**2).sum(axis=1), 0)
+        means = state.fit.centers[order] + shifts
+        labels = np.arange(len(order))
+        return Run(fit, Moments(labels, summary.counts[order], weights, means, squares[:, None]))
+
+
+def fit_all(
+    runner: Runner, ks: list[int], spherical: bool, rng: np.random.Generator
+) -> list[tuple[Fit, Moments]]:
+    """A fit for each k, with its clusters numbered largest first."""
+    check_enough_rows(runner.blocks.n_rows, max(ks))
+    size = min(sample_size(runner.blocks, ks[-1]), max(2**16, 1024 * ks[-1]))
+    pool = draw_pool(runner, ks[-1], size, rng)
+    few = pool.subsample(max(256 * ks[-1], 2**12), ks[-1], rng)
+    starts = climb(few, ks, _SWAP_CYCLES, spherical, rng)
+    cheap = pool.sample.complete and passes_are_cheap(runner, ks[-1])
+    with pool.sample.runner() as rows:
+        polish = (
+            Lloyd(spherical=spherical)
+            if cheap
+            else Lloyd(12, min_gain=2e-4, spherical=spherical, momentum=0.7)
+        )
+        runs = [Run(Fit(fit.centers)) for fit in polish.run(rows, starts)]
+    lloyd = Lloyd(_MOST_STEPS, min_gain=0 if cheap else 1e-3, spherical=spherical, by_size=True)
+    return [
+        (fit, moments)
+        for fit, moments in iterate(runner, _LloydWithMoments(lloyd), runs)
+        if moments is not None
+    ]
+
+
+class _Scorer(NamedTuple):
+    """What the scoring read needs to know of one fit."""
+
+    centers: Centers  # of the clusters that have weight
+    means: np.ndarray
+    strata: Strata
+    labels: np.ndarray | None  # receives the labels of rows in memory
+
+
+def _score_block(
+    scorers: Sequence[_Scorer], seed: int, rate: float, block: Block
+) -> tuple[tuple[np.ndarray, ...], list[Block]]:
+    """Each fit's sums of distances, and every row that some fit's strata draw."""
+    uniforms = row_uniforms(block, seed)
+    drawn, sums = uniforms < block.weigh(np.array(rate)), []
+    for scorer in scorers:
+        codes = scorer.centers.labels(block.X)
+        if scorer.labels is not None:
+            scorer.labels[block.place] = codes
+        sums.append(sums_of_distances(block, codes, scorer.means))
+        drawn |= scorer.strata.draws(block, codes, uniforms)
+    return tuple(sums), [block.take(np.flatnonzero(drawn))]
+
+
+class Scores(NamedTuple):
+    """NaN and None stand for scores that one cluster, or one row in each, does not have."""
+
+    silhouette: Silhouette | None = None
+    calinski_harabasz: float = np.nan
+    davies_bouldin: float = np.nan
+
+
+def score_all(
+    runner: Runner,
+    fits: Sequence[tuple[Fit, Moments]],
+    labels: Sequence[Any],
+    metric: str,
+    rng: np.random.Generator,
+) -> tuple[list[Scores], Rows]:
+    """Score every fit in one read, and fill each of `labels` that is not None.
+
+    Also returns a sample of the rows, drawn by weight.
+    """
+    exact = runner.n_rows <= _EXACT_UP_TO
+    n_probes = runner.n_rows if exact else _N_PROBES
+    # With one seed the fits share most of their rows, so that their differences are less noisy.
+    seed, rate = new_seed(rng), np.inf if exact else _EXACT_UP_TO / runner.weight
+    scorers = [
+        _Scorer(Centers(fit.centers[: len(m.labels)]), m.means, Strata.of(m, n_probes, metric), out)
+        for (fit, m), out in zip(fits, labels, strict=True)
+    ]
+    sums, parts = runner.reduce(partial(_score_block, scorers, seed, rate), "Scoring")
+    sample, scores = join(parts), []
+    for (_, moments), scorer, own in zip(fits, scorers, sums, strict=True):
+        if not can_be_scored(moments):
+            scores.append(Scores())
+            continue
+        codes = scorer.centers.labels(sample.X)
+        silhouette = sampled_silhouette(sample, codes, seed, scorer.strata, moments, metric)
+        scores.append(Scores(silhouette, calinski_harabasz(moments), davies_bouldin(moments, own)))
+    plain = row_uniforms(sample, seed) < sample.weigh(np.array(rate))
+    return scores, take(sample.X, np.flatnonzero(plain))

@@ -1,0 +1,1 @@
+"""Where the tasks of a pass run: on local threads, or on a cluster."""

@@ -1,0 +1,104 @@
+"""Run passes without a cluster: on threads, or on another scheduler that the user chose."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import dask.config
+from dask.task_spec import DataNode
+from dask.typing import Key
+
+from dkmeans.engine import cache
+from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.executors.graphs import Stopped, Tick, pass_graph, run_leaf
+from dkmeans.engine.executors.threads import Threads, serial_blas, thread_count
+from dkmeans.engine.plan import MOST_VALUES, Part, ancestors, make_parts, make_plan
+from dkmeans.engine.task import Pass, run_part
+
+
+class Local:
+    """Runs the passes of one `Runner` in this process, unless `get` sends them elsewhere."""
+
+    def __init__(self, name: str, blocks: Blocks, get: Callable[..., Any] | None) -> None:
+        self.name, self._blocks, self._get = name, blocks, get
+        self.n_threads = thread_count()
+        # Other schedulers may run tasks in processes that no one could tell to release a cache.
+        self.can_cache = get is None
+        #: The inputs of the pieces that are computed once, and their values.
+        self.held: dict[Key, Any] = {}
+        self._threads = self._readers = Threads(self.n_threads)
+
+    def open(self) -> None:
+        blocks = self._blocks
+        # With fewer pieces than threads, all are in memory at once anyway: keep them, and share them out.
+        few = not self._get and len(blocks.keys) < self.n_threads
+        self.plan = plan = make_plan(blocks, hold_pieces=few)
+        keys = list(plan.held)
+        if all(isinstance(plan.graph.get(key), DataNode) for key in keys):
+            self.held = {key: plan.graph[key]({}) for key in keys}
+        else:
+            values = self._compute(ancestors(plan.graph, keys, set()), keys)
+            self.held = dict(zip(keys, values, strict=True))
+        if any(piece.nodes for piece in plan.pieces) and _may_read_ahead(blocks):
+            self._readers = Threads(2 * self.n_threads)
+
+    def cut(self, sizes: Sequence[int] | None) -> list[Part]:
+        return make_parts(self.plan.pieces, sizes, self.n_threads)
+
+    def close(self) -> None:
+        cache.release(self.name)
+        self.held = {}
+        self._readers.close()
+        self._threads.close()
+
+    def run(
+        self, job: Pass, parts: Sequence[Part], homes: Mapping[int, str], tick: Tick | None
+    ) -> Any:
+        """Merge the results of all parts. `homes` has an entry for each part that is cached."""
+        cached = len(homes) == len(parts)
+        if self._get or (self.plan.repeated and not cached):
+            return self._run_graph(job, parts, tick)
+
+        def task(number: int) -> Any:
+            try:
+                result = run_part(job, number, parts[number], self.held)
+            except KeyboardInterrupt:
+                cache.release(self.name)
+                raise
+            except Stopped:
+                return None
+            if tick:
+                tick(1)
+            return result
+
+        return (self._threads if cached else self._readers).reduce(task, len(parts))
+
+    def _run_graph(self, job: Pass, parts: Sequence[Part], tick: Tick | None) -> Any:
+        leaf = partial(_run_and_tick, tick) if tick and not self._get else run_leaf
+        nodes, _, root = pass_graph(job, parts, leaf)
+        nodes |= ancestors(self.plan.graph, list(self.plan.repeated), self.plan.held)
+        nodes |= {key: DataNode(key, value) for key, value in self.held.items()}
+        return self._compute(nodes, [root])[0]
+
+    def _compute(self, graph: dict[Key, Any], keys: list[Key]) -> Any:
+        from dask.threaded import get
+
+        with serial_blas:
+            return (self._get or get)(graph, keys)
+
+
+def _run_and_tick(tick: Tick, *arguments: Any) -> Any:
+    result = run_leaf(*arguments)
+    tick(1)
+    return result
+
+
+def _may_read_ahead(blocks: Blocks) -> bool:
+    """Whether to add threads that wait for the disk while others compute. Each holds a piece."""
+    if dask.config.get("num_workers", None):
+        return False
+    if blocks.lengths is None:
+        return blocks.probe is not None  # Readers of files bound their pieces.
+    return max(blocks.lengths) * blocks.n_features <= 2 * MOST_VALUES

@@ -1,0 +1,1 @@
+"""Arrays, frames, rasters and files as `Blocks`. `dispatch.py` is the way in."""

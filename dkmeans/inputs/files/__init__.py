@@ -1,0 +1,1 @@
+"""Finding files, and a reader for each format."""

@@ -1,0 +1,118 @@
+"""A fitted model as plain values, and back.
+
+The names in `ESTIMATORS`, with those of their parameters and fitted attributes, are part of the file
+format: see docs/models.md before changing one.
+"""
+
+from typing import Any
+
+from sklearn import config_context
+from sklearn.exceptions import NotFittedError
+from sklearn.pipeline import Pipeline
+
+from dkmeans.estimators.bisecting import BisectingKMeans
+from dkmeans.estimators.kmeans import KMeans
+from dkmeans.estimators.kmedoids import KMedoids
+from dkmeans.estimators.kmodes import KModes, KPrototypes
+from dkmeans.estimators.merged import MergedClusters
+from dkmeans.estimators.minibatch import MiniBatchKMeans
+from dkmeans.estimators.mixture import GaussianMixture
+from dkmeans.estimators.pca import PCA
+from dkmeans.estimators.scaler import StandardScaler
+from dkmeans.io.model_values import UnknownName, named, plain, restored
+
+ESTIMATORS: dict[str, Any] = {
+    "KMeans": KMeans,
+    "MiniBatchKMeans": MiniBatchKMeans,
+    "BisectingKMeans": BisectingKMeans,
+    "MergedClusters": MergedClusters,
+    "KMedoids": KMedoids,
+    "KModes": KModes,
+    "KPrototypes": KPrototypes,
+    "GaussianMixture": GaussianMixture,
+    "StandardScaler": StandardScaler,
+    "PCA": PCA,
+}
+_NAMES = {kind: name for name, kind in ESTIMATORS.items()}
+_ROUTED = ("fit", "partial_fit", "score")
+
+
+def state_of(model: Any, step: str | None = None) -> dict[str, Any]:
+    """All that a model needs to work again. `step` is its name in a pipeline."""
+    kind = type(model)
+    where = kind.__name__ if step is None else f"the step {step!r}"
+    if kind is Pipeline:
+        steps = [
+            (name, inner if inner is None or isinstance(inner, str) else state_of(inner, name))
+            for name, inner in model.steps
+        ]
+        # Options that are off are left out, since an older scikit-learn may not have them.
+        params = {name: value for name, value in model.get_params(deep=False).items() if value}
+        params.pop("steps", None)
+        return {"type": "Pipeline", "steps": steps, "params": _each_plain(params, where)}
+    if kind not in _NAMES:
+        raise TypeError(
+            f"Cannot save {'the model' if step is None else where}, a {kind.__module__}."
+            f"{kind.__qualname__}. Use dkmeans' own {', '.join(ESTIMATORS)}, or a Pipeline of them. "
+            "Anything else needs pickle."
+        )
+    if not hasattr(model, "n_features_in_"):
+        raise NotFittedError(f"Cannot save {where}, which is not fitted yet. Call fit first.")
+    params = model.get_params(deep=False)
+    attributes = {
+        name: value
+        for name, value in vars(model).items()
+        if name not in params and name != "labels_" and not name.startswith("_")
+    }
+    routing = model.get_metadata_routing()
+    requests = {method: getattr(routing, method).requests for method in _ROUTED}
+    return {
+        "type": _NAMES[kind],
+        "params": _each_plain(params, where),
+        "attributes": _each_plain(attributes, where),
+        # scikit-learn has no method that returns what set_output chose.
+        "output": getattr(model, "_sklearn_output_config", {}).get("transform"),
+        "requests": {
+            method: asked for method, asked in requests.items() if set(asked.values()) - {None}
+        },
+    }
+
+
+def model_of(state: dict[str, Any]) -> Any:
+    """The model that `state_of` described. Parameters added since then get their defaults."""
+    name = state["type"]
+    if name == "Pipeline":
+        steps = [(step, model_of(s) if isinstance(s, dict) else s) for step, s in state["steps"]]
+        return _with_params(Pipeline(steps), state["params"])
+    model = _with_params(named(ESTIMATORS, name)(), state["params"])
+    for attribute, value in state["attributes"].items():
+        if attribute.startswith("_") or callable(getattr(type(model), attribute, None)):
+            raise ValueError(f"{attribute} is no fitted attribute.")
+        setattr(model, attribute, restored(value))
+    if state["output"] is not None:
+        model.set_output(transform=state["output"])
+    for method in _ROUTED:
+        if asked := state["requests"].get(method):
+            with config_context(enable_metadata_routing=True):
+                getattr(model, f"set_{method}_request")(**asked)
+    return model
+
+
+def _with_params(model: Any, params: dict[str, Any]) -> Any:
+    known = model.get_params(deep=False)
+    if unknown := sorted(params.keys() - known.keys()):
+        raise UnknownName(f"the parameter {unknown[0]} of {type(model).__name__}")
+    return model.set_params(**{name: restored(value) for name, value in params.items()})
+
+
+def _each_plain(values: dict[str, Any], where: str) -> dict[str, Any]:
+    result = {}
+    for name, value in values.items():
+        try:
+            result[name] = plain(value)
+        except TypeError as error:
+            raise TypeError(
+                f"Cannot save {name} of {where}: {error}. Use numbers, text, dates or arrays of "
+                "them in its place."
+            ) from None
+    return result

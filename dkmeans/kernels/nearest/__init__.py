@@ -1,0 +1,1 @@
+"""The nearest-centre search. `centers.py` is the way in."""

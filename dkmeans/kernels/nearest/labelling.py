@@ -1,0 +1,188 @@
+"""The steps that label one tile of rows: shortlist the centres, screen them, settle close calls."""
+
+from typing import Any
+
+import numpy as np
+from numba.cpython.unsafe import numbers
+
+from dkmeans.kernels.codegen import bounds, exact
+from dkmeans.kernels.codegen.cpu import DOUBLES, LANES, PANEL, TILE, VECTORS
+from dkmeans.kernels.jit import inner
+from dkmeans.kernels.nearest.scratch import QUEUE, Scratch
+from dkmeans.kernels.nearest.screens import Screen
+
+lowest_bit: Any = numbers.trailing_zeros
+
+
+@inner(forceinline=True)
+def first_bits(count: int) -> int:
+    """A mask of the first `count` of LANES rows."""
+    return (1 << min(LANES, count)) - 1
+
+
+@inner(forceinline=True)
+def shortlist_tile(
+    rows: Any, n_centers: int, screen: Screen, middle: Any, squares: Any, shortlist: Any
+) -> int:
+    """List the centres that could be nearest to some row of the tile. Returns the padded length."""
+    n_features, n_columns = screen.columns.shape
+    reach = bounds.reach_of_tile(
+        rows, n_features, screen.origin, screen.origin.dtype.type(screen.scale),
+        np.float32(screen.keep), screen.columns, n_columns, middle, squares,
+    )  # fmt: skip
+    count = 0
+    for first in range(0, n_centers, LANES):
+        near = bounds.not_above(squares, first, reach) & first_bits(n_centers - first)
+        while near:
+            shortlist[count] = first + lowest_bit(near)
+            near &= near - 1
+            count += 1
+    while count % PANEL:
+        shortlist[count] = n_centers
+        count += 1
+    return count
+
+
+@inner(forceinline=True)
+def strip_size_for(n_words: int) -> int:
+    """Room for whole transposed squares, plus a line so that strips fall in different cache sets."""
+    return (n_words + -n_words % LANES + 1) * LANES
+
+
+@inner(forceinline=True)
+def pack_tile(rows: Any, n_features: int, screen: Screen, words: Any, work: Scratch) -> None:
+    """Transpose a tile into `work.tile`, or for an integer screen, round it into `words`."""
+    scale, keep = screen.origin.dtype.type(screen.scale), np.float32(screen.keep)
+    n_words = screen.centers.shape[1]
+    for v in range(VECTORS):
+        first = v * strip_size_for(n_words)
+        # Integer screens need each float strip only briefly, so all share one.
+        strip, stats = work.tile[first if screen.bits == 32 else 0 :], work.stats[v * LANES :]
+        bounds.pack(
+            rows[v * LANES * n_features :], n_features, screen.origin, scale, keep, strip, stats
+        )
+        if screen.bits == 8:
+            bounds.quantize_int8(strip, n_words, words[first:], stats)
+        elif screen.bits == 16:
+            bounds.quantize_int16(strip, n_words, words[first:], stats)
+
+
+@inner(forceinline=True)
+def thin_out(screen: Screen, listed: Any, work: Scratch) -> int:
+    """Cut a long list of centres to `work.shortlist`, by a float32 scan with less bookkeeping."""
+    n_words = screen.centers.shape[1]
+    bounds.scan_panels(
+        work.tile, strip_size_for(n_words), n_words, screen.centers, screen.terms, listed,
+        len(listed), work.scores, work.found, work.stats, work.found, 0,
+    )  # fmt: skip
+    keep = np.float32(screen.keep)
+    return bounds.keep_open_panels(
+        work.scores, keep, work.stats, listed, len(listed), work.shortlist
+    )
+
+
+@inner(forceinline=True)
+def screen_tile(screen: Screen, words: Any, listed: Any, work: Scratch, upcoming: Any) -> None:
+    """Bound the distance to each listed centre, and find the one with the lowest bound."""
+    n_words = screen.centers.shape[1]
+    arguments = (
+        strip_size_for(n_words), n_words, screen.centers, screen.terms, listed, len(listed),
+        work.scores, work.found, work.stats, upcoming, len(upcoming),
+    )  # fmt: skip
+    if screen.bits == 8:
+        bounds.scan_int8(words, *arguments)
+    elif screen.bits == 16:
+        bounds.scan_int16(words, *arguments)
+    else:
+        bounds.scan_float(work.tile, *arguments)
+
+
+@inner(forceinline=True)
+def pass_over(taken: Any, n_centers: int, work: Scratch) -> None:
+    """Find the lowest bound again, among all centres but the one `taken` by each row."""
+    n_padded, found = len(work.everyone), work.found
+    for i in range(TILE):
+        work.scores[(i // LANES * n_padded + found[i]) * LANES + i % LANES] = np.inf
+    bounds.rescan(work.scores, n_padded, found, work.stats)
+    for i in range(len(taken)):
+        if found[i] == taken[i]:  # No other score was finite.
+            found[i] = (found[i] + 1) % n_centers
+
+
+@inner
+def _measure(
+    rows: Any, n_features: int, centers: Any, count: int, pairs: Any, distances: Any
+) -> None:
+    """Measure `count` pairs, whose rows start `pairs` and whose centres follow from QUEUE."""
+    for pair in range(count, count + -count % DOUBLES):
+        pairs[pair] = pairs[QUEUE + pair] = 0
+    exact.measure(
+        rows, n_features, centers, centers.shape[1], count, pairs, pairs[QUEUE:], distances
+    )
+
+
+@inner(forceinline=True)
+def settle_tile(
+    rows: Any, size: int, n_features: int, centers: Any, screen: Screen, listed: Any, work: Scratch,
+    measure_all: bool, taken: Any,
+) -> tuple[int, int]:  # fmt: skip
+    """Make `work.found` exact. Returns the rivals measured and the ties met.
+
+    With `measure_all`, `work.distances` is exact too. Centres in `taken` are out of the running.
+    """
+    found, distances, queue = work.found, work.distances, work.queue
+    doubtful = count = 0
+    if measure_all:
+        doubtful = -1
+        exact.measure(
+            rows, n_features, centers, centers.shape[1], TILE, work.counting, found, distances
+        )
+    else:
+        keep = np.float32(screen.keep)
+        for first in range(0, TILE, LANES):
+            doubtful |= (
+                bounds.unsure_rows(screen.bits, keep, screen.terms, found, work.stats, first)
+                << first
+            )
+        if not doubtful:
+            return 0, 0
+        lanes = doubtful
+        while lanes:
+            i = lowest_bit(lanes)
+            queue[count], queue[QUEUE + count], count, lanes = (
+                i,
+                found[i],
+                count + 1,
+                lanes & lanes - 1,
+            )
+        _measure(rows, n_features, centers, count, queue, work.queue_distances)
+        for pair in range(count):
+            distances[queue[pair]] = work.queue_distances[pair]
+
+    measured = ties = 0
+    for first in range(0, size, LANES):
+        unsettled = bounds.open_rows(distances, screen.scale, work.stats, first)
+        unsettled &= doubtful >> first & first_bits(size - first)
+        scores, entry = work.scores[len(listed) * first :], 0
+        while unsettled and entry < len(listed):
+            count = 0
+            while entry < len(listed) and count <= QUEUE - LANES - DOUBLES:
+                lanes = bounds.rival_rows(scores, entry, work.stats, first) & unsettled
+                while lanes:
+                    i, center, lanes = first + lowest_bit(lanes), listed[entry], lanes & lanes - 1
+                    queue[count], queue[QUEUE + count] = i, center
+                    out = (
+                        center == found[i]
+                        or center == len(centers)
+                        or (len(taken) and center == taken[i])
+                    )
+                    count += not out
+                entry += 1
+            _measure(rows, n_features, centers, count, queue, work.queue_distances)
+            measured += count
+            for pair in range(count):
+                i, center, distance = queue[pair], queue[QUEUE + pair], work.queue_distances[pair]
+                ties += distance == distances[i]
+                if distance < distances[i] or (distance == distances[i] and center < found[i]):
+                    found[i], distances[i] = center, distance
+    return measured, ties

@@ -1,0 +1,213 @@
+"""The compiled loop behind `nearest.Centers`: label each tile of rows, and keep the totals."""
+
+from typing import Any
+
+import numpy as np
+
+from dkmeans.kernels.codegen import bounds, exact
+from dkmeans.kernels.codegen.cpu import DOUBLES, LANES, PANEL, TILE
+from dkmeans.kernels.codegen.exact import COPIES, TALLIES
+from dkmeans.kernels.jit import inner, jit
+from dkmeans.kernels.nearest.labelling import (
+    first_bits,
+    lowest_bit,
+    pack_tile,
+    pass_over,
+    screen_tile,
+    settle_tile,
+    shortlist_tile,
+    thin_out,
+)
+from dkmeans.kernels.nearest.scratch import OVERRUN, Scratch, new_scratch
+from dkmeans.kernels.nearest.screens import Screen
+
+
+@jit
+def search_tiles(
+    X: Any, offset: int, weights: Any, centers: Any, screen: Screen, allowance: float, out: Any,
+    store: Any, stored: bool,
+) -> tuple[int, int]:  # fmt: skip
+    """Search until the rows end, or the screen leaves more than its `allowance` to measure.
+
+    `X` starts at row `offset` of `weights`, `out` and `store`. Unless that is empty, it holds the
+    rounded tiles if `stored`, and otherwise receives them. Returns the rows done and the ties met.
+    """
+    (n_rows, n_features), n_centers = X.shape, len(centers)
+    summing = len(out.totals) > 0 and not out.update
+    copy_size = len(out.totals) if summing and n_features <= 32 and n_rows > 16 * n_centers else 0
+    # Totals too large for the first cache are summed a few megabytes of rows at a time.
+    window = TILE * max(2**19 // (TILE * n_features), 1) if summing and n_features >= 128 else TILE
+    work = new_scratch(n_features, n_centers + -n_centers % PANEL, COPIES * copy_size, window)
+    flat = X.reshape(X.size)
+    return _sweep(
+        flat, n_features, offset, weights, centers, screen, allowance, out, store, stored, work
+    )
+
+
+@jit
+def measure_all(X: Any, centers: Any) -> Any:
+    """Label a few rows without a screen, by the same arithmetic that settles close calls."""
+    n_centers, width = centers.shape
+    labels, row = np.zeros(len(X), np.int32), np.zeros(width)
+    pairs, distances = np.zeros((2, n_centers + DOUBLES), np.int32), np.empty(n_centers + DOUBLES)
+    for j in range(n_centers):
+        pairs[1, j] = j
+    for i in range(len(X)):
+        for t in range(X.shape[1]):
+            row[t] = X[i, t]
+        exact.measure(row, X.shape[1], centers, width, n_centers, pairs[0], pairs[1], distances)
+        for j in range(n_centers):
+            if distances[j] < distances[labels[i]]:
+                labels[i] = j
+    return labels
+
+
+@inner
+def _sweep(
+    flat: Any, n_features: int, offset: int, weights: Any, centers: Any, screen: Screen,
+    allowance: float, out: Any, store: Any, stored: bool, work: Scratch,
+) -> tuple[int, int]:  # fmt: skip
+    n_rows, n_centers = len(flat) // n_features, len(centers)
+    summing, seconds = len(out.totals) > 0 and not out.update, len(out.second_labels) > 0
+    measure_all = summing or len(out.distances) > 0
+    spare, middle = work.spare.view(flat.dtype), work.middle.view(flat.dtype)
+    raw, row_words = flat.view(np.int32), n_features * flat.itemsize // 4
+    _prepare(work, n_centers)
+    start = ties = pause = next_pause = 0
+    credit = 8 * TILE * allowance
+    while start < n_rows and credit >= 0:
+        window = flat[start * n_features :]
+        length = min(
+            len(work.order) if summing else n_rows, n_rows - start - 1 - OVERRUN // n_features
+        )
+        length -= length % TILE
+        if length <= 0:  # Vector loads would run past the last rows: read them from a longer copy.
+            length = min(TILE, n_rows - start)
+            for i in range(TILE * n_features + OVERRUN):
+                spare[i] = window[i] if i < length * n_features else spare[i - length * n_features]
+            window = spare
+        done = 0
+        while done < length and credit >= 0:
+            rows, size = window[done * n_features :], min(TILE, length - done)
+            first, listed = offset + start + done, work.everyone
+            # Neighbouring rows are often alike. Where they are not, look again less and less often.
+            pause -= 1
+            if pause < 0 and screen.columns.size and not seconds:
+                count = shortlist_tile(rows, n_centers, screen, middle, work.scores, work.shortlist)
+                listed, futile = work.shortlist[:count], 4 * count > 3 * n_centers
+                pause, next_pause = (next_pause, min(2 * next_pause + 1, 31)) if futile else (0, 0)
+            words = store[first // TILE] if len(store) else work.words
+            if stored:
+                bounds.copy_row_stats(words[-bounds.N_ROW_STATS :], work.stats)
+                upcoming = store[min(first // TILE + 1, len(store) - 1)]
+            else:
+                pack_tile(rows, n_features, screen, words, work)
+                if len(store):
+                    bounds.copy_row_stats(work.stats, words[-bounds.N_ROW_STATS :])
+                upcoming = raw[(start + done + TILE) * row_words :][: TILE * row_words]
+            # Each row keeps a panel open, so thinning out pays only on a far longer list.
+            if (
+                screen.bits == 32
+                and len(listed) >= TILE * PANEL * (n_features + 5) // 3
+                and not seconds
+            ):
+                listed = work.shortlist[: thin_out(screen, listed, work)]
+            screen_tile(screen, words, listed, work, upcoming)
+            for rank in range(1 + seconds):
+                taken = out.labels[first : first + size * rank]
+                if rank:
+                    pass_over(taken, n_centers, work)
+                measured, tied = settle_tile(
+                    rows, size, n_features, centers, screen, listed, work, measure_all, taken
+                )
+                credit = min(credit + TILE * allowance - measured, 64 * TILE * allowance)
+                ties += tied
+                labels = out.second_labels if rank else out.labels
+                distances = out.second_distances if rank else out.distances
+                if out.update:
+                    _move_changed(
+                        rows,
+                        size,
+                        n_features,
+                        centers,
+                        weights[first:],
+                        labels[first:],
+                        work,
+                        out.totals,
+                    )
+                exact.copy_tile(work.found, labels, first, size if len(labels) else 0)
+                exact.copy_tile(work.distances, distances, first, size if len(distances) else 0)
+            if summing:
+                exact.copy_tile(work.found, work.window_labels, done, TILE)
+                exact.copy_tile(work.distances, work.window_distances, done, TILE)
+                exact.copy_tile(
+                    weights[first:], work.window_weights, done, size if len(weights) else 0
+                )
+            done += size
+        if summing:
+            _add_window(window, done, n_features, centers, work, out.totals)
+        start += done
+    for copy in range(COPIES if len(work.totals) else 0):
+        for i in range(len(out.totals)):
+            out.totals[i] += work.totals[copy * len(out.totals) + i]
+    return start, ties
+
+
+@inner
+def _prepare(work: Scratch, n_centers: int) -> None:
+    for i in range(TILE):
+        work.order[i] = work.counting[i] = i
+    for i in range(len(work.order)):
+        work.window_weights[i] = 1.0
+    for j in range(len(work.everyone)):
+        work.everyone[j] = min(j, n_centers)
+    for i in range(len(work.totals)):
+        work.totals[i] = 0.0
+
+
+@inner(forceinline=True)
+def _move_changed(
+    rows: Any, size: int, n_features: int, centers: Any, weights: Any, labels: Any, work: Scratch,
+    totals: Any,
+) -> None:  # fmt: skip
+    """Move the rows of a tile whose centre is no longer the one in `labels`."""
+    exact.copy_tile(labels, work.window_labels, 0, size)
+    changed, width = 0, centers.shape[1]
+    for first in range(0, size, LANES):
+        lanes = bounds.changed_rows(work.found, work.window_labels, first)
+        changed |= (lanes & first_bits(size - first)) << first
+    while changed:
+        i, changed = lowest_bit(changed), changed & changed - 1
+        row, weight = rows[i * n_features :], weights[i] if len(weights) else 1.0
+        exact.move_row(row, n_features, centers, width, labels[i], work.found[i], weight, totals)
+
+
+@inner(forceinline=True)
+def _add_window(
+    rows: Any, size: int, n_features: int, centers: Any, work: Scratch, totals: Any
+) -> None:
+    width, padded = centers.shape[1], size + -size % TILE
+    for i in range(size, padded):
+        work.window_weights[i] = 0.0
+        totals[work.window_labels[i] * (width + TALLIES) + width + 2] -= 1
+    if len(work.order) > TILE:
+        _order_by_label(work.window_labels[:padded], work.tally, work.order)
+    exact.add_rows(
+        rows, n_features, centers, width, padded, work.order, work.window_labels,
+        work.window_distances, work.window_weights, work.totals if len(work.totals) else totals,
+        len(work.totals) // COPIES,
+    )  # fmt: skip
+
+
+@inner
+def _order_by_label(labels: Any, tally: Any, order: Any) -> None:
+    """A counting sort, so that a wide centre and its totals are loaded once for many rows."""
+    for j in range(len(tally)):
+        tally[j] = 0
+    for i in range(len(labels)):
+        tally[labels[i] + 1] += 1
+    for j in range(1, len(tally)):
+        tally[j] += tally[j - 1]
+    for i in range(len(labels)):
+        order[tally[labels[i]]] = i
+        tally[labels[i]] += 1
