@@ -14,8 +14,9 @@ from dkmeans.analysis.projection import principal_axes
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import dense
 from dkmeans.engine.runner import Runner
+from dkmeans.estimators.base import Assign
 from dkmeans.estimators.params import check_choice, check_integer, draw_seed
-from dkmeans.estimators.pipelines import Assign, assigner, inner_assigner, is_opaque, steps_of
+from dkmeans.estimators.pipelines import assigner, inner_assigner, is_opaque, steps_of
 from dkmeans.metrics.moments import block_moments
 from dkmeans.metrics.silhouettes import Silhouette
 from dkmeans.metrics.widths import ratio

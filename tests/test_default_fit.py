@@ -11,7 +11,7 @@ import sklearn.cluster
 from numpy.testing import assert_allclose, assert_array_equal
 
 from dkmeans import KMeans
-from dkmeans.algorithms.kmeans.seeding import sample_by_error
+from dkmeans.algorithms.kmeans.pool import sample_by_error
 from dkmeans.algorithms.sampling import sample_rows
 from dkmeans.engine.runner import Runner
 from dkmeans.inputs.dispatch import as_blocks

@@ -6,7 +6,7 @@ import numpy as np
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import Rows, is_sparse
-from dkmeans.kernels.jit import frozen, working_dtype
+from dkmeans.kernels.arrays import frozen, working_dtype
 from dkmeans.kernels.lengths import sparse_to_unit_length, to_unit_length
 
 

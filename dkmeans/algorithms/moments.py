@@ -14,6 +14,7 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.rows import is_sparse
 from dkmeans.kernels.columns import Affine, column_moments, stored_sums
 from dkmeans.kernels.gaussians import scatter_matrix
+from dkmeans.kernels.overflow import check_overflow
 
 #: Up to this many features, the mixture's kernel multiplies columns faster than BLAS does.
 SHORT_ROW = 192
@@ -50,8 +51,7 @@ class Moments(NamedTuple):
 
     def checked(self) -> Moments:
         """Refuse moments that overflowed."""
-        if not np.isfinite(self.variance.sum()):
-            raise ValueError("The variances overflow float64. Scale the data or the weights down.")
+        check_overflow(self.variance.sum())
         return self
 
 

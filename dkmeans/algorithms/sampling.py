@@ -126,7 +126,7 @@ def draw(
 
 def known_total(blocks: Blocks, size: int) -> float:
     """The `total` for a `draw` by weight, where it is known before any read and makes no difference."""
-    plain = not (blocks.recipe.skip_missing or blocks.recipe.steps or "weights" in blocks.extras)
+    plain = not (blocks.recipe.skip_missing or blocks.recipe.steps or blocks.weighted)
     return blocks.n_rows if plain and blocks.n_rows and blocks.n_rows > size else 0.0
 
 
@@ -134,3 +134,12 @@ def sample_rows(runner: Runner, size: int, rng: np.random.Generator) -> Sample:
     """Draw `size` rows in proportion to their weights, or all rows if there are no more. One read."""
     summarize = partial(draw, seed=new_seed(rng), size=size, total=known_total(runner.blocks, size))
     return runner.reduce(summarize, "Sampling").sample()
+
+
+def check_enough_rows(n_rows: int | None, n_clusters: int) -> None:
+    """Refuse more clusters than rows. Empty inputs have their own error."""
+    if n_rows and n_rows < n_clusters:
+        raise ValueError(
+            f"n_clusters={n_clusters} is more than the number of rows (n_samples={n_rows}). "
+            "Ask for fewer clusters."
+        )

@@ -7,7 +7,7 @@ import numpy as np
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
-from dkmeans.estimators.pipelines import Assign
+from dkmeans.estimators.base import Assign
 from dkmeans.metrics.labelled import rows_where, weighty_rows
 
 

@@ -14,11 +14,11 @@ from dkmeans.algorithms.sampling import new_seed, row_uniforms
 from dkmeans.analysis.assigned import assigned, some
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.runner import Runner
-from dkmeans.estimators.base import Estimator
+from dkmeans.estimators.base import Assign, Estimator
 from dkmeans.estimators.chained import transformed
 from dkmeans.estimators.measured import MeasuredClusterer
 from dkmeans.estimators.params import check_integer, draw_seed, is_auto
-from dkmeans.estimators.pipelines import Assign, assigner, inner_assigner, steps_of
+from dkmeans.estimators.pipelines import assigner, inner_assigner, steps_of
 from dkmeans.inputs.dispatch import as_blocks
 from dkmeans.metrics.dispersion import calinski_harabasz, davies_bouldin, sums_of_distances
 from dkmeans.metrics.labelled import codes_among
@@ -91,12 +91,12 @@ def evaluate(
         blocks, assign = assigner(last, _through(transformers, X), sample_weight)
     else:
         blocks, assign = inner_assigner(model, X, sample_weight)
-    blocks = replace(blocks, extras={k: keys for k, keys in blocks.extras.items() if k != "id"})
+    blocks = blocks.without_ids()
     metric, numeric = getattr(last, "metric", "euclidean"), last._numeric
     prepare = partial(_prepare, assign, metric)
     with Runner(blocks, verbose, keep=ours and numeric and sample_size != 0) as runner:
         distances, moments = some(runner.reduce(partial(_measure, prepare, numeric), "Measuring"))
-        sizes = distances.weights if "weights" in blocks.extras else distances.counts
+        sizes = distances.weights if blocks.weighted else distances.counts
         clusters = pd.RangeIndex(_n_clusters(last), name="cluster")
         n_rows, n_scored = sum(runner.lengths or ()), int(distances.counts.sum())
         found = Evaluation(

@@ -13,7 +13,8 @@ from dkmeans.analysis.assigned import assigned, column_names, some
 from dkmeans.analysis.gappy_moments import GappyMoments, holds_numbers
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
-from dkmeans.estimators.pipelines import Assign, assigner, is_opaque, steps_of
+from dkmeans.estimators.base import Assign
+from dkmeans.estimators.pipelines import assigner, is_opaque, steps_of
 from dkmeans.metrics.labelled import row_weights
 from dkmeans.metrics.moments import Moments, block_moments
 from dkmeans.metrics.widths import ratio
@@ -89,7 +90,7 @@ def describe(model: Any, X: Any, *, sample_weight: Any = None) -> pd.DataFrame:
         values[names[column]], marks[column], contrasts[:, column] = found.profile(index, sizes)
     table = pd.DataFrame(
         {
-            "size": sizes if "weights" in blocks.extras else spreads.counts,
+            "size": sizes if blocks.weighted else spreads.counts,
             "share": sizes / sizes.sum(),
             "spread": np.sqrt(spreads.means[:, 0] ** 2 + spreads.variances),
             "distinctive": [

@@ -16,8 +16,9 @@ from dkmeans.analysis.assigned import assigned, column_names, some
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
+from dkmeans.estimators.base import Assign
 from dkmeans.estimators.params import check_integer
-from dkmeans.estimators.pipelines import Assign, assigner
+from dkmeans.estimators.pipelines import assigner
 from dkmeans.inputs.dispatch import is_instance
 
 #: From labels and distances, the indices of the rows to keep, best first. Ties go to the earlier row.

@@ -108,6 +108,10 @@ class Blocks:
         return None if self.lengths is None else sum(self.lengths)
 
     @property
+    def weighted(self) -> bool:
+        return "weights" in self.extras
+
+    @property
     def row_size(self) -> int:
         """The values stored in a row: a guess, for sparse rows."""
         return min(self.n_features, 128) if self.sparse else self.n_features
@@ -124,6 +128,12 @@ class Blocks:
         if skip == self.recipe.skip_missing:
             return self
         return replace(self, recipe=replace(self.recipe, skip_missing=skip))
+
+    def without_ids(self) -> Blocks:
+        """Ids matter only to outputs, so other passes need not read or cache them."""
+        if "id" not in self.extras:
+            return self
+        return replace(self, extras={k: keys for k, keys in self.extras.items() if k != "id"})
 
     def then(self, step: Callable[[Block], Block]) -> Blocks:
         """Pass every block through `step`, inside the task that reads it."""

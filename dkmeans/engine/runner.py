@@ -142,6 +142,10 @@ class Runner:
         self._record(receipts)
         return summary
 
+    def count(self) -> None:
+        """A pass that only checks and counts the rows."""
+        self.visit(_ignore, "Counting")
+
     def row_numbers(self, positions: np.ndarray) -> np.ndarray:
         """Turn `Block.positions` into row numbers of the input. Needs one pass first."""
         if self.blocks.lengths is not None:
@@ -218,5 +222,5 @@ def count_rows(blocks: Blocks) -> list[int]:
     if blocks.lengths is not None or not blocks.keys:
         return list(blocks.lengths or ())
     with Runner(replace(blocks, recipe=Recipe(_no_columns), extras={}), keep=False) as runner:
-        runner.visit(_ignore)
+        runner.count()
     return list(runner.lengths or ())

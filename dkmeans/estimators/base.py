@@ -1,8 +1,8 @@
 """What every estimator shares: opening inputs, matching columns, and outputs from centres."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from sklearn.base import (
     ClusterMixin,
     TransformerMixin,
 )
-from sklearn.exceptions import NotFittedError
+from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 from dkmeans.algorithms.cosine import unit_rows
 from dkmeans.algorithms.kmeans.lloyd import block_totals
@@ -23,21 +23,17 @@ from dkmeans.engine.outputs import RowFunction, map_rows, row_array
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice, draw_seed
 from dkmeans.inputs.dispatch import as_blocks
-from dkmeans.kernels.jit import working_dtype
+from dkmeans.kernels.arrays import working_dtype
 from dkmeans.kernels.nearest.centers import Centers
 from dkmeans.kernels.pairwise import distances
+
+#: Gives each row of a block its label, and its distance in the model's own measure.
+Assign = Callable[[Block], tuple[np.ndarray, np.ndarray]]
 
 
 def in_metric(blocks: Blocks, metric: str) -> Blocks:
     """The rows as the kernels must see them for `metric`."""
     return blocks.then(unit_rows) if metric == "cosine" else blocks
-
-
-def _without_ids(blocks: Blocks) -> Blocks:
-    """Ids matter only to outputs, so other passes need not read or cache them."""
-    if "id" not in blocks.extras:
-        return blocks
-    return replace(blocks, extras={k: keys for k, keys in blocks.extras.items() if k != "id"})
 
 
 class Estimator(BaseEstimator):
@@ -70,7 +66,7 @@ class Estimator(BaseEstimator):
 
         A fit that reads just once need not `keep` blocks in the cache.
         """
-        blocks = _without_ids(self._blocks(X, sample_weight))
+        blocks = self._blocks(X, sample_weight).without_ids()
         seed = draw_seed(getattr(self, "random_state", 0))
         verbose, folder = bool(getattr(self, "verbose", 0)), getattr(self, "checkpoint", None)
         if folder is None:
@@ -135,9 +131,14 @@ class Labeller(Estimator):
         """The fitted model's assignment rule."""
         raise NotImplementedError
 
-    def _assigner(self) -> Callable[[Block], tuple[np.ndarray, np.ndarray]]:
-        """Each row's label, and its distance in the model's own measure."""
+    def _assigner(self) -> Assign:
+        """The assignment rule, with each row's distance."""
         raise NotImplementedError
+
+    def _room_for_labels(self, blocks: Blocks) -> np.ndarray | None:
+        """An array for the fit's last pass to fill, unless the rows are lazy or it may be replayed."""
+        direct = blocks.in_memory and getattr(self, "checkpoint", None) is None
+        return np.full(blocks.n_rows or 0, -1, np.int32) if direct else None
 
     def _set_labels(self, blocks: Blocks, labels: np.ndarray | None = None) -> None:
         """Keep `labels` if the last pass wrote them, or else label the rows."""
@@ -208,6 +209,21 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
     def _n_features_out(self) -> int:
         return len(self.cluster_centers_)
 
+    def _set_clusters(
+        self, blocks: Blocks, weights: np.ndarray, inertia: float, labels: np.ndarray | None
+    ) -> None:
+        self.cluster_sizes_ = weights if blocks.weighted else weights.astype(np.int64)
+        self.inertia_ = inertia
+        self._set_labels(blocks, labels)
+        if not weights.all():
+            warnings.warn(
+                f"Found only {np.count_nonzero(weights)} distinct clusters for "
+                f"n_clusters={len(weights)}, because the data has no more distinct rows. The other "
+                "clusters are empty: ask for fewer.",
+                ConvergenceWarning,
+                stacklevel=4,
+            )
+
     def _search(self) -> Any:
         """What finds each row's centre: `Centers`, or anything with its methods."""
         return Centers(self.cluster_centers_)
@@ -215,7 +231,7 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
     def _labeller(self) -> RowFunction:
         return RowFunction(partial(_nearest_labels, self._search()), np.int32, "cluster")
 
-    def _assigner(self) -> Callable[[Block], tuple[np.ndarray, np.ndarray]]:
+    def _assigner(self) -> Assign:
         return partial(_assign_nearest, self._search())
 
     def _measurer(self) -> Measurer:
@@ -240,7 +256,7 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the weighted sum of squared distances from the rows to their centres. One read."""
-        with Runner(_without_ids(self._fitted_blocks(X, sample_weight)), keep=False) as runner:
+        with Runner(self._fitted_blocks(X, sample_weight).without_ids(), keep=False) as runner:
             return -runner.reduce(partial(block_totals, self._search(), None)).inertia
 
     def __sklearn_tags__(self) -> Any:

@@ -12,7 +12,6 @@ from sklearn.utils.validation import check_is_fitted
 from dkmeans.algorithms.hierarchy.bisecting import STRATEGIES, Bisecting
 from dkmeans.algorithms.hierarchy.tree import Tree
 from dkmeans.estimators.base import CenterClusterer
-from dkmeans.estimators.kmeans import warn_of_empty_clusters
 from dkmeans.estimators.params import check_choice, check_integer, check_number, is_auto
 from dkmeans.kernels.hierarchy.descent import Descent
 from dkmeans.kernels.hierarchy.halving import Rules
@@ -125,13 +124,12 @@ class BisectingKMeans(CenterClusterer):
         method = Bisecting(rules, n_runs, self.bisecting_strategy)
         with self._fitting(X, sample_weight) as (runner, rng):
             blocks = runner.blocks
-            labels = np.full(blocks.n_rows or 0, -1, np.int32) if blocks.in_memory else None
+            labels = self._room_for_labels(blocks)
             tree = method.fit(runner, int(self.n_clusters), labels, rng)
-        if "weights" not in blocks.extras:
+        if not blocks.weighted:
             tree = tree._replace(weights=tree.weights.astype(np.int64))
         self._set_tree(tree)
-        self._set_labels(blocks, labels)
-        warn_of_empty_clusters(self.cluster_sizes_)
+        self._set_clusters(blocks, self.cluster_sizes_, tree.inertia, labels)
         return self
 
     def _set_tree(self, tree: Tree) -> None:

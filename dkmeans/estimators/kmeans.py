@@ -1,13 +1,12 @@
 """The `KMeans` estimator."""
 
-import warnings
 from typing import Any, Self
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
 
-from dkmeans.algorithms.kmeans.fit import SEEDINGS, fit_kmeans
+from dkmeans.algorithms.kmeans.fit import fit_kmeans
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd
+from dkmeans.algorithms.kmeans.seeding import SEEDINGS
 from dkmeans.engine.blocks import Blocks, find_columns
 from dkmeans.estimators.base import CenterClusterer
 from dkmeans.estimators.params import check_choice, check_integer, check_number, is_auto
@@ -122,12 +121,7 @@ class KMeans(CenterClusterer):
             )
             # Where one run reads rows in memory, its last pass has already labelled them.
             one_run = given or n_runs == 1 or init == "auto"
-            # A pass that a checkpoint replays labels nothing.
-            labels = (
-                np.full(blocks.n_rows or 0, -1, np.int32)
-                if blocks.in_memory and one_run and self.checkpoint is None
-                else None
-            )
+            labels = self._room_for_labels(blocks) if one_run else None
             lloyd = Lloyd(
                 self.max_iter, spherical=self.metric == "cosine", by_size=not given, labels=labels
             )
@@ -136,29 +130,10 @@ class KMeans(CenterClusterer):
 
     def _set_fit(self, fit: Fit, blocks: Blocks, labels: np.ndarray | None = None) -> Self:
         self._record_columns(blocks)
-        self.cluster_centers_ = fit.centers
-        self.cluster_sizes_ = (
-            fit.weights if "weights" in blocks.extras else fit.weights.astype(np.int64)
-        )
-        self.inertia_ = fit.inertia
-        self.history_ = fit.history
+        self.cluster_centers_, self.history_ = fit.centers, fit.history
         self.n_iter_ = min(len(fit.history), self.max_iter)
-        if labels is None:
-            self._set_labels(blocks)
-        else:
-            self.labels_ = labels
-        warn_of_empty_clusters(fit.weights)
+        self._set_clusters(blocks, fit.weights, fit.inertia, labels)
         return self
-
-
-def warn_of_empty_clusters(sizes: np.ndarray) -> None:
-    if not sizes.all():
-        warnings.warn(
-            f"Found only {np.count_nonzero(sizes)} distinct clusters for n_clusters={len(sizes)}, "
-            "because the data has no more distinct rows. The other clusters are empty: ask for fewer.",
-            ConvergenceWarning,
-            stacklevel=4,
-        )
 
 
 def checked_init(init: Any, n_clusters: int, blocks: Blocks, metric: str) -> str | np.ndarray:

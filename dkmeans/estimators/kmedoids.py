@@ -9,8 +9,8 @@ from dkmeans.algorithms.medoids.fit import MOST_CLUSTERS, Refinement, fit_medoid
 from dkmeans.algorithms.medoids.measures import MEASURES, Points, fill_distances, prepared
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
-from dkmeans.estimators.base import Measurer
-from dkmeans.estimators.measured import Assign, MeasuredClusterer
+from dkmeans.estimators.base import Assign, Measurer
+from dkmeans.estimators.measured import MeasuredClusterer
 from dkmeans.estimators.params import check_choice, check_integer
 
 

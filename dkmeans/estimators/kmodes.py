@@ -13,8 +13,8 @@ from dkmeans.algorithms.modes.categories import Coding, Compaction
 from dkmeans.algorithms.modes.fit import Settings, fit_prototypes
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, find_columns
-from dkmeans.estimators.base import Measurer
-from dkmeans.estimators.measured import Assign, MeasuredClusterer
+from dkmeans.estimators.base import Assign, Measurer
+from dkmeans.estimators.measured import MeasuredClusterer
 from dkmeans.estimators.params import check_choice, check_integer, check_number, is_auto
 from dkmeans.inputs.arrays import check_matrix
 from dkmeans.inputs.dispatch import as_blocks

@@ -7,12 +7,12 @@ import numpy as np
 
 from dkmeans.algorithms.kmeans.lloyd import Lloyd, block_totals
 from dkmeans.algorithms.kmeans.minibatch import MiniBatch, Seeding, absorb, reassign
-from dkmeans.algorithms.kmeans.seeding import check_enough_rows
 from dkmeans.algorithms.ranking import largest_first
+from dkmeans.algorithms.sampling import check_enough_rows
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import CenterClusterer
-from dkmeans.estimators.kmeans import checked_init, warn_of_empty_clusters
+from dkmeans.estimators.kmeans import checked_init
 from dkmeans.estimators.params import check_choice, check_integer, check_number, draw_seed, is_auto
 from dkmeans.kernels.nearest.centers import Centers
 
@@ -146,17 +146,13 @@ class MiniBatchKMeans(CenterClusterer):
                 self.max_no_improvement,
                 self.reassignment_ratio,
             ).run(runner, rng)
-            labels = np.full(blocks.n_rows or 0, -1, np.int32) if blocks.in_memory else None
+            labels = self._room_for_labels(blocks)
             by_size = isinstance(seeding.init, str)
             measure = Lloyd(0, spherical=seeding.spherical, by_size=by_size, labels=labels)
             fit = measure.run(runner, [progress.centers])[0]
-        self.cluster_centers_, self.inertia_ = fit.centers, fit.inertia
-        self.cluster_sizes_ = (
-            fit.weights if "weights" in blocks.extras else fit.weights.astype(np.int64)
-        )
+        self.cluster_centers_ = fit.centers
         self.n_iter_, self.n_steps_ = progress.n_iter, progress.n_steps
-        self._set_labels(blocks, labels)
-        warn_of_empty_clusters(fit.weights)
+        self._set_clusters(blocks, fit.weights, fit.inertia, labels)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -176,7 +172,7 @@ class MiniBatchKMeans(CenterClusterer):
         blocks = (self._blocks if first else self._fitted_blocks)(X, sample_weight)
         n_steps = 0 if first else self.n_steps_
         seed = draw_seed(self.random_state), n_steps
-        labels = np.full(blocks.n_rows or 0, -1, np.int32) if blocks.in_memory else None
+        labels = self._room_for_labels(blocks)
         with Runner(blocks, bool(self.verbose)) as runner:
             if first:
                 centers = self._seeding(blocks).centers(runner, np.random.default_rng(seed))

@@ -149,8 +149,7 @@ class GaussianMixture(Labeller):
         given = self._last_fit() if warm else self._given(blocks)
         n_runs = 1 if "means" in given else int(self.n_init)
         self._check_input(blocks, n_runs)
-        one_run = blocks.in_memory and n_runs == 1
-        labels = np.full(blocks.n_rows or 0, -1, np.int32) if one_run else None
+        labels = self._room_for_labels(blocks) if n_runs == 1 else None
         by_size = "means" not in given
         em = EM(self.covariance_type, self.tol, self.reg_covar, self.max_iter, by_size, labels)
         with self._fitting(blocks) as (runner, rng):
@@ -165,10 +164,7 @@ class GaussianMixture(Labeller):
             fit = em.run(runner, [start._replace(**given) for start in starts])[0]
             self._check_rows(runner.n_rows)
         self._set_fit(fit)
-        if labels is None:
-            self._set_labels(blocks)
-        else:
-            self.labels_ = labels
+        self._set_labels(blocks, labels)
         return self
 
     def _set_fit(self, fit: Mixture) -> None:

@@ -13,10 +13,8 @@ from sklearn.utils import get_tags
 from dkmeans.engine.block import Block, checked
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.engine.rows import Rows
-from dkmeans.estimators.base import Estimator
+from dkmeans.estimators.base import Assign, Estimator
 from dkmeans.inputs.dispatch import as_blocks, is_instance
-
-Assign = Callable[[Block], tuple[np.ndarray, np.ndarray]]
 
 
 def steps_of(model: Any) -> list[Any]:

@@ -31,7 +31,7 @@ class Transformer(TransformerMixin, Estimator):
         raise NotImplementedError
 
     def _map(self, blocks: Blocks, function: RowFunction) -> Any:
-        if "weights" in blocks.extras:  # They came from `read`, and an array would lose them.
+        if blocks.weighted:  # They came from `read`, and an array would lose them.
             return chained(blocks, function)
         return map_rows(blocks, function._replace(dtype=result_dtype(blocks.dtype)))
 

@@ -40,7 +40,7 @@ def as_csr(X: Any) -> Rows:
     """
     from scipy.sparse import csr_array
 
-    from dkmeans.kernels.jit import frozen
+    from dkmeans.kernels.arrays import frozen
     from dkmeans.kernels.nearest.sparse import has_repeats
 
     if X.shape[1] >= 2**31:

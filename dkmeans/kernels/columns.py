@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from dkmeans.kernels.jit import frozen, jit, slabs, working_dtype
+from dkmeans.kernels.arrays import frozen, frozen_weights, slabs, working_dtype
+from dkmeans.kernels.jit import jit
 
 # Nothing here may be reordered: subtracting first is what keeps the digits far from the origin.
 _FUSE = {"contract"}
 #: Values in a run of rows that are summed about one pivot.
 _RUN_VALUES = 4096
-_UNWEIGHTED = frozen(np.empty(0), np.float64)
 
 
 def column_moments(X: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
@@ -20,7 +20,7 @@ def column_moments(X: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarra
     """
     mean, squares, total = np.zeros(X.shape[1]), np.zeros(X.shape[1]), 0.0
     for slab in slabs(X):
-        some = _UNWEIGHTED if weights is None else frozen(weights[slab], np.float64)
+        some = frozen_weights(weights)[slab]
         total = _add_rows(frozen(X[slab], working_dtype(X.dtype)), some, total, mean, squares)
     return mean, squares
 
@@ -66,7 +66,7 @@ def stored_sums(X: Any, weights: np.ndarray | None, pivots: np.ndarray) -> np.nd
     They are the count, the weight, and the weighted differences from `pivots` and their squares.
     """
     some, sums = (
-        frozen(_UNWEIGHTED if weights is None else weights, np.float64),
+        frozen_weights(weights),
         np.zeros((len(pivots), 4)),
     )
     _add_stored(*_stored(X), frozen(X.indptr, np.int64), some, frozen(pivots, np.float64), sums)

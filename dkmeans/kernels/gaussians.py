@@ -10,24 +10,34 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
+from dkmeans.kernels.arrays import (
+    NO_LABELS,
+    NO_TABLE,
+    NO_VALUES,
+    aligned_zeros,
+    frozen,
+    frozen_weights,
+    padded,
+    slabs,
+    working_dtype,
+)
 from dkmeans.kernels.codegen import gaussians as tiles
 from dkmeans.kernels.codegen.cpu import PANEL
 from dkmeans.kernels.codegen.exact import all_distances
 from dkmeans.kernels.codegen.gaussians import PANE, STRIP
-from dkmeans.kernels.jit import frozen, inner, jit, slabs, working_dtype
+from dkmeans.kernels.jit import inner, jit
+from dkmeans.kernels.overflow import check_overflow
 
 SHAPES = ("full", "tied", "diag", "spherical")
 _FULL, _TIED, _DIAG, _SPHERICAL = range(4)
 #: Responsibilities that together cannot reach this share of a component's weight are not summed.
 NEGLIGIBLE = 1e-12
 
-OVERFLOW = "The squared distances overflow float64. Scale the data or the weights down."
 SPARSE_REFUSAL = (
     "A Gaussian mixture needs dense rows, and X is sparse. Reduce it with PCA first, or use KMeans."
 )
 
-_NO_LABELS, _NO_VALUES, _NO_TABLE = np.empty(0, np.int32), np.empty(0), np.empty((0, 0))
-_NO_ROWS = {np.dtype(kind): frozen(_NO_TABLE, kind) for kind in (np.float32, np.float64)}
+_NO_ROWS = {np.dtype(kind): frozen(NO_TABLE, kind) for kind in (np.float32, np.float64)}
 
 
 class Sums(NamedTuple):
@@ -55,19 +65,19 @@ class _Model(NamedTuple):
 class _Outputs(NamedTuple):
     """For each row. The kernel leaves out the work for an empty array."""
 
-    labels: np.ndarray = _NO_LABELS
-    distances: np.ndarray = _NO_VALUES
-    scores: np.ndarray = _NO_VALUES
-    probabilities: np.ndarray = _NO_TABLE
+    labels: np.ndarray = NO_LABELS
+    distances: np.ndarray = NO_VALUES
+    scores: np.ndarray = NO_VALUES
+    probabilities: np.ndarray = NO_TABLE
 
 
 class _Tallies(NamedTuple):
     """`Sums` in the making, padded to a multiple of STRIP features. Empty where none are wanted."""
 
-    pivots: np.ndarray = _NO_TABLE
-    weights: np.ndarray = _NO_VALUES
-    firsts: np.ndarray = _NO_TABLE
-    seconds: np.ndarray = _NO_TABLE
+    pivots: np.ndarray = NO_TABLE
+    weights: np.ndarray = NO_VALUES
+    firsts: np.ndarray = NO_TABLE
+    seconds: np.ndarray = NO_TABLE
     products: bool = False
     hard: bool = False
 
@@ -82,12 +92,6 @@ def pack_triangles(factors: np.ndarray) -> np.ndarray:
     return packed.reshape(count, -1)
 
 
-def _padded(values: np.ndarray, n_rows: int, n_columns: int) -> np.ndarray:
-    padded = np.zeros((n_rows, n_columns))
-    padded[: len(values), : values.shape[1]] = values
-    return padded
-
-
 class Gaussians:
     """A mixture, ready to be evaluated by any number of threads.
 
@@ -100,9 +104,9 @@ class Gaussians:
         count, self._n_features = _, n_features = means.shape
         origin, slopes, n_padded = weights @ means, np.full(count, -0.5), count + -count % PANEL
         if shape == "spherical":
-            diagonals, packed, slopes = factors[:, None], _NO_TABLE, slopes * factors**2
+            diagonals, packed, slopes = factors[:, None], NO_TABLE, slopes * factors**2
         elif shape == "diag":
-            diagonals, packed = factors, _padded(factors**2, n_padded, n_features)
+            diagonals, packed = factors, padded(factors**2, n_padded, n_features)
         else:
             triangles = factors.reshape(-1, n_features, n_features)
             diagonals, packed = triangles.diagonal(axis1=1, axis2=2), pack_triangles(triangles)
@@ -110,7 +114,7 @@ class Gaussians:
         with np.errstate(divide="ignore"):
             heights = np.log(weights) + n_features * np.log(diagonals / math.tau**0.5).mean(axis=1)
         self._model = _Model(
-            SHAPES.index(shape), _padded(means, n_padded, n_features), np.ascontiguousarray(packed),
+            SHAPES.index(shape), padded(means, n_padded, n_features), np.ascontiguousarray(packed),
             origin, slopes, heights, NEGLIGIBLE * weights,
         )  # fmt: skip
 
@@ -142,7 +146,7 @@ class Gaussians:
         return self._fill(X, _Outputs(probabilities=out)).probabilities
 
     def log_likelihood(
-        self, X: np.ndarray, weights: np.ndarray | None, labels: np.ndarray = _NO_LABELS
+        self, X: np.ndarray, weights: np.ndarray | None, labels: np.ndarray = NO_LABELS
     ) -> float:
         """The weighted sum of `scores`. Also fills `labels`, if given."""
         return self._sweep(X, weights, _Outputs(labels), _Tallies())
@@ -158,7 +162,7 @@ class Gaussians:
         width, products = size + -size % STRIP, shape in ("full", "tied")
         seconds = np.zeros((1 if shape == "tied" else count, width * width if products else width))
         tallies = _Tallies(
-            _padded(pivots, count, width), np.zeros(count), np.zeros((count, width)), seconds,
+            padded(pivots, count, width), np.zeros(count), np.zeros((count, width)), seconds,
             products, hard,
         )  # fmt: skip
         total = self._sweep(X, weights, _Outputs(), tallies)
@@ -166,8 +170,7 @@ class Gaussians:
         return Sums(total, tallies.weights, tallies.firsts[:, :size], seconds[..., :size])
 
     def _fill(self, X: np.ndarray, outputs: _Outputs) -> _Outputs:
-        if not math.isfinite(self._sweep(X, None, outputs, _Tallies())):
-            raise ValueError(OVERFLOW)
+        check_overflow(self._sweep(X, None, outputs, _Tallies()))
         return outputs
 
     def _sweep(self, X: Any, weights: Any, outputs: _Outputs, tallies: _Tallies) -> float:
@@ -179,18 +182,10 @@ class Gaussians:
         for slab in slabs(X):
             # Passing both precisions, one of them empty, halves the time spent compiling.
             singles, doubles = (_NO_ROWS | {dtype: frozen(X[slab], dtype)}).values()
-            some = frozen(_NO_VALUES if weights is None else weights[slab], np.float64)
+            some = frozen_weights(weights)[slab]
             targets = _Outputs(*(values[slab] for values in outputs))
             total += _sweep(singles, doubles, some, self._model, targets, tallies)
         return total
-
-
-@jit(no_cpython_wrapper=True)
-def _aligned(n_rows: int, n_columns: int) -> Any:
-    """Zeros that start on a cache line."""
-    space = np.zeros(n_rows * n_columns + 8)
-    skip = (64 - np.int64(space.ctypes.data) % 64) // 8
-    return space[skip : skip + n_rows * n_columns].reshape(n_rows, n_columns)
 
 
 @jit
@@ -205,11 +200,15 @@ def _sweep(
     )
     size = n_panes * PANE
     rows, panes, tables = (
-        _aligned(size, width),
-        _aligned(n_panes, width * PANE),
-        _aligned(n_panes * n_padded, PANE),
+        aligned_zeros(size, width),
+        aligned_zeros(n_panes, width * PANE),
+        aligned_zeros(n_panes * n_padded, PANE),
     )
-    space, best, factors = _aligned(2 * size, width), _aligned(4, PANE), _aligned(n_panes, PANE)
+    space, best, factors = (
+        aligned_zeros(2 * size, width),
+        aligned_zeros(4, PANE),
+        aligned_zeros(n_panes, PANE),
+    )
     members, shares = np.empty(size + 1, np.int64), np.empty(size + 1)
     total = 0.0
     for start in range(0, n_rows, size):
@@ -249,9 +248,9 @@ def scatter_matrix(X: np.ndarray, weights: np.ndarray | None, mean: np.ndarray) 
     """The weighted products of the rows' differences from `mean`. Beats BLAS on short rows."""
     size = len(mean)
     width = size + -size % STRIP
-    pivot, products = _padded(mean[None], 1, width), np.zeros((width, width))
+    pivot, products = padded(mean[None], 1, width), np.zeros((width, width))
     for slab in slabs(X):
-        some = frozen(_NO_VALUES if weights is None else weights[slab], np.float64)
+        some = frozen_weights(weights)[slab]
         _add_scatter(frozen(X[slab], working_dtype(X.dtype)), some, pivot, products)
     return np.where(np.tri(width, dtype=bool), products, products.T)[:size, :size]
 
@@ -259,7 +258,11 @@ def scatter_matrix(X: np.ndarray, weights: np.ndarray | None, mean: np.ndarray) 
 @jit
 def _add_scatter(X: Any, weights: Any, pivot: Any, products: Any) -> None:
     size, width = 64, len(products)
-    rows, space, firsts = _aligned(size, width), _aligned(2 * size, width), _aligned(1, width)
+    rows, space, firsts = (
+        aligned_zeros(size, width),
+        aligned_zeros(2 * size, width),
+        aligned_zeros(1, width),
+    )
     members, shares = np.empty(size, np.int64), np.empty(size)
     for start in range(0, len(X), size):
         count = min(size, len(X) - start)

@@ -4,9 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from dkmeans.kernels.arrays import frozen, slabs, working_dtype
 from dkmeans.kernels.codegen.cpu import PANEL
 from dkmeans.kernels.codegen.exact import PAIR_TILE, all_distances
-from dkmeans.kernels.jit import frozen, jit, slabs, working_dtype
+from dkmeans.kernels.jit import jit
 
 _POINTS_AT_ONCE = 32 * PANEL
 

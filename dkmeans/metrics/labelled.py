@@ -29,8 +29,7 @@ def labelled_blocks(X: Any, labels: Any, sample_weight: Any, metric: str) -> Blo
     check = partial(checked, names=recipe.names, skip=recipe.skip_missing)
     steps = (_without_skipped, check, weighty_rows, *recipe.steps)
     recipe = _CheckedByStep(**{**vars(recipe), "steps": steps})
-    extras = {name: keys for name, keys in blocks.extras.items() if name != "id"}
-    return in_metric(replace(blocks, recipe=recipe, extras=extras), metric)
+    return in_metric(replace(blocks, recipe=recipe).without_ids(), metric)
 
 
 def rows_where(block: Block, kept: np.ndarray) -> Block:

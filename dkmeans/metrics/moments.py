@@ -8,6 +8,7 @@ import numpy as np
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
+from dkmeans.kernels.overflow import check_overflow
 from dkmeans.kernels.scores.labelled import means_and_squares
 from dkmeans.metrics.labelled import encode, row_weights
 
@@ -75,8 +76,7 @@ def read_moments(runner: Runner) -> Moments:
             f"(inclusive), and n_samples is {moments.n_observations:.0f}. A score needs two clusters "
             "or more, and one with several rows."
         )
-    if not np.isfinite(moments.overall().squares).all():
-        raise ValueError("The squared distances overflow float64. Scale the data down.")
+    check_overflow(moments.overall().squares)
     return moments
 
 

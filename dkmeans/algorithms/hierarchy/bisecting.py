@@ -14,23 +14,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkmeans.algorithms.hierarchy.tree import Tree, leaves_of
-from dkmeans.algorithms.kmeans.lloyd import block_totals, check_overflow
-from dkmeans.algorithms.kmeans.seeding import (
-    check_enough_rows,
-    draw_pool,
-    sample_by_error,
-    sample_size,
-)
+from dkmeans.algorithms.kmeans.lloyd import block_totals
+from dkmeans.algorithms.kmeans.pool import draw_pool, sample_by_error, sample_size
 from dkmeans.algorithms.moments import block_moments
 from dkmeans.algorithms.narrowing import narrow
-from dkmeans.algorithms.sampling import Sample
+from dkmeans.algorithms.sampling import Sample, check_enough_rows
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import Rows, dense, is_sparse, take
 from dkmeans.engine.runner import Runner
+from dkmeans.kernels.arrays import frozen, working_dtype
 from dkmeans.kernels.hierarchy.descent import Descent
 from dkmeans.kernels.hierarchy.halving import Rules, divide, two_means
-from dkmeans.kernels.jit import frozen, working_dtype
 from dkmeans.kernels.nearest.sparse import Csr
+from dkmeans.kernels.overflow import check_overflow
 from dkmeans.kernels.steps import renumber
 
 STRATEGIES = ("biggest_gain", "biggest_inertia", "largest_cluster")

@@ -1,23 +1,16 @@
 """A whole k-means fit: seed, refine, and keep the best run."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 
 from dkmeans.algorithms.cosine import unit_length
-from dkmeans.algorithms.kmeans import seeding
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd, best_fit
 from dkmeans.algorithms.kmeans.search import search_centers
-from dkmeans.algorithms.kmeans.seeding import check_enough_rows
+from dkmeans.algorithms.kmeans.seeding import SEEDINGS
+from dkmeans.algorithms.sampling import check_enough_rows
 from dkmeans.engine.runner import Runner
-
-SEEDINGS: dict[str, Callable[[Runner, int, int, np.random.Generator], list[np.ndarray]]] = {
-    "k-means||": seeding.kmeans_parallel,
-    "k-means++": seeding.kmeans_plus_plus,
-    "random": seeding.random_rows,
-}
 
 
 def passes_are_cheap(runner: Runner, n_clusters: int) -> bool:
@@ -53,7 +46,7 @@ def fit_kmeans(
     if isinstance(init, np.ndarray):
         starts = [init]
         if runner.blocks.n_rows is None and tol == "auto":
-            runner.reduce(_nothing, "Counting")  # Whether passes are cheap depends on the count.
+            runner.count()  # Whether passes are cheap depends on the count.
     elif init == "auto":
         starts = [search_centers(runner, n_clusters, n_runs, lloyd.spherical, rng)]
     else:
@@ -65,7 +58,3 @@ def fit_kmeans(
     fit = best_fit(lloyd.run(runner, starts))
     check_enough_rows(runner.n_rows, n_clusters)
     return fit
-
-
-def _nothing(_: object) -> None:
-    pass

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -16,23 +15,26 @@ from dkmeans.algorithms.ranking import by_size, cheapest, levelled
 from dkmeans.engine.block import Block
 from dkmeans.engine.notes import notes_on
 from dkmeans.engine.runner import Runner
+from dkmeans.kernels.arrays import (
+    NO_TABLE,
+    NO_VALUES,
+)
 from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.kernels.nearest.ledger import Ledger
 from dkmeans.kernels.nearest.rounded import RoundedRows
 from dkmeans.kernels.nearest.screens import ladder
+from dkmeans.kernels.overflow import check_overflow
 from dkmeans.kernels.steps import move_centers
-
-_NOTHING, _NO_MOVES = np.empty(0), np.empty((0, 0))
 
 
 class Fit(NamedTuple):
     """One run. Once `done`, the other fields describe `centers` exactly."""
 
     centers: np.ndarray
-    weights: np.ndarray = _NOTHING  # of each cluster, in the last pass
-    costs: np.ndarray = _NOTHING  # each cluster's weighted sum of squares, in the last pass
-    history: np.ndarray = _NOTHING  # the inertia that each pass measured
-    moves: np.ndarray = _NO_MOVES  # each centre's last step, under momentum
+    weights: np.ndarray = NO_VALUES  # of each cluster, in the last pass
+    costs: np.ndarray = NO_VALUES  # each cluster's weighted sum of squares, in the last pass
+    history: np.ndarray = NO_VALUES  # the inertia that each pass measured
+    moves: np.ndarray = NO_TABLE  # each centre's last step, under momentum
     last: bool = False  # the next pass only measures
     done: bool = False
     number: int = 0  # among the runs that share their reads
@@ -40,11 +42,6 @@ class Fit(NamedTuple):
     @property
     def inertia(self) -> float:
         return float(self.history[-1])
-
-
-def check_overflow(inertia: float) -> None:
-    if not math.isfinite(inertia):
-        raise ValueError("The distances overflow float64. Scale the data or the weights down.")
 
 
 def best_fit(fits: Sequence[Fit]) -> Fit:

@@ -16,20 +16,30 @@ import numpy as np
 
 from dkmeans.algorithms.cosine import unit_length
 from dkmeans.algorithms.iteration import iterate
-from dkmeans.algorithms.kmeans.fit import SEEDINGS
-from dkmeans.algorithms.kmeans.lloyd import Lloyd, best_fit, check_overflow
+from dkmeans.algorithms.kmeans.lloyd import Lloyd, best_fit
+from dkmeans.algorithms.kmeans.pool import sample_size
 from dkmeans.algorithms.kmeans.search import search_in_memory
-from dkmeans.algorithms.kmeans.seeding import check_enough_rows, random_rows, sample_size
+from dkmeans.algorithms.kmeans.seeding import SEEDINGS, random_rows
 from dkmeans.algorithms.moments import block_moments
 from dkmeans.algorithms.narrowing import narrow
-from dkmeans.algorithms.sampling import Draw, Sample, draw, known_total, new_seed, sample_rows
+from dkmeans.algorithms.sampling import (
+    Draw,
+    Sample,
+    check_enough_rows,
+    draw,
+    known_total,
+    new_seed,
+    sample_rows,
+)
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import take
 from dkmeans.engine.runner import Runner
+from dkmeans.kernels.arrays import (
+    NO_TABLE,
+)
 from dkmeans.kernels.nearest.centers import Centers, Totals
+from dkmeans.kernels.overflow import check_overflow
 from dkmeans.kernels.steps import move_centers
-
-_NO_MOVES = np.empty((0, 0))
 
 
 def absorb(
@@ -42,7 +52,7 @@ def absorb(
     check_overflow(totals.inertia)
     counts = counts + totals.weights
     moved, _, shift, _ = move_centers(
-        centers, totals.table, counts, totals.costs.copy(), spherical, 0.0, _NO_MOVES
+        centers, totals.table, counts, totals.costs.copy(), spherical, 0.0, NO_TABLE
     )
     return moved, counts, shift
 

@@ -10,6 +10,9 @@ import numpy as np
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import dense, take
 from dkmeans.engine.runner import Runner
+from dkmeans.kernels.arrays import (
+    NO_TABLE,
+)
 from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.kernels.steps import move_centers
 
@@ -73,7 +76,7 @@ def refill(
         np.subtract.at(weights, worst.labels, worst.weights)
         weights[weights < 1e-9 * totals.weights] = 0
         centers = move_centers(
-            centers, residuals, weights, totals.costs.copy(), spherical, 0.0, np.empty((0, 0))
+            centers, residuals, weights, totals.costs.copy(), spherical, 0.0, NO_TABLE
         )[0]
     else:
         centers = centers.copy()

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dkmeans.algorithms.kmeans.greedy import greedy_centers
 from dkmeans.algorithms.kmeans.lloyd import Lloyd, best_fit
-from dkmeans.algorithms.kmeans.seeding import Pool, draw_pool, greedy_centers, sample_size
+from dkmeans.algorithms.kmeans.pool import Pool, draw_pool, sample_size
 from dkmeans.algorithms.kmeans.swaps import breathe
 from dkmeans.algorithms.narrowing import narrow
 from dkmeans.algorithms.sampling import Sample

@@ -11,8 +11,7 @@ import numpy as np
 
 from dkmeans.algorithms.distinct import distinct
 from dkmeans.algorithms.iteration import iterate
-from dkmeans.algorithms.kmeans.lloyd import check_overflow
-from dkmeans.algorithms.kmeans.seeding import check_enough_rows, greedy_centers
+from dkmeans.algorithms.kmeans.greedy import greedy_centers
 from dkmeans.algorithms.medoids.measures import (
     MEASURES,
     Points,
@@ -23,11 +22,12 @@ from dkmeans.algorithms.medoids.measures import (
 )
 from dkmeans.algorithms.medoids.pam import swap_search
 from dkmeans.algorithms.ranking import by_size, largest_first
-from dkmeans.algorithms.sampling import Draw, Sample, draw, new_seed, sample_rows
+from dkmeans.algorithms.sampling import Draw, Sample, check_enough_rows, draw, new_seed, sample_rows
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
-from dkmeans.kernels.jit import frozen
+from dkmeans.kernels.arrays import frozen
 from dkmeans.kernels.medoids.middles import judge
+from dkmeans.kernels.overflow import check_overflow
 
 #: The search holds a distance from every sampled row to every medoid: 800 MB at this limit.
 MOST_CLUSTERS = 5000

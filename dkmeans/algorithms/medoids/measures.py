@@ -8,7 +8,7 @@ import numpy as np
 
 from dkmeans.algorithms.cosine import unit_length
 from dkmeans.kernels import pairwise
-from dkmeans.kernels.jit import frozen, working_dtype
+from dkmeans.kernels.arrays import frozen, working_dtype
 from dkmeans.kernels.medoids import middles
 from dkmeans.kernels.medoids.manhattan import manhattan_distances, manhattan_nearest
 from dkmeans.kernels.nearest.centers import Centers

@@ -8,8 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from dkmeans.algorithms.kmeans.lloyd import check_overflow
-from dkmeans.algorithms.kmeans.seeding import greedy_centers
+from dkmeans.algorithms.kmeans.greedy import greedy_centers
 from dkmeans.algorithms.medoids.measures import MEASURES, Pull, fill_distances, most_central, pull
 from dkmeans.algorithms.ranking import cheapest
 from dkmeans.algorithms.sampling import Sample, sample_rows
@@ -17,6 +16,7 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.medoids.middles import HALF_SQUARE
 from dkmeans.kernels.medoids.swaps import Board, try_swaps
+from dkmeans.kernels.overflow import check_overflow
 
 #: Up to this many rows, the search ends only when no swap at all lowers the cost.
 EXHAUSTIVE = 2048

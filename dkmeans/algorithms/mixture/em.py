@@ -18,7 +18,8 @@ from dkmeans.algorithms.iteration import iterate, summarize_each
 from dkmeans.algorithms.ranking import largest_first
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
-from dkmeans.kernels.gaussians import OVERFLOW, Gaussians, Sums
+from dkmeans.kernels.gaussians import Gaussians, Sums
+from dkmeans.kernels.overflow import check_overflow
 
 _NOTHING = np.empty(0)
 #: A weight for a component without rows: too small to matter, but with a finite logarithm.
@@ -53,11 +54,6 @@ def block_likelihood(model: Gaussians, labels: np.ndarray | None, block: Block) 
     total = model.log_likelihood(block.X, block.weights, found)
     labels[block.place] = found
     return total
-
-
-def _check_finite(*values: Any) -> None:
-    if not all(np.isfinite(value).all() for value in values):
-        raise ValueError(OVERFLOW)
 
 
 def _collapse() -> ValueError:
@@ -124,7 +120,7 @@ class EM:
 
     def advance(self, runner: Runner, state: Mixture, summary: Any) -> Mixture:
         likelihood = (summary if state.last else summary.log_likelihood) / runner.weight
-        _check_finite(likelihood)
+        check_overflow(likelihood)
         history = np.append(state.history, likelihood)
         if state.last:
             return state._replace(history=history, done=True)
@@ -155,7 +151,7 @@ class EM:
         return bool((cancelled > _LONGEST_STEP**2 * left).any())
 
     def _maximize(self, pivots: np.ndarray, sums: Sums) -> Mixture:
-        _check_finite(sums.seconds)
+        check_overflow(sums.seconds)
         total, shifts = sums.weights.sum(), _shifts(sums)
         weights, sizes = np.maximum(sums.weights / total, _LEAST_WEIGHT), _sizes(sums)
         if self.shape in ("diag", "spherical"):

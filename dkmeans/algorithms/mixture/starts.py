@@ -4,7 +4,8 @@ import numpy as np
 
 from dkmeans.algorithms.kmeans.fit import fit_kmeans
 from dkmeans.algorithms.kmeans.lloyd import Lloyd
-from dkmeans.algorithms.kmeans.seeding import kmeans_plus_plus, random_rows, sample_by_error
+from dkmeans.algorithms.kmeans.pool import sample_by_error
+from dkmeans.algorithms.kmeans.seeding import kmeans_plus_plus, random_rows
 from dkmeans.algorithms.mixture.em import EM, Mixture
 from dkmeans.engine.runner import Runner
 

@@ -12,15 +12,14 @@ import numpy as np
 from dkmeans.algorithms.distinct import distinct
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans.fit import passes_are_cheap
-from dkmeans.algorithms.kmeans.lloyd import check_overflow
-from dkmeans.algorithms.kmeans.seeding import check_enough_rows
 from dkmeans.algorithms.modes.categories import Coding
 from dkmeans.algorithms.modes.search import Search
 from dkmeans.algorithms.modes.survey import Survey, survey
 from dkmeans.algorithms.ranking import by_size, largest_first
-from dkmeans.algorithms.sampling import Draw, draw, new_seed
+from dkmeans.algorithms.sampling import Draw, check_enough_rows, draw, new_seed
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
+from dkmeans.kernels.overflow import check_overflow
 from dkmeans.kernels.prototypes import Coded, Tally, nearest, recenter, retally
 
 #: The most counts, one for each cluster and category, in the summary of a block.

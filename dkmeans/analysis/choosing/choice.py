@@ -101,17 +101,11 @@ def choose_k(
     models = {k: KMeans(k, random_state=random_state, **options) for k in ks}  # type: ignore[arg-type]
     opener, given = KMeans(**models[ks[0]].get_params()), as_blocks(X, sample_weight)
     opener.set_params(checkpoint=checkpoint)
-    blocks, spherical, weighted = (
-        opener._blocks(given),
-        metric == "cosine",
-        "weights" in given.extras,
-    )
+    blocks, spherical, weighted = opener._blocks(given), metric == "cosine", given.weighted
     with opener._fitting(given.then(weighty_rows) if weighted else given) as (runner, rng):
         fits = fit_all(runner, ks, spherical, rng)
-        # The scoring read labels rows in memory on its way, unless it misses those without weight
-        # or may be replayed.
-        stored = blocks.in_memory and not weighted and checkpoint is None
-        labels = [np.full(blocks.n_rows or 0, -1, np.int32) if stored else None for _ in ks]
+        # The scoring read labels the rows on its way, unless it misses those without weight.
+        labels = [None if weighted else opener._room_for_labels(blocks) for _ in ks]
         scores, sample = score_all(runner, fits, labels, metric, rng)
     for model, (fit, _), own in zip(models.values(), fits, labels, strict=True):
         model._set_fit(fit, blocks, own)

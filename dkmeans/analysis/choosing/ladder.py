@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dkmeans.algorithms.kmeans.seeding import greedy_centers
+from dkmeans.algorithms.kmeans.greedy import greedy_centers
 from dkmeans.algorithms.kmeans.swaps import breathe
 from dkmeans.algorithms.sampling import Sample
 from dkmeans.engine.rows import dense, take

@@ -12,8 +12,8 @@ import numpy as np
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans.fit import passes_are_cheap
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd
-from dkmeans.algorithms.kmeans.seeding import check_enough_rows, draw_pool, sample_size
-from dkmeans.algorithms.sampling import new_seed, row_uniforms
+from dkmeans.algorithms.kmeans.pool import draw_pool, sample_size
+from dkmeans.algorithms.sampling import check_enough_rows, new_seed, row_uniforms
 from dkmeans.analysis.choosing.ladder import climb
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.rows import Rows, take

@@ -9,15 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from dkmeans.kernels.arrays import (
+    NO_LABELS,
+    NO_VALUES,
+    frozen,
+    frozen_weights,
+    slabs,
+    working_dtype,
+)
 from dkmeans.kernels.codegen.exact import TALLIES
-from dkmeans.kernels.jit import REORDER, frozen, inner, jit, slabs, working_dtype
+from dkmeans.kernels.jit import REORDER, inner, jit
 from dkmeans.kernels.lengths import squared_distance
 from dkmeans.kernels.nearest.centers import Nearest, Outputs, Totals
 from dkmeans.kernels.nearest.sparse import Csr, SparseSearch
 
 #: Rows that descend in step, so that the processor overlaps their waits.
 _TILE = 16
-_NO_LABELS, _NO_VALUES = np.empty(0, np.int32), np.empty(0)
 
 
 class Descent:
@@ -48,19 +55,19 @@ class Descent:
 
     def labels(self, X: Any) -> np.ndarray:
         """The leaf that each row reaches."""
-        return self._search(X, None, _NO_VALUES, _NO_VALUES)
+        return self._search(X, None, NO_VALUES, NO_VALUES)
 
     def nearest(self, X: Any) -> Nearest:
         """The leaf that each row reaches, and the squared distance to its centre."""
         distances = np.empty(X.shape[0])
-        return Nearest(self._search(X, None, distances, _NO_VALUES), distances)
+        return Nearest(self._search(X, None, distances, NO_VALUES), distances)
 
     def totals(
         self, X: Any, weights: np.ndarray | None = None, labels: np.ndarray | None = None
     ) -> Totals:
         """Sum the rows by leaf. Also fills `labels`, if given."""
         table = np.zeros((len(self._centers), X.shape[1] + TALLIES))
-        found = self._search(X, weights, _NO_VALUES, table.ravel())
+        found = self._search(X, weights, NO_VALUES, table.ravel())
         if labels is not None:
             labels[:] = found
         return Totals(table, X.shape[1], 0)
@@ -77,13 +84,13 @@ class Descent:
             squares, search = self._sparse
             _descend_sparse(Csr.of(X), self._next, self._guides, squares, labels)
             if len(distances) or len(totals):
-                outputs = Outputs(labels, distances, _NO_LABELS, _NO_VALUES, totals)
+                outputs = Outputs(labels, distances, NO_LABELS, NO_VALUES, totals)
                 search.search(X, weights, outputs, given=True)
             return labels
-        weights = frozen(_NO_VALUES if weights is None else weights, np.float64)
+        weights = frozen_weights(weights)
         for slab in slabs(X):
             rows = frozen(X[slab], working_dtype(X.dtype))
-            outputs = Outputs(labels[slab], distances[slab], _NO_LABELS, _NO_VALUES, totals)
+            outputs = Outputs(labels[slab], distances[slab], NO_LABELS, NO_VALUES, totals)
             _descend(rows, weights[slab], self._next, self._guides, self._centers, outputs)
         return labels
 

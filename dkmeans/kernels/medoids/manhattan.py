@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from dkmeans.kernels.arrays import frozen, slabs, working_dtype
 from dkmeans.kernels.codegen.cpu import DOUBLES, PANEL, VECTORS
 from dkmeans.kernels.codegen.exact import PAIR_TILE
 from dkmeans.kernels.codegen.vectors import F64, Code, Memory, Value, Variable, vector_code
-from dkmeans.kernels.jit import frozen, jit, slabs, working_dtype
+from dkmeans.kernels.jit import jit
 
 
 def manhattan_distances(X: np.ndarray, points: np.ndarray, out: np.ndarray) -> np.ndarray:

@@ -11,10 +11,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dkmeans.kernels.arrays import (
+    NO_LABELS,
+    NO_VALUES,
+    aligned_zeros,
+    frozen,
+    frozen_weights,
+    padded,
+    slabs,
+    working_dtype,
+)
 from dkmeans.kernels.codegen.exact import ALIGNMENT, TALLIES
-from dkmeans.kernels.jit import frozen, slabs, working_dtype
 from dkmeans.kernels.nearest.rounded import RoundedRows
-from dkmeans.kernels.nearest.scratch import aligned
 from dkmeans.kernels.nearest.screens import Frame, build_screen, ladder
 from dkmeans.kernels.nearest.tiles import measure_all, search_tiles
 
@@ -70,7 +78,6 @@ class Outputs(NamedTuple):
     update: bool = False  # `labels` and `totals` are filled already, and change with the labels
 
 
-_NO_LABELS, _NO_VALUES = np.empty(0, np.int32), np.empty(0)
 _NO_STORE = np.empty((0, 0), np.int32)
 
 
@@ -93,16 +100,16 @@ class Centers:
         """The nearest centre of each row."""
         if isinstance(X, np.ndarray) and len(X) <= 2 and X.shape[1] == self.values.shape[1]:
             # Preparing a screen would cost more than measuring every centre.
-            padded = self.values if self._width == X.shape[1] else self._form(_padded, self._width)
-            return measure_all(frozen(X, np.float64), frozen(padded, np.float64))
+            wide = self.values if self._width == X.shape[1] else self._form(_widened, self._width)
+            return measure_all(frozen(X, np.float64), frozen(wide, np.float64))
         labels = np.empty(X.shape[0], np.int32)
-        self._search(X, None, Outputs(labels, _NO_VALUES, _NO_LABELS, _NO_VALUES, _NO_VALUES))
+        self._search(X, None, Outputs(labels, NO_VALUES, NO_LABELS, NO_VALUES, NO_VALUES))
         return labels
 
     def nearest(self, X: np.ndarray) -> Nearest:
         """The nearest centre of each row, and the squared distance."""
         found = Nearest(np.empty(X.shape[0], np.int32), np.empty(X.shape[0]))
-        self._search(X, None, Outputs(*found, _NO_LABELS, _NO_VALUES, _NO_VALUES))
+        self._search(X, None, Outputs(*found, NO_LABELS, NO_VALUES, NO_VALUES))
         return found
 
     def two_nearest(self, X: np.ndarray) -> tuple[Nearest, Nearest]:
@@ -110,20 +117,20 @@ class Centers:
         first, second = (
             Nearest(np.empty(X.shape[0], np.int32), np.empty(X.shape[0])) for _ in range(2)
         )
-        self._search(X, None, Outputs(*first, *second, _NO_VALUES))
+        self._search(X, None, Outputs(*first, *second, NO_VALUES))
         return first, second
 
     def totals(
         self,
         X: np.ndarray,
         weights: np.ndarray | None = None,
-        labels: np.ndarray = _NO_LABELS,
-        distances: np.ndarray = _NO_VALUES,
+        labels: np.ndarray = NO_LABELS,
+        distances: np.ndarray = NO_VALUES,
     ) -> Totals:
         """Sum the rows by nearest centre. Also fills `labels` and squared `distances`, if given."""
-        table = _aligned_zeros(len(self.values), self._width + TALLIES)
+        table = aligned_zeros(len(self.values), self._width + TALLIES)
         ties = self._search(
-            X, weights, Outputs(labels, distances, _NO_LABELS, _NO_VALUES, table.ravel())
+            X, weights, Outputs(labels, distances, NO_LABELS, NO_VALUES, table.ravel())
         )
         return Totals(table, X.shape[1], ties)
 
@@ -136,7 +143,7 @@ class Centers:
         rounded: RoundedRows | None = None,
     ) -> int:
         """Correct `labels`, moving each changed row within a `Totals.table`. Returns the ties."""
-        outputs = Outputs(labels, _NO_VALUES, _NO_LABELS, _NO_VALUES, table.ravel(), update=True)
+        outputs = Outputs(labels, NO_VALUES, NO_LABELS, NO_VALUES, table.ravel(), update=True)
         return self._search(X, weights, outputs, rounded)
 
     def _form(self, build: Callable[..., Any], *options: Any) -> Any:
@@ -162,8 +169,8 @@ class Centers:
 
             return self._form(SparseSearch).search(X, weights, outputs)
         dtype, ties = working_dtype(X.dtype), 0
-        weights = frozen(_NO_VALUES if weights is None else weights, np.float64)
-        padded = self._form(_padded, self._width)
+        weights = frozen_weights(weights)
+        wide = self._form(_widened, self._width)
         rungs = iter(ladder(*self.values.shape))
         bits, allowance = next(rungs)
         frame, store, stored = None, _NO_STORE, False
@@ -174,7 +181,7 @@ class Centers:
             while True:
                 screen = self._form(build_screen, frame or self._form(Frame, dtype), bits)
                 advanced, tied = search_tiles(
-                    rows[done:], slab.start + done, weights, padded, screen, allowance, outputs,
+                    rows[done:], slab.start + done, weights, wide, screen, allowance, outputs,
                     store, stored,
                 )  # fmt: skip
                 done, ties = done + advanced, ties + tied
@@ -186,13 +193,5 @@ class Centers:
         return ties
 
 
-def _aligned_zeros(n_rows: int, width: int) -> np.ndarray:
-    zeros = aligned(n_rows * width).reshape(n_rows, width)
-    zeros.fill(0)
-    return zeros
-
-
-def _padded(values: np.ndarray, width: int) -> np.ndarray:
-    padded = _aligned_zeros(len(values), width)
-    padded[:, : values.shape[1]] = values
-    return padded
+def _widened(values: np.ndarray, width: int) -> np.ndarray:
+    return padded(values, len(values), width)

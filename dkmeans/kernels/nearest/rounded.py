@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from dkmeans.kernels.arrays import aligned
 from dkmeans.kernels.codegen.bounds import N_ROW_STATS
 from dkmeans.kernels.codegen.cpu import TILE, VECTORS
 from dkmeans.kernels.nearest.labelling import strip_size_for
-from dkmeans.kernels.nearest.scratch import aligned
 from dkmeans.kernels.nearest.screens import Frame
 
 

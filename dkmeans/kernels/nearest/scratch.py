@@ -1,9 +1,10 @@
 """The nearest-centre kernel's working memory."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from dkmeans.kernels.arrays import aligned
 from dkmeans.kernels.codegen import bounds
 from dkmeans.kernels.codegen.cpu import LANES, TILE
 from dkmeans.kernels.codegen.exact import ALIGNMENT
@@ -37,14 +38,6 @@ class Scratch(NamedTuple):
     window_weights: np.ndarray
     order: np.ndarray
     tally: np.ndarray
-
-
-@jit
-def aligned(size: int) -> Any:
-    """Room for `size` float64 values, starting on a cache line."""
-    buffer = np.empty(size + 8)
-    skip = -np.int64(buffer.ctypes.data) % 64 // 8
-    return buffer[skip : skip + size]
 
 
 @jit(no_cpython_wrapper=True)

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dkmeans.kernels.arrays import aligned, frozen, frozen_weights, working_dtype
 from dkmeans.kernels.codegen.cpu import DOUBLES
 from dkmeans.kernels.codegen.exact import TALLIES
 from dkmeans.kernels.codegen.vectors import F64, Code, Memory, Value, Variable, vector_code
-from dkmeans.kernels.jit import frozen, inner, jit, working_dtype
+from dkmeans.kernels.jit import inner, jit
 from dkmeans.kernels.lengths import square_length
 
 #: Below this share of |x|² + |c|², the expanded distance has lost too many digits.
@@ -68,9 +69,7 @@ def _columns(points: Any) -> Columns:
 def _table(slots: np.ndarray, n_points: int) -> np.ndarray:
     """Room for the table, starting on a cache line."""
     width = n_points + -n_points % DOUBLES
-    size = (int(slots.max()) + 1) * width
-    buffer = np.empty(size + 8)
-    return buffer[-buffer.ctypes.data % 64 // 8 :][:size].reshape(-1, width)
+    return aligned((int(slots.max()) + 1) * width).reshape(-1, width)
 
 
 class SparseSearch:
@@ -84,7 +83,7 @@ class SparseSearch:
 
         With `given`, the rows go to the centres that `outputs.labels` already names.
         """
-        weights = frozen(np.empty(0) if weights is None else weights, np.float64)
+        weights = frozen_weights(weights)
         # Only the centres that need their row of this clear it, which is seldom.
         covered = np.empty(self._values.shape if len(outputs.totals) else (0, 0))
         return _search(Csr.of(X), weights, self._values, self._columns, covered, outputs, given)

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from dkmeans.kernels.arrays import frozen
 from dkmeans.kernels.codegen.cpu import DOUBLES, PANEL, VECTORS
 from dkmeans.kernels.codegen.exact import PAIR_TILE, all_distances
 from dkmeans.kernels.codegen.vectors import F64, Code, Memory, Value, Variable, vector_code
-from dkmeans.kernels.jit import frozen, jit
+from dkmeans.kernels.jit import jit
 
 #: Above this many features, a matrix product beats taking differences.
 _WIDE = 96

@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from dkmeans.kernels.jit import REORDER, frozen, jit, slabs, working_dtype
+from dkmeans.kernels.arrays import frozen, slabs, working_dtype
+from dkmeans.kernels.jit import REORDER, jit
 
 
 def means_and_squares(
