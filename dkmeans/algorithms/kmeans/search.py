@@ -62,14 +62,15 @@ def _search(
         max(min(32 * k, n_rows // 12), 4 * k, min(2048, 2**18 // width)), k, rng
     )
     swapping = pool.subsample(
-        max(128 * k, min(max(512 * k, 2**13), 3 * 2**14, 2**22 // width)), k, rng
+        max(128 * k, min(max(256 * k, 2**12), 3 * 2**14, 2**22 // width)), k, rng
     )
     cost = _pass_cost(swapping, k)
     # Sparse rows have far more local optima, so their restarts get a larger budget.
     budget = 1e8 if is_sparse(swapping.rows) else 4e6
     n_runs = max(fewest_runs, min(int(budget / cost), most_runs))
     n_cycles = min(max(int(8e9 / cost), 2), most_cycles)
-    patience = min(2 + k // 4, max(int(8e7 / cost), 2), 6)
+    # A restart finds more than another try at a swap that failed, so the runs share their patience.
+    patience = max(min(2 + k // 4, max(int(8e7 / cost), 2), 6) // n_runs, 1)
     starts = []
     for _ in range(n_runs):
         seeds = greedy_centers(seeding, k, rng, n_trials=3 if k > 512 else None)
@@ -77,7 +78,7 @@ def _search(
         starts.append(breathe(swapping, seeds, n_cycles, patience, spherical, rng).centers)
     with _grouped(pool.sample, starts[0]).runner() as runner:
         if n_runs > 1:
-            starts = [best_fit(Lloyd(1, spherical=spherical).run(runner, starts)).centers]
+            starts = [best_fit(Lloyd(0, spherical=spherical).run(runner, starts)).centers]
         n_steps = min(max(int(3e9 / _pass_cost(pool.sample, k)), 8), 2 * most_cycles + 8)
         polish = Lloyd(n_steps, min_gain=1e-5, spherical=spherical, momentum=0.8)
         return polish.run(runner, starts)[0].centers
