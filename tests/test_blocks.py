@@ -1,5 +1,8 @@
 """Every kind of array and frame gives the same fit, and outputs of its own kind."""
 
+import multiprocessing
+import os
+
 import dask
 import dask.array as da
 import dask.dataframe as dd
@@ -11,6 +14,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from dkmeans import KMeans
+from dkmeans.engine.executors.threads import reduce_on_threads
 from dkmeans.engine.plan import MOST_VALUES, Piece, make_parts
 from dkmeans.engine.rows import stack
 
@@ -168,3 +172,15 @@ def test_pieces_of_a_bad_size_are_joined_or_split():
     assert 4 <= len(parts) <= 20
     assert [piece for part in parts for piece in part.pieces] == tiny
     assert len(make_parts([Piece(0, 0, [], [], [])], [100 * MOST_VALUES], n_threads=4)) == 100
+
+
+def _sum_on_threads(n_tasks):
+    return reduce_on_threads(lambda number: number, n_tasks, n_threads=3)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="Needs fork.")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_threads_work_in_a_forked_process_and_inside_each_other():
+    assert reduce_on_threads(lambda _: _sum_on_threads(10), 20, n_threads=8) == 900
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply_async(_sum_on_threads, [10]).get(30) == 45

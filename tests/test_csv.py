@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 from reading import extra_of, rows_of
 
 from dkmeans import KMeans, read
-from dkmeans.inputs.files.csv import parser
+from dkmeans.inputs.files.csv import cells, spool
 
 CLEAN = "no,city,spend,visits\n007,Oslo,1250.5,3\n008,Lima,-80.25,12\n010,Kyoto,42,1007\n"
 VALUES = [[1250.5, 3], [-80.25, 12], [42, 1007]]
@@ -177,8 +177,8 @@ def test_a_truncated_gzip_file_is_named():
 @pytest.fixture
 def scratch(monkeypatch, tmp_path):
     """Makes 20,000 rows a large file. Gives the folder for its parsed copy."""
-    monkeypatch.setattr(parser, "BATCH_BYTES", 2**14)
-    monkeypatch.setattr(parser, "PIECE_BYTES", 2**17)
+    monkeypatch.setattr(cells, "BATCH_BYTES", 2**14)
+    monkeypatch.setattr(spool, "PIECE_BYTES", 2**17)
     with dask.config.set({"dkmeans.scratch": str(tmp_path / "scratch")}):
         yield tmp_path / "scratch"
 

@@ -7,9 +7,11 @@ import dask
 import dask.array as da
 import naive
 import numpy as np
+import pandas as pd
 import pytest
 import sklearn.cluster
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.sparse import csr_array
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.utils.estimator_checks import check_estimator
 
@@ -296,3 +298,44 @@ def test_convergence_survives_ties_that_renumbering_moves():
     X = np.random.default_rng(77).integers(0, 25, (40, 1)) * 1.0
     model = KMeans(6, init="k-means||", tol=0, random_state=77).fit(X)
     assert_allclose(model.cluster_centers_, naive.lloyd(X, model.cluster_centers_, 1))
+
+
+@pytest.mark.parametrize("kind", ["numpy", "float32", "pandas", "dask", "sparse chunks", "masked"])
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize(("k", "n_features"), [(1, 3), (40, 3), (300, 160)])
+def test_large_inputs_name_a_bad_cell_too(kind, value, k, n_features):
+    X = np.sort(np.random.default_rng(0).random((2**19 // n_features, n_features)), axis=0)
+    model = KMeans(k, init=X[:: len(X) // k][:k], max_iter=1).fit(X)
+    for row in (1001, len(X) - 1):
+        bad = X.copy()
+        bad[row, 2] = value
+        rows = {
+            "numpy": lambda bad: bad,
+            "float32": np.float32,
+            "pandas": pd.DataFrame,
+            "dask": lambda bad: da.from_array(bad, (len(bad) // 2, -1)),
+            "sparse chunks": lambda bad: da.from_array(bad, -1).map_blocks(csr_array, meta=bad[:0]),
+            "masked": np.ma.masked_invalid,
+        }[kind](bad)
+        for method in (model.predict, model.score):
+            with pytest.raises(ValueError, match=rf"Row {row} has (NaN|infinity).* column 2"):
+                np.asarray(method(rows))
+
+
+@pytest.mark.parametrize("n_rows", [1, 100, 200_000])
+def test_a_row_too_remote_to_measure_gets_no_label(n_rows):
+    model = KMeans(2, init=[[0.0, 0.0], [1.0, 1.0]]).fit([[0.0, 0.0], [1.0, 1.0]])
+    X = np.zeros((n_rows, 2))
+    X[-1] = 1e200
+    for method in (model.predict, model.score):
+        with pytest.raises(ValueError, match="overflow"):
+            method(X)
+
+
+def test_threads_share_one_large_piece():
+    X = naive.blobs(150_000)[0]
+    model = KMeans(5, missing="skip", random_state=0).fit(X[:1000])
+    X[[0, 70_000, 149_999], 0] = np.nan
+    with dask.config.set(num_workers=4):
+        lazy = model.predict(da.from_array(X, -1))
+        assert_array_equal(lazy.compute(), model.predict(X))

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 from distributed import Client, LocalCluster
 from timing import peak_bytes, reset_peak, timed
 
@@ -22,6 +23,8 @@ from suite.job import US, Job
 SMALL_SPAN, SPAN = 0.03, 0.12
 #: A job that takes less than this runs at least twice.
 SHORT = 0.7
+#: Memory that is touched and freed just before each measurement.
+WARM_BYTES_PER_ROW = 200
 
 
 class Cluster(NamedTuple):
@@ -98,15 +101,18 @@ def _contest(pipe, job: Job, who: str, data: Data, cluster: Cluster | None) -> N
         entry(Data(data.home, SMALL))()  # Pays for imports, thread pools and loading kernels.
     work = entry(data)
     ctypes.CDLL(None).malloc_trim(0)
+    # A virtual machine gives idle memory back, and is then ten times slower to hand it out.
+    np.ones(WARM_BYTES_PER_ROW * data.n_rows, np.uint8)
     pids = ["self", *(cluster.pids if cluster else ())]
     before = sum(map(reset_peak, pids))
     pipe.send("started")
-    until = time.perf_counter() + (SMALL_SPAN if small else SPAN)
     seconds, result = timed(work)
     pipe.send("finished")
     peak = result if command else sum(map(peak_bytes, pids)) - before
+    cost, result = job.cost and job.cost(data, result), None
     # A first run pays for fresh memory, and ours may have compiled a kernel.
     again = seconds < SHORT or (who == US and data.n_rows <= MEDIUM and (small or not command))
+    until = time.perf_counter() + (SMALL_SPAN if small else SPAN) - seconds
     while again or time.perf_counter() < until:
         seconds, again = min(seconds, timed(work).seconds), False
-    pipe.send({"seconds": seconds, "peak": peak, "cost": job.cost and job.cost(data, result)})
+    pipe.send({"seconds": seconds, "peak": peak, "cost": cost})

@@ -100,6 +100,11 @@ def checked(block: Block, names: Sequence[Any] | None, skip: bool) -> Block:
             )
             raise RowError(int(block.positions[rows[first]]), "has " + fault.format(column))
         block = block.take(np.flatnonzero(np.bincount(rows, minlength=block.n_rows) == 0))
+    return checked_weights(block)
+
+
+def checked_weights(block: Block, *_: Any) -> Block:
+    """As `checked`, but leaves the values to whatever takes the block."""
     weights = block.weights
     if weights is not None and len(weights) and not 0 <= weights.min() <= weights.max() < np.inf:
         row = np.argmin(np.isfinite(weights) & (weights >= 0))

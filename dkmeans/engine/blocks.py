@@ -12,7 +12,7 @@ import numpy as np
 from dask.task_spec import DataNode
 from dask.typing import Key
 
-from dkmeans.engine.block import PIECE_SPAN, Block, checked
+from dkmeans.engine.block import PIECE_SPAN, Block, checked, checked_weights
 from dkmeans.engine.rows import Rows
 
 _names = count()
@@ -27,6 +27,15 @@ def _pick_columns(decode: Callable[[Any], Rows], columns: list[int], piece: Any)
     return rows.iloc[:, columns] if hasattr(rows, "iloc") else rows[:, columns]
 
 
+def _checked_on_failure(function: Callable[[Block], Any], names: Any, block: Block) -> Any:
+    try:
+        return function(block)
+    except ValueError as error:
+        failure = error
+    checked(block, names, skip=False)
+    raise failure
+
+
 @dataclass(frozen=True)
 class Recipe:
     """How a piece of the input becomes a `Block`. Small, since it travels with every pass."""
@@ -35,6 +44,7 @@ class Recipe:
     names: Sequence[Any] | None = None  # of the columns
     skip_missing: bool = False
     steps: tuple[Callable[[Block], Block], ...] = ()  # applied to checked rows; may drop some
+    check: Callable[[Block, Sequence[Any] | None, bool], Block] = checked
 
     def make(self, piece: Any, start: int, extras: Mapping[str, Any], check: bool = True) -> Block:
         X = self.decode(piece)
@@ -50,7 +60,7 @@ class Recipe:
             extras[name] = np.asarray(values, np.float64 if name == "weights" else None)
         block = Block(X, start, extras)
         if check:
-            block = checked(block, self.names, self.skip_missing)
+            block = self.check(block, self.names, self.skip_missing)
         for step in self.steps:
             block = step(block)
         return block
@@ -138,6 +148,17 @@ class Blocks:
     def then(self, step: Callable[[Block], Block]) -> Blocks:
         """Pass every block through `step`, inside the task that reads it."""
         return replace(self, recipe=replace(self.recipe, steps=(*self.recipe.steps, step)))
+
+    def checked_by(self, function: Callable[..., Any]) -> tuple[Blocks, Callable[..., Any]]:
+        """Spare a read of each block, for a `function` that raises ValueError on NaN and infinity.
+
+        Returns the blocks and the function to use together. Only a block that fails is searched.
+        """
+        recipe = self.recipe
+        if recipe.skip_missing or recipe.steps or recipe.check is not checked:
+            return self, function
+        trusting = replace(self, recipe=replace(recipe, check=checked_weights))
+        return trusting, partial(_checked_on_failure, function, recipe.names)
 
     def select(self, names: Sequence[Any]) -> Blocks:
         """The named columns, in that order. Unnamed columns are left as they are."""

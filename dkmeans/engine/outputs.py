@@ -10,9 +10,13 @@ from dask.task_spec import DataNode, Task, TaskRef
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, Recipe
+from dkmeans.engine.executors.threads import reduce_on_threads, thread_count
 from dkmeans.engine.plan import FEWEST_VALUES, stretches
 from dkmeans.engine.rows import take
-from dkmeans.engine.runner import Runner
+from dkmeans.engine.runner import Runner, configured_scheduler
+
+#: The fewest rows of a piece that are worth a thread of their own.
+_SHARE_ROWS = 2**15
 
 
 class RowFunction(NamedTuple):
@@ -22,6 +26,7 @@ class RowFunction(NamedTuple):
     dtype: Any
     name: str | Sequence[Any]
     fills: bool = False  # `compute` also takes `out`, a C-ordered array to fill and return
+    refuses_nan: bool = False  # `compute` raises ValueError on NaN and infinity
 
     def blank(self, n_rows: int) -> np.ndarray:
         """The result for skipped rows: -1 for integers, otherwise NaN."""
@@ -29,15 +34,21 @@ class RowFunction(NamedTuple):
             self._shape(n_rows), -1 if np.dtype(self.dtype).kind == "i" else np.nan, self.dtype
         )
 
-    def on_piece(self, recipe: Recipe, piece: Any, start: int) -> np.ndarray:
+    def on_piece(self, recipe: Recipe, piece: Any, start: int, n_threads: int = 1) -> np.ndarray:
         """The result for every row of one piece of the input."""
         n_rows = piece.shape[0]
         result = self.room(n_rows, recipe)
-        for rows in stretches(piece, 0, n_rows):
-            some = piece if rows.stop - rows.start == n_rows else take(piece, rows)
-            block = recipe.make(some, start + rows.start, {})
-            if block.n_rows:
-                self.write(result, start, block)
+        n_shares = max(min(n_threads, n_rows // _SHARE_ROWS), 1)
+
+        def fill(share: int) -> None:
+            first, last = n_rows * share // n_shares, n_rows * (share + 1) // n_shares
+            for rows in stretches(piece, first, last):
+                some = piece if rows.stop - rows.start == n_rows else take(piece, rows)
+                block = recipe.make(some, start + rows.start, {})
+                if block.n_rows:
+                    self.write(result, start, block)
+
+        reduce_on_threads(fill, n_shares, n_shares)
         return result
 
     def room(self, n_rows: int, recipe: Recipe) -> np.ndarray:
@@ -60,6 +71,10 @@ class RowFunction(NamedTuple):
 
 def map_rows(blocks: Blocks, function: RowFunction) -> Any:
     """Apply `function` to every row, giving a result of the input's own kind."""
+    # The check of a few rows costs less than arranging to spare it.
+    if function.refuses_nan and (blocks.n_rows or FEWEST_VALUES) * blocks.row_size >= FEWEST_VALUES:
+        blocks, compute = blocks.checked_by(function.compute)
+        function = function._replace(compute=compute)
     return (blocks.present or row_array)(blocks, function)
 
 
@@ -76,9 +91,9 @@ def row_array(blocks: Blocks, function: RowFunction) -> Any:
     return result
 
 
-def _on_piece(job: tuple[RowFunction, Recipe], piece: Any, start: int) -> np.ndarray:
-    function, recipe = job
-    return function.on_piece(recipe, piece, start)
+def _on_piece(job: tuple[RowFunction, Recipe, int], piece: Any, start: int) -> np.ndarray:
+    function, recipe, n_threads = job
+    return function.on_piece(recipe, piece, start, n_threads)
 
 
 def _lazy_array(blocks: Blocks, function: RowFunction) -> Any:
@@ -86,7 +101,9 @@ def _lazy_array(blocks: Blocks, function: RowFunction) -> Any:
 
     meta, token = function.blank(0), uuid.uuid4().hex
     name, shared = f"dkmeans-rows-{token}", f"dkmeans-function-{token}"
-    graph = {**blocks.graph, shared: DataNode(shared, (function, blocks.recipe))}
+    # Dask gives each piece one thread. Where that would leave cores idle, they share the pieces.
+    n_threads = 1 if configured_scheduler() else thread_count() // len(blocks.keys)
+    graph = {**blocks.graph, shared: DataNode(shared, (function, blocks.recipe, n_threads))}
     for number, (source, start) in enumerate(zip(blocks.keys, blocks.starts, strict=True)):
         key: Any = (name, number, *[0] * (meta.ndim - 1))
         graph[key] = Task(key, _on_piece, TaskRef(shared), TaskRef(source), start)

@@ -16,7 +16,6 @@ from sklearn.base import (
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 from dkmeans.algorithms.cosine import unit_rows
-from dkmeans.algorithms.kmeans.lloyd import block_totals
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction, map_rows, row_array
@@ -25,6 +24,7 @@ from dkmeans.estimators.params import check_choice, draw_seed
 from dkmeans.inputs.dispatch import as_blocks
 from dkmeans.kernels.arrays import working_dtype
 from dkmeans.kernels.nearest.centers import Centers
+from dkmeans.kernels.overflow import check_overflow
 from dkmeans.kernels.pairwise import distances
 
 #: Gives each row of a block its label, and its distance in the model's own measure.
@@ -186,6 +186,12 @@ def _assign_nearest(centers: Centers, block: Block) -> tuple[np.ndarray, np.ndar
     return labels, np.sqrt(squares, out=squares)
 
 
+def _inertia(centers: Centers, block: Block) -> float:
+    inertia = float(block.weigh(centers.nearest(block.X).distances).sum())
+    check_overflow(inertia)
+    return inertia
+
+
 #: Fills an array with the distance from each row of a block to each centre, and returns it.
 Measurer = Callable[[Block, np.ndarray], np.ndarray]
 
@@ -229,7 +235,9 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
         return Centers(self.cluster_centers_)
 
     def _labeller(self) -> RowFunction:
-        return RowFunction(partial(_nearest_labels, self._search()), np.int32, "cluster")
+        search = self._search()
+        label = partial(_nearest_labels, search)
+        return RowFunction(label, np.int32, "cluster", refuses_nan=isinstance(search, Centers))
 
     def _assigner(self) -> Assign:
         return partial(_assign_nearest, self._search())
@@ -256,8 +264,10 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the weighted sum of squared distances from the rows to their centres. One read."""
-        with Runner(self._fitted_blocks(X, sample_weight).without_ids(), keep=False) as runner:
-            return -runner.reduce(partial(block_totals, self._search(), None)).inertia
+        blocks = self._fitted_blocks(X, sample_weight).without_ids()
+        blocks, inertia = blocks.checked_by(partial(_inertia, self._search()))
+        with Runner(blocks, keep=False) as runner:
+            return -runner.reduce(inertia)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

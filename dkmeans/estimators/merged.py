@@ -1,6 +1,5 @@
 """Clusters of any shape, made by merging many small ones."""
 
-from collections.abc import Callable
 from copy import copy
 from functools import partial
 from typing import Any, Self
@@ -12,7 +11,7 @@ from dkmeans.algorithms.cosine import unit_length
 from dkmeans.algorithms.hierarchy.linkage import LINKAGES, groups, link
 from dkmeans.engine.block import Block
 from dkmeans.engine.outputs import RowFunction
-from dkmeans.estimators.base import Clusterer
+from dkmeans.estimators.base import Assign, Clusterer
 from dkmeans.estimators.bisecting import BisectingKMeans, relabelled
 from dkmeans.estimators.kmeans import KMeans
 from dkmeans.estimators.minibatch import MiniBatchKMeans
@@ -20,6 +19,7 @@ from dkmeans.estimators.params import check_choice, check_integer, check_number
 from dkmeans.inputs.dispatch import is_instance
 from dkmeans.kernels.hierarchy.descent import Descent
 from dkmeans.kernels.nearest.centers import Centers
+from dkmeans.kernels.steps import renumber
 
 #: Linkage holds a distance for every pair of parts: 3.2 GB at this many.
 MOST_PARTS = 20_000
@@ -83,7 +83,9 @@ def merge_clusters(
 
 
 def _labels(search: Centers | Descent, numbers: np.ndarray, block: Block) -> np.ndarray:
-    return numbers.take(search.labels(block.X))
+    labels = search.labels(block.X)
+    renumber(labels, np.array(numbers, np.int64))
+    return labels
 
 
 def _assign(
@@ -203,9 +205,11 @@ class MergedClusters(Clusterer):
         return Centers(self.part_centers_)
 
     def _labeller(self) -> RowFunction:
-        return RowFunction(partial(_labels, self._search(), self.part_labels_), np.int32, "cluster")
+        search = self._search()
+        label = partial(_labels, search, self.part_labels_)
+        return RowFunction(label, np.int32, "cluster", refuses_nan=isinstance(search, Centers))
 
-    def _assigner(self) -> Callable[[Block], tuple[np.ndarray, np.ndarray]]:
+    def _assigner(self) -> Assign:
         return partial(_assign, self._search(), self.part_labels_)
 
     def __sklearn_tags__(self) -> Any:

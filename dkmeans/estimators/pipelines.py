@@ -1,6 +1,6 @@
 """Label blocks in the input's own units, through a clusterer or a pipeline that ends in one."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -10,11 +10,14 @@ import numpy as np
 from sklearn.base import OneToOneFeatureMixin
 from sklearn.utils import get_tags
 
-from dkmeans.engine.block import Block, checked
+from dkmeans.engine.block import Block, checked_weights
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.engine.rows import Rows
 from dkmeans.estimators.base import Assign, Estimator
 from dkmeans.inputs.dispatch import as_blocks, is_instance
+
+#: For a step of another library, which judges the values itself.
+_UNCHECKED = Recipe(check=checked_weights)
 
 
 def steps_of(model: Any) -> list[Any]:
@@ -75,35 +78,26 @@ class _Stage(NamedTuple):
     compute: Callable[[Block], Any]
 
 
-class _Unchecked(Recipe):
-    """Leaves the values to a step of another library, and checks only the weights."""
-
-    def make(self, piece: Any, start: int, extras: Mapping[str, Any], check: bool = True) -> Block:
-        block = super().make(piece, start, extras, check=False)
-        checked(block._replace(X=np.empty((block.n_rows, 0), bool)), None, skip=False)
-        return block
-
-
 def _opened(model: Any, X: Any, sample_weight: Any) -> tuple[Blocks, list[_Stage]]:
     steps, opaque = steps_of(model), is_opaque(model)
     first, last = steps[0], steps[-1]
     text = opaque and getattr(getattr(X, "dtype", None), "kind", "f") in "OUS"
     columns = getattr(first, "feature_names_in_", None)
     blocks = as_blocks(X, sample_weight, columns, takes_only_numbers(model) and not text)
-    recipes: list[Recipe] = [_Unchecked()]
+    recipes: list[Recipe] = [_UNCHECKED]
     if isinstance(first, Estimator):
         opened = first._fitted_blocks(blocks).recipe
         blocks = blocks.skipping(opened.skip_missing)
         own = opened.steps[len(blocks.recipe.steps) :]
         recipes = [replace(opened, decode=Recipe().decode, steps=own)]
     elif opaque:
-        blocks = replace(blocks, recipe=_Unchecked(**vars(blocks.recipe)))
+        blocks = replace(blocks, recipe=replace(blocks.recipe, check=checked_weights))
     else:
         blocks = blocks.skipping(getattr(last, "missing", "raise") == "skip")
     for step in steps[1:]:
         ours = isinstance(step, Estimator)
         like = Blocks.of(np.zeros((1, getattr(step, "n_features_in_", 1))))
-        recipes.append(step._fitted_blocks(like).recipe if ours else _Unchecked())
+        recipes.append(step._fitted_blocks(like).recipe if ours else _UNCHECKED)
     functions = [
         step._transformer().compute
         if hasattr(step, "_transformer")
@@ -152,10 +146,16 @@ def _transform(stages: Sequence[_Stage], block: Block) -> Block:
 
 
 def _assign(stages: Sequence[_Stage], block: Block) -> tuple[np.ndarray, np.ndarray]:
-    stage, kept = _reaching(stages, block)
-    result = stages[-1].compute(stage) if stage.n_rows else (-1, np.nan)
+    return spread_out(stages[-1].compute, *_reaching(stages, block), block.n_rows)
+
+
+def spread_out(
+    assign: Assign, block: Block, kept: np.ndarray | None, n_rows: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Labels and distances for `n_rows`, of which `block` has those `kept`, or else all."""
+    result = assign(block) if block.n_rows else (-1, np.nan)
     if kept is None:
         return np.asarray(result[0], np.int32), np.asarray(result[1], np.float64)
-    labels, distances = np.full(block.n_rows, -1, np.int32), np.full(block.n_rows, np.nan)
+    labels, distances = np.full(n_rows, -1, np.int32), np.full(n_rows, np.nan)
     labels[kept], distances[kept] = result
     return labels, distances

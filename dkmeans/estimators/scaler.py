@@ -165,7 +165,7 @@ class _SparseRowFunction(RowFunction):
 
         return csr_array((n_rows, len(self.name)), dtype=self.dtype)
 
-    def on_piece(self, recipe: Recipe, piece: Any, start: int) -> Any:
+    def on_piece(self, recipe: Recipe, piece: Any, start: int, n_threads: int = 1) -> Any:
         block = recipe.make(piece, start, {})
         if block.n_rows < piece.shape[0]:
             block = recipe.make(piece, start, {}, check=False)

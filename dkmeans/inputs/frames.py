@@ -111,11 +111,11 @@ def common_dtype(dtypes: pd.Series) -> np.dtype:
 
 def _values(dtype: np.dtype, frame: pd.DataFrame) -> np.ndarray:
     # A partition may not have the types that its frame declares: whole numbers, then a decimal.
-    if any(declared != dtype for declared in frame.dtypes):
-        dtype = np.result_type(dtype, common_dtype(frame.dtypes))
-        if dtype.kind == "f":
-            return frame.to_numpy(dtype, na_value=np.nan)
-    return frame.to_numpy(dtype)
+    dtypes = frame.dtypes
+    own = set(dtypes.tolist())
+    if all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in own):
+        return frame.to_numpy(np.result_type(dtype, *own))
+    return frame.to_numpy(np.result_type(dtype, common_dtype(dtypes)), na_value=np.nan)
 
 
 def _labelled(

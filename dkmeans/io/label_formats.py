@@ -33,26 +33,26 @@ class Part(NamedTuple):
     n_rows: int
     schema: pa.Schema
     lacks_ids: bool
-    content: bytes | File
+    content: Any  # what `Format.encode` gave, or the file that holds it
 
-    def load(self) -> bytes:
+    def load(self) -> Any:
         content = self.content
-        return content if isinstance(content, bytes) else bytes(content.fs.cat_file(content.path))
+        return content.fs.cat_file(content.path) if isinstance(content, File) else content
 
     def table(self, schema: pa.Schema) -> pa.Table:
         return pa.ipc.open_stream(self.load()).read_all().cast(schema)
 
 
 class Format(NamedTuple):
-    encode: Callable[[pa.Table], bytes]
+    encode: Callable[[pa.Table], bytes | pa.Buffer]
     assemble: Callable[[Sequence[Part], File, Blocks], None]
 
 
-def _arrow_bytes(table: pa.Table) -> bytes:
+def _arrow_bytes(table: pa.Table) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
-    return bytes(sink.getvalue())
+    return sink.getvalue()
 
 
 def _common_schema(parts: Sequence[Part]) -> pa.Schema:
@@ -84,10 +84,13 @@ def _write_parquet(parts: Sequence[Part], file: File, _: Blocks) -> None:
     import pyarrow.parquet as pq
 
     schema, waiting = _common_schema(parts), []
-    with (
-        _durable(file) as stream,
-        pq.ParquetWriter(stream, schema, use_dictionary=["cluster"]) as writer,
-    ):
+    others = schema.names[:-1]  # Distances do not compress, and span every row group.
+    options = {
+        "use_dictionary": ["cluster"],
+        "write_statistics": others,
+        "compression": dict.fromkeys(others, "snappy") | {"distance": "none"},
+    }
+    with _durable(file) as stream, pq.ParquetWriter(stream, schema, **options) as writer:
         for part in parts:
             waiting.append(part.table(schema))
             if sum(map(len, waiting)) >= GROUP_ROWS or part is parts[-1]:

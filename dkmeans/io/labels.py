@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.engine.runner import Runner
+from dkmeans.estimators.pipelines import assigner, spread_out, steps_of, takes_only_numbers
 from dkmeans.inputs.columns import loose
 from dkmeans.inputs.dispatch import is_frame, is_paths
 from dkmeans.inputs.files.paths import ZARR_METADATA, File, locate, writing
@@ -79,8 +79,6 @@ def write_labels(
     1  008        0       1.0
     2  009        1       0.0
     """
-    from dkmeans.estimators.pipelines import assigner
-
     output, form = _checked_output(path, overwrite, storage_options)
     with staging(output) as folder:
         source = _with_id(X, id, model)
@@ -141,8 +139,6 @@ def _refuse_clashes(output: File, blocks: Blocks, id_name: Any) -> None:
 
 
 def _with_id(X: Any, id: Any, model: Any) -> Any:
-    from dkmeans.estimators.pipelines import steps_of, takes_only_numbers
-
     if id is None:
         return X
     if is_paths(X) or is_frame(X):
@@ -155,22 +151,19 @@ def _with_id(X: Any, id: Any, model: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Labelling(Recipe):
-    """Makes blocks of results, in which skipped rows keep their place and id."""
+    """Makes blocks of labels, with distances as an extra, in which skipped rows keep their place and id."""
 
     inner: Any = None
     assign: Any = None
 
     def make(self, piece: Any, start: int, extras: Mapping[str, Any], check: bool = True) -> Block:
         n_rows = piece.shape[0]
-        labels, distances = np.full(n_rows, -1, np.int32), np.full(n_rows, np.nan)
         block = self.inner.make(piece, start, {})
-        if block.n_rows:
-            kept = slice(None) if block.offsets is None else block.offsets
-            labels[kept], distances[kept] = self.assign(block)
-        columns: dict[str, Any] = {"cluster": labels, "distance": distances}
+        labels, distances = spread_out(self.assign, block, block.offsets, n_rows)
+        results: dict[str, Any] = {"distance": distances}
         if "id" in extras:
-            columns["id"] = pd.arrays.ArrowExtensionArray(_arrow_ids(extras["id"]))
-        return Block(pd.DataFrame(columns, copy=False), start, {})
+            results["id"] = pd.Series(pd.arrays.ArrowExtensionArray(_arrow_ids(extras["id"])))
+        return Block(labels[:, None], start, results)
 
 
 def _arrow_ids(ids: Any) -> Any:
@@ -185,9 +178,9 @@ def _arrow_ids(ids: Any) -> Any:
 def _keep(
     form: Format, id_name: Any, output: File, folder: File | None, block: Block
 ) -> list[Part]:
-    columns = {name: pa.array(block.X[name].to_numpy()) for name in ("cluster", "distance")}
+    columns = {"cluster": pa.array(block.X[:, 0]), "distance": pa.array(block.extras["distance"])}
     if id_name is not None:
-        columns = {str(id_name): pa.array(block.X["id"]), **columns}
+        columns = {str(id_name): pa.array(block.extras["id"]), **columns}
     table = pa.table(columns)
     if pa.types.is_dictionary(kind := table.schema.field(0).type):
         table = table.set_column(0, str(id_name), table.column(0).cast(kind.value_type))
@@ -202,5 +195,5 @@ def _keep(
     # A task that runs twice makes two files, and only the one in its result is used.
     file = folder.child(uuid.uuid4().hex)
     with writing(output):
-        file.fs.pipe_file(file.path, content)
+        file.fs.pipe_file(file.path, bytes(content))
     return [part._replace(content=file)]

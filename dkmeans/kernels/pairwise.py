@@ -6,7 +6,7 @@ import numpy as np
 
 from dkmeans.kernels.arrays import frozen, slabs, working_dtype
 from dkmeans.kernels.codegen.cpu import PANEL
-from dkmeans.kernels.codegen.exact import PAIR_TILE, all_distances
+from dkmeans.kernels.codegen.exact import PAIR_TILE, all_distances, take_roots
 from dkmeans.kernels.jit import jit
 
 _POINTS_AT_ONCE = 32 * PANEL
@@ -55,9 +55,7 @@ def _fill(X: Any, points: Any, root: bool, out: Any) -> None:
         for first in range(0, len(points), _POINTS_AT_ONCE):
             some = points[first : first + _POINTS_AT_ONCE]
             all_distances(tile, n_features, some, len(some), found)
-            for j in range(len(some) if root else 0):
-                for i in range(PAIR_TILE):
-                    found[j, i] = np.sqrt(found[j, i])
+            take_roots(found, len(some) * PAIR_TILE if root else 0)
             target = out[start : start + PAIR_TILE, first : first + _POINTS_AT_ONCE]
             if target.strides[0] < target.strides[1]:
                 for j in range(target.shape[1]):

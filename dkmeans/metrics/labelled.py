@@ -1,34 +1,23 @@
 """An input together with its labels, as every score reads it."""
 
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from dkmeans.engine.block import Block, RowError, checked
-from dkmeans.engine.blocks import Blocks, Recipe
+from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.extras import attach
 from dkmeans.estimators.base import in_metric
 from dkmeans.inputs.dispatch import as_blocks
 
 
-class _CheckedByStep(Recipe):
-    """Leaves the check of values to a step, which can then follow the loss of skipped rows."""
-
-    def make(self, piece: Any, start: int, extras: Mapping[str, Any], check: bool = True) -> Block:
-        return super().make(piece, start, extras, check=False)
-
-
 def labelled_blocks(X: Any, labels: Any, sample_weight: Any, metric: str) -> Blocks:
     """`X` with `Block.extras["labels"]`, less the rows that have the label -1 or no weight."""
     blocks = attach(as_blocks(X, sample_weight), "labels", labels, "labels")
-    recipe = blocks.recipe
-    check = partial(checked, names=recipe.names, skip=recipe.skip_missing)
-    steps = (_without_skipped, check, weighty_rows, *recipe.steps)
-    recipe = _CheckedByStep(**{**vars(recipe), "steps": steps})
+    steps = (weighty_rows, *blocks.recipe.steps)
+    recipe = replace(blocks.recipe, check=_checked_unless_skipped, steps=steps)
     return in_metric(replace(blocks, recipe=recipe).without_ids(), metric)
 
 
@@ -36,8 +25,8 @@ def rows_where(block: Block, kept: np.ndarray) -> Block:
     return block if kept.all() else block.take(np.flatnonzero(kept))
 
 
-def _without_skipped(block: Block) -> Block:
-    return rows_where(block, ~is_skipped(present_labels(block, "labels")))
+def _checked_unless_skipped(block: Block, names: Any, skip: bool) -> Block:
+    return checked(rows_where(block, ~is_skipped(present_labels(block, "labels"))), names, skip)
 
 
 def weighty_rows(block: Block) -> Block:

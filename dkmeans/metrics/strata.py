@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 
 from dkmeans.algorithms.sampling import row_uniforms
 from dkmeans.engine.block import Block
-from dkmeans.engine.executors.threads import Threads, thread_count
+from dkmeans.engine.executors.threads import reduce_on_threads, thread_count
 from dkmeans.metrics.labelled import row_weights
 from dkmeans.metrics.moments import Moments
 from dkmeans.metrics.widths import (
@@ -144,14 +144,12 @@ class _Replicates:
 
     def widths_of(self, chosen: np.ndarray) -> np.ndarray:
         """A row for each of the `chosen` members. One column if no member was left to chance."""
-        threads = Threads(thread_count())
+        n_threads = thread_count()
         size = min(max(2**19 // len(self.totals), 256), 1024)
-        n_batches = threads.n_threads * -(-len(chosen) // (size * threads.n_threads))
+        n_batches = n_threads * -(-len(chosen) // (size * n_threads))
         batches = np.array_split(chosen, n_batches if len(chosen) > max(256, n_batches) else 1)
-        try:
-            return np.concatenate(threads.reduce(lambda i: [self._batch(batches[i])], len(batches)))
-        finally:
-            threads.close()
+        widths = reduce_on_threads(lambda i: [self._batch(batches[i])], len(batches), n_threads)
+        return np.concatenate(widths)
 
     def _batch(self, chosen: np.ndarray) -> np.ndarray:
         probes, members = self.rows.take(chosen), self.members

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dkmeans.algorithms.ranking import cheapest, largest_first
-from dkmeans.engine.executors.threads import Threads, thread_count
+from dkmeans.engine.executors.threads import reduce_on_threads, thread_count
 from dkmeans.kernels.prototypes import Coded, Found, Tally, nearest, recenter, retally
 
 #: A step or a move that saves less than this share of the cost has failed.
@@ -47,16 +47,13 @@ class Search:
         """The centres of the best run, largest cluster first."""
         seeds = rng.integers(2**63, size=n_runs)
         step_bytes = n_clusters * (self.rows.codes.nbytes + self.rows.numbers.nbytes)
-        threads = Threads(thread_count() if step_bytes > _WORTH_THREADS else 1)
+        n_threads = thread_count() if step_bytes > _WORTH_THREADS else 1
 
         def run(number: int) -> list[tuple[float, Coded]]:
             solution = self._run(n_clusters, np.random.default_rng(seeds[number]))
             return [(solution.cost, solution.centers)]
 
-        try:
-            _, centers = cheapest(threads.reduce(run, n_runs), lambda result: result[0])
-        finally:
-            threads.close()
+        _, centers = cheapest(reduce_on_threads(run, n_runs, n_threads), lambda result: result[0])
         polished = self._polish(self._descend(centers, None))
         centers, found = self._descend(polished.centers, None, 1e-13, 300)[:2]
         sizes = np.bincount(found.labels, self.weights, n_clusters)

@@ -13,7 +13,7 @@ from dask.typing import Key
 from dkmeans.engine import cache
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.executors.graphs import Stopped, Tick, pass_graph, run_leaf
-from dkmeans.engine.executors.threads import Threads, serial_blas, thread_count
+from dkmeans.engine.executors.threads import reduce_on_threads, serial_blas, thread_count
 from dkmeans.engine.plan import MOST_VALUES, Part, ancestors, make_parts, make_plan
 from dkmeans.engine.task import Pass, run_part
 
@@ -28,7 +28,8 @@ class Local:
         self.can_cache = get is None
         #: The inputs of the pieces that are computed once, and their values.
         self.held: dict[Key, Any] = {}
-        self._threads = self._readers = Threads(self.n_threads)
+        self._n_readers = self.n_threads
+        self._holds_blas = False
 
     def open(self) -> None:
         blocks = self._blocks
@@ -42,7 +43,7 @@ class Local:
             values = self._compute(ancestors(plan.graph, keys, set()), keys)
             self.held = dict(zip(keys, values, strict=True))
         if any(piece.nodes for piece in plan.pieces) and _may_read_ahead(blocks):
-            self._readers = Threads(2 * self.n_threads)
+            self._n_readers = 2 * self.n_threads
 
     def cut(self, sizes: Sequence[int] | None) -> list[Part]:
         return make_parts(self.plan.pieces, sizes, self.n_threads)
@@ -50,8 +51,9 @@ class Local:
     def close(self) -> None:
         cache.release(self.name)
         self.held = {}
-        self._readers.close()
-        self._threads.close()
+        if self._holds_blas:
+            self._holds_blas = False
+            serial_blas.__exit__()
 
     def run(
         self, job: Pass, parts: Sequence[Part], homes: Mapping[int, str], tick: Tick | None
@@ -64,16 +66,18 @@ class Local:
         def task(number: int) -> Any:
             try:
                 result = run_part(job, number, parts[number], self.held)
-            except KeyboardInterrupt:
-                cache.release(self.name)
-                raise
             except Stopped:
                 return None
             if tick:
                 tick(1)
             return result
 
-        return (self._threads if cached else self._readers).reduce(task, len(parts))
+        if len(parts) > 1 and not self._holds_blas:
+            # Between passes too: idle BLAS threads spin for a while, and would slow the next one.
+            serial_blas.__enter__()
+            self._holds_blas = True
+        n_threads = self.n_threads if cached else self._n_readers
+        return reduce_on_threads(task, len(parts), n_threads, partial(cache.release, self.name))
 
     def _run_graph(self, job: Pass, parts: Sequence[Part], tick: Tick | None) -> Any:
         leaf = partial(_run_and_tick, tick) if tick and not self._get else run_leaf

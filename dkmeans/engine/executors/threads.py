@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
 import dask.config
@@ -41,66 +42,73 @@ class _Tree:
 
 
 class _SerialBlas:
-    """Holds BLAS to one thread while any pool is open, since the pools already fill the cores."""
+    """Holds BLAS to one thread while any pass is open, since its tasks already fill the cores."""
 
     def __init__(self) -> None:
-        self.lock, self.n_pools = threading.Lock(), 0
+        self.lock, self.n_users = threading.Lock(), 0
         self.libraries = ThreadpoolController().select(user_api="blas")
 
     def __enter__(self) -> None:
         with self.lock:
-            self.n_pools += 1
-            if self.n_pools == 1:
+            self.n_users += 1
+            if self.n_users == 1:
                 self.limits = self.libraries.limit(limits=1)
 
     def __exit__(self, *_: object) -> None:
         with self.lock:
-            self.n_pools -= 1
-            if not self.n_pools:
+            self.n_users -= 1
+            if not self.n_users:
                 self.limits.restore_original_limits()
 
 
 serial_blas = _SerialBlas()
 
 
-class Threads:
-    """A pool in which the calling thread works too, so a single task runs inline."""
+def _start_pool() -> None:
+    """Threads start on demand and are then kept, since a start costs as much as a small pass."""
+    global _pool
+    _pool = ThreadPoolExecutor(2**12, thread_name_prefix="dkmeans")
 
-    def __init__(self, n_threads: int) -> None:
-        self.n_threads = n_threads
-        self._pool: ThreadPoolExecutor | None = None
 
-    def reduce(self, task: Callable[[int], Any], n_tasks: int) -> Any:
-        """Merge `task(0)`, `task(1)`, ... The lowest-numbered failure is raised."""
-        if n_tasks == 1:
-            return task(0)
-        tree, numbers, failures = _Tree(n_tasks), iter(range(n_tasks)), dict[int, BaseException]()
+_pool: ThreadPoolExecutor
+_start_pool()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_pool)
 
-        def work() -> None:
-            for number in numbers:
-                try:
-                    tree.add(number, task(number))
-                except BaseException as error:
-                    failures[number] = error
-                if failures:
-                    return
 
-        if self._pool is None:
-            serial_blas.__enter__()
-            self._pool = ThreadPoolExecutor(self.n_threads, thread_name_prefix="dkmeans")
-        helpers = [self._pool.submit(work) for _ in range(min(self.n_threads, n_tasks) - 1)]
+def reduce_on_threads(
+    task: Callable[[int], Any], n_tasks: int, n_threads: int, stop: Callable[[], Any] | None = None
+) -> Any:
+    """Merge `task(0)`, `task(1)`, ... The lowest-numbered failure is raised.
+
+    The calling thread works too, so a single task runs inline. After Ctrl-C, `stop` may tell the
+    tasks that are under way to end early.
+    """
+    if n_tasks == 1:
+        return task(0)
+    tree, numbers, failures = _Tree(n_tasks), iter(range(n_tasks)), dict[int, BaseException]()
+
+    def work() -> None:
+        for number in numbers:
+            try:
+                tree.add(number, task(number))
+            except Exception as error:
+                failures[number] = error
+            if failures:
+                return
+
+    helpers: list[Future[None]] = []
+    with serial_blas:
         try:
+            helpers.extend(_pool.submit(work) for _ in range(min(n_threads, n_tasks) - 1))
             work()
             for helper in helpers:
                 helper.result()
-        except BaseException as error:  # Ctrl-C, between tasks.
+        except BaseException as error:
             failures[-1] = error
-        if failures:
-            raise failures[min(failures)]
-        return tree.root
-
-    def close(self) -> None:
-        if self._pool is not None:
-            pool, self._pool = self._pool, None
-            serial_blas.__exit__()
-            pool.shutdown()
+            if stop:
+                stop()
+            wait(helpers)
+    if failures:
+        raise failures[min(failures)]
+    return tree.root

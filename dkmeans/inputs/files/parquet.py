@@ -14,19 +14,15 @@ import pyarrow.parquet as pq
 from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.columns import Choice, Request, check_unique, choose, loose, match
 from dkmeans.inputs.files.paths import File, each_file, reading, rows_per_piece
-from dkmeans.inputs.files.tables import Table, float_for, is_number, is_vector
+from dkmeans.inputs.files.tables import Table, float_for, is_number, is_vector, open_for_arrow
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
-
-
-def _source(file: File) -> Any:
-    return pa.OSFile(file.path) if file.is_local else file.fs.open(file.path, cache_type="none")
 
 
 @lru_cache(maxsize=8)
 def _footer(file: File) -> pq.FileMetaData:
     """Kept for the file's next row groups: a footer grows with their number."""
-    with reading(file), _source(file) as source:
+    with reading(file), open_for_arrow(file) as source:
         return pq.read_metadata(source)
 
 
@@ -39,7 +35,10 @@ class RowGroups:
     n_rows: int
     spelling: Mapping[str, str]  # the file's own name for a column, where that differs
     widths: Mapping[str, int]  # the length of the vectors in each list column
-    keep_alive: Any = None
+
+    @property
+    def is_remote(self) -> bool:
+        return not self.file.is_local
 
     def read(self, columns: Sequence[str]) -> pa.Table:
         with self._open(pre_buffer=not self.file.is_local) as parquet:
@@ -58,7 +57,7 @@ class RowGroups:
     @contextmanager
     def _open(self, **options: Any) -> Iterator[pq.ParquetFile]:
         footer = _footer(self.file)
-        with reading(self.file), _source(self.file) as source:
+        with reading(self.file), open_for_arrow(self.file) as source:
             yield pq.ParquetFile(source, metadata=footer, **options)
 
     def _own(self, columns: Sequence[str]) -> list[str]:

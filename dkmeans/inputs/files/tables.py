@@ -12,7 +12,7 @@ from dask.task_spec import DataNode, Task
 
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.inputs.columns import Choice
-from dkmeans.inputs.files.paths import rows_per_piece
+from dkmeans.inputs.files.paths import File, rows_per_piece
 
 
 class Fragment(Protocol):
@@ -21,9 +21,17 @@ class Fragment(Protocol):
     @property
     def n_rows(self) -> int: ...
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether one large read is much cheaper than many small ones."""
+
     def read(self, columns: Sequence[str]) -> pa.Table: ...
 
     def stream(self, columns: Sequence[str], n_rows: int) -> Iterator[pa.Table]: ...
+
+
+def open_for_arrow(file: File) -> Any:
+    return pa.OSFile(file.path) if file.is_local else file.fs.open(file.path, cache_type="none")
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -78,6 +86,15 @@ class Layout(NamedTuple):
     widths: Sequence[int]
     dtype: np.dtype
 
+    @property
+    def piece_rows(self) -> int:
+        return rows_per_piece(sum(self.widths), self.dtype.itemsize)
+
+    @property
+    def batch_rows(self) -> int:
+        """Rows to decode at once: few enough for the CPU's cache, but each column has a fixed cost."""
+        return min(max(self.piece_rows // 8, 64 * len(self.columns)), self.piece_rows)
+
     def matrix(self, table: pa.Table) -> np.ndarray:
         first = table.column(self.columns[0])
         if len(self.columns) == 1 and is_vector(first.type) and first.num_chunks:
@@ -99,7 +116,7 @@ class Layout(NamedTuple):
 
 
 class Stream:
-    """The rows of a fragment too large to decode at once. Slices are cheapest in rising order."""
+    """The rows of a fragment, decoded as they are asked for. Slices are cheapest in rising order."""
 
     def __init__(self, fragment: Fragment, layout: Layout) -> None:
         self.fragment, self.layout = fragment, layout
@@ -120,8 +137,8 @@ class Stream:
         start, stop, _ = rows.indices(len(self))
         cursor, layout = vars(self._cursor), self.layout
         if start < cursor.get("start", np.inf):
-            step = max(rows_per_piece(self.shape[1], layout.dtype.itemsize) // 8, 1)
-            cursor.update(tables=self.fragment.stream(layout.columns, step), start=0, stop=0)
+            tables = self.fragment.stream(layout.columns, layout.batch_rows)
+            cursor.update(tables=tables, start=0, stop=0)
         result = np.empty((max(stop - start, 0), self.shape[1]), layout.dtype)
         row = start
         while row < stop:
@@ -137,8 +154,12 @@ class Stream:
 
 
 def _matrix(fragment: Fragment, layout: Layout) -> np.ndarray | Stream:
-    if fragment.n_rows > 2 * rows_per_piece(sum(layout.widths), layout.dtype.itemsize):
+    if fragment.n_rows > 2 * (layout.piece_rows if fragment.is_remote else layout.batch_rows):
         return Stream(fragment, layout)
+    return _whole_matrix(fragment, layout)
+
+
+def _whole_matrix(fragment: Fragment, layout: Layout) -> np.ndarray:
     return layout.matrix(fragment.read(layout.columns))
 
 
@@ -156,7 +177,7 @@ def _ids(fragment: Fragment, column: str, kind: pa.DataType) -> pa.ChunkedArray:
 
 
 def _weights(fragment: Fragment, column: str) -> np.ndarray:
-    return Layout([column], [1], np.dtype(np.float64)).matrix(fragment.read([column]))[:, 0]
+    return _whole_matrix(fragment, Layout([column], [1], np.dtype(np.float64)))[:, 0]
 
 
 class Table(NamedTuple):
@@ -174,7 +195,8 @@ class Table(NamedTuple):
         readers: dict[str, Any] = {}
         if numeric:
             dtype = float_for([self.kinds[name] for name in choice.features])
-            readers["rows"] = partial(_matrix, layout=Layout(choice.features, self.widths, dtype))
+            layout = Layout(choice.features, self.widths, dtype)
+            readers["rows"] = partial(_whole_matrix if self.in_memory else _matrix, layout=layout)
         else:
             dtype = np.dtype(object)
             kinds = {name: self.kinds[name] for name in choice.features}

@@ -155,3 +155,10 @@ def all_distances(
         for j in range(PANEL):
             for v in range(VECTORS):
                 out[(point + j) * PAIR_TILE + v * DOUBLES] = sums[j][v].value
+
+
+@vector_code()
+def take_roots(code: Code, values: Memory, size: Value) -> None:
+    """Square roots in place, of a multiple of DOUBLES values. Numba would take them one by one."""
+    with code.loop(size, DOUBLES) as first:
+        values[first] = values[first, DOUBLES].math("sqrt")

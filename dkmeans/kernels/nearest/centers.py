@@ -25,6 +25,7 @@ from dkmeans.kernels.codegen.exact import ALIGNMENT, TALLIES
 from dkmeans.kernels.nearest.rounded import RoundedRows
 from dkmeans.kernels.nearest.screens import Frame, build_screen, ladder
 from dkmeans.kernels.nearest.tiles import measure_all, search_tiles
+from dkmeans.kernels.overflow import check_overflow
 
 
 class Totals(NamedTuple):
@@ -84,6 +85,7 @@ _NO_STORE = np.empty((0, 0), np.int32)
 class Centers:
     """Centres, ready to be searched by any number of threads.
 
+    A row with NaN or infinity, or too remote to measure, raises ValueError.
     Only the values are pickled: each process prepares them for its own CPU.
     """
 
@@ -101,7 +103,9 @@ class Centers:
         if isinstance(X, np.ndarray) and len(X) <= 2 and X.shape[1] == self.values.shape[1]:
             # Preparing a screen would cost more than measuring every centre.
             wide = self.values if self._width == X.shape[1] else self._form(_widened, self._width)
-            return measure_all(frozen(X, np.float64), frozen(wide, np.float64))
+            labels, faults = measure_all(frozen(X, np.float64), frozen(wide, np.float64))
+            check_overflow(faults)
+            return labels
         labels = np.empty(X.shape[0], np.int32)
         self._search(X, None, Outputs(labels, NO_VALUES, NO_LABELS, NO_VALUES, NO_VALUES))
         return labels
@@ -180,10 +184,11 @@ class Centers:
             rows, done = frozen(X[slab], dtype), 0
             while True:
                 screen = self._form(build_screen, frame or self._form(Frame, dtype), bits)
-                advanced, tied = search_tiles(
+                advanced, tied, faults = search_tiles(
                     rows[done:], slab.start + done, weights, wide, screen, allowance, outputs,
                     store, stored,
                 )  # fmt: skip
+                check_overflow(faults)
                 done, ties = done + advanced, ties + tied
                 if done == len(rows):
                     break

@@ -125,9 +125,10 @@ def _measure(
 def settle_tile(
     rows: Any, size: int, n_features: int, centers: Any, screen: Screen, listed: Any, work: Scratch,
     measure_all: bool, taken: Any,
-) -> tuple[int, int]:  # fmt: skip
-    """Make `work.found` exact. Returns the rivals measured and the ties met.
+) -> tuple[int, int, float]:  # fmt: skip
+    """Make `work.found` exact. Returns the rivals measured, the ties met, and 0 or else NaN.
 
+    The last is NaN if some row has no finite distance. Such a row is always left open.
     With `measure_all`, `work.distances` is exact too. Centres in `taken` are out of the running.
     """
     found, distances, queue = work.found, work.distances, work.queue
@@ -145,7 +146,7 @@ def settle_tile(
                 << first
             )
         if not doubtful:
-            return 0, 0
+            return 0, 0, 0.0
         lanes = doubtful
         while lanes:
             i = lowest_bit(lanes)
@@ -159,7 +160,7 @@ def settle_tile(
         for pair in range(count):
             distances[queue[pair]] = work.queue_distances[pair]
 
-    measured = ties = 0
+    measured, ties, fault = 0, 0, 0.0
     for first in range(0, size, LANES):
         unsettled = bounds.open_rows(distances, screen.scale, work.stats, first)
         unsettled &= doubtful >> first & first_bits(size - first)
@@ -185,4 +186,7 @@ def settle_tile(
                 ties += distance == distances[i]
                 if distance < distances[i] or (distance == distances[i] and center < found[i]):
                     found[i], distances[i] = center, distance
-    return measured, ties
+        while unsettled:
+            fault += 0 * distances[first + lowest_bit(unsettled)]
+            unsettled &= unsettled - 1
+    return measured, ties, fault

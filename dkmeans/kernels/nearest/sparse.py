@@ -16,6 +16,7 @@ from dkmeans.kernels.codegen.exact import TALLIES
 from dkmeans.kernels.codegen.vectors import F64, Code, Memory, Value, Variable, vector_code
 from dkmeans.kernels.jit import inner, jit
 from dkmeans.kernels.lengths import square_length
+from dkmeans.kernels.overflow import check_overflow
 
 #: Below this share of |x|² + |c|², the expanded distance has lost too many digits.
 _CANCELLED = 2.0**-10
@@ -86,7 +87,11 @@ class SparseSearch:
         weights = frozen_weights(weights)
         # Only the centres that need their row of this clear it, which is seldom.
         covered = np.empty(self._values.shape if len(outputs.totals) else (0, 0))
-        return _search(Csr.of(X), weights, self._values, self._columns, covered, outputs, given)
+        ties, faults = _search(
+            Csr.of(X), weights, self._values, self._columns, covered, outputs, given
+        )
+        check_overflow(faults)
+        return ties
 
 
 def sparse_pairwise(X: Any, points: Any, out: np.ndarray, root: bool) -> np.ndarray:
@@ -256,7 +261,7 @@ def _pick(
 @jit
 def _search(
     X: Csr, weights: Any, centers: Any, columns: Columns, covered: Any, out: Any, given: bool
-) -> int:
+) -> tuple[int, float]:
     n_centers, n_features = centers.shape
     expanded, marks = np.empty(columns.table.shape[1]), np.zeros(len(columns.table), np.bool_)
     totals = out.totals.reshape(n_centers, len(out.totals) // n_centers)
@@ -264,7 +269,7 @@ def _search(
     # Most rows are added as they are, and the centre is taken off at the end. A row very near its
     # centre is added as a difference instead, and `covered` has the weight that each feature got so.
     plain_weights, near_weights = np.zeros(n_centers), np.zeros(n_centers)
-    is_near, n_ties = np.zeros(n_centers, np.bool_), 0
+    is_near, n_ties, faults = np.zeros(n_centers, np.bool_), 0, 0.0
     for i in range(len(X.indptr) - 1):
         stored = slice(X.indptr[i], X.indptr[i + 1])
         data, indices = X.data[stored], X.indices[stored]
@@ -275,6 +280,7 @@ def _search(
             square = _expand(data, indices, columns, expanded)
             j, distance, ties = _pick(data, indices, columns, square, expanded, np.int64(-1), marks)
             n_ties += ties
+        faults += 0 * distance
         if len(out.labels):
             out.labels[i] = j
         if len(out.distances):
@@ -305,7 +311,7 @@ def _search(
             total[t] -= plain * center[t]
         for t in range(n_features if near else 0):
             total[t] -= (near - covered[j, t]) * center[t]
-    return n_ties
+    return n_ties, faults
 
 
 @jit

@@ -26,11 +26,12 @@ from dkmeans.kernels.nearest.screens import Screen
 def search_tiles(
     X: Any, offset: int, weights: Any, centers: Any, screen: Screen, allowance: float, out: Any,
     store: Any, stored: bool,
-) -> tuple[int, int]:  # fmt: skip
+) -> tuple[int, int, float]:  # fmt: skip
     """Search until the rows end, or the screen leaves more than its `allowance` to measure.
 
     `X` starts at row `offset` of `weights`, `out` and `store`. Unless that is empty, it holds the
-    rounded tiles if `stored`, and otherwise receives them. Returns the rows done and the ties met.
+    rounded tiles if `stored`, and otherwise receives them. Returns the rows done, the ties met,
+    and a number that is NaN if some row has no finite distance.
     """
     (n_rows, n_features), n_centers = X.shape, len(centers)
     summing = len(out.totals) > 0 and not out.update
@@ -48,7 +49,7 @@ def search_tiles(
 def measure_all(X: Any, centers: Any) -> Any:
     """Label a few rows without a screen, by the same arithmetic that settles close calls."""
     n_centers, width = centers.shape
-    labels, row = np.zeros(len(X), np.int32), np.zeros(width)
+    labels, row, faults = np.zeros(len(X), np.int32), np.zeros(width), 0.0
     pairs, distances = np.zeros((2, n_centers + DOUBLES), np.int32), np.empty(n_centers + DOUBLES)
     for j in range(n_centers):
         pairs[1, j] = j
@@ -59,14 +60,15 @@ def measure_all(X: Any, centers: Any) -> Any:
         for j in range(n_centers):
             if distances[j] < distances[labels[i]]:
                 labels[i] = j
-    return labels
+        faults += 0 * distances[labels[i]]
+    return labels, faults
 
 
 @inner
 def _sweep(
     flat: Any, n_features: int, offset: int, weights: Any, centers: Any, screen: Screen,
     allowance: float, out: Any, store: Any, stored: bool, work: Scratch,
-) -> tuple[int, int]:  # fmt: skip
+) -> tuple[int, int, float]:  # fmt: skip
     n_rows, n_centers = len(flat) // n_features, len(centers)
     summing, seconds = len(out.totals) > 0 and not out.update, len(out.second_labels) > 0
     measure_all = summing or len(out.distances) > 0
@@ -74,7 +76,7 @@ def _sweep(
     raw, row_words = flat.view(np.int32), n_features * flat.itemsize // 4
     _prepare(work, n_centers)
     start = ties = pause = next_pause = 0
-    credit = 8 * TILE * allowance
+    credit, faults = 8 * TILE * allowance, 0.0
     while start < n_rows and credit >= 0:
         window = flat[start * n_features :]
         length = min(
@@ -117,11 +119,11 @@ def _sweep(
                 taken = out.labels[first : first + size * rank]
                 if rank:
                     pass_over(taken, n_centers, work)
-                measured, tied = settle_tile(
+                measured, tied, fault = settle_tile(
                     rows, size, n_features, centers, screen, listed, work, measure_all, taken
                 )
                 credit = min(credit + TILE * allowance - measured, 64 * TILE * allowance)
-                ties += tied
+                ties, faults = ties + tied, faults + (0.0 if rank else fault)
                 labels = out.second_labels if rank else out.labels
                 distances = out.second_distances if rank else out.distances
                 if out.update:
@@ -150,7 +152,7 @@ def _sweep(
     for copy in range(COPIES if len(work.totals) else 0):
         for i in range(len(out.totals)):
             out.totals[i] += work.totals[copy * len(out.totals) + i]
-    return start, ties
+    return start, ties, faults
 
 
 @inner

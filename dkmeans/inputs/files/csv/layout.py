@@ -2,7 +2,9 @@
 
 import csv
 import io
+import os
 import tempfile
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,7 +36,7 @@ class _Record(NamedTuple):
 
     @property
     def n_filled(self) -> int:
-        return sum(bool(cell.strip()) for cell in self.cells)
+        return sum(map(bool, map(str.strip, self.cells)))
 
 
 def open_text(file: File, encoding: str) -> Any:
@@ -135,7 +137,7 @@ def _dialect(lines: list[str], options: CsvOptions) -> Dialect:
     dialect = _sniff(lines, options.separator)
     if options.separator is None and dialect.separator == ",":
         # Decimal commas can outnumber the true separators.
-        for separator in ";\t":
+        for separator in (s for s in ";\t" if s in "".join(lines[: 2 * _TOP_RECORDS])):
             records = _records(lines, Dialect(separator))
             header = next(
                 (r for r in records if classify(r.cells).count(True) or len(r.cells) > 1), None
@@ -149,6 +151,15 @@ def _dialect(lines: list[str], options: CsvOptions) -> Dialect:
     return dialect
 
 
+@cache
+def _database(pid: int) -> Any:
+    """One for each process, since opening it takes longer than parsing a small file."""
+    import duckdb
+
+    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    return duckdb.connect(config=offline | {"threads": 1})
+
+
 def _sniff(lines: list[str], separator: str | None) -> Dialect:
     import duckdb
 
@@ -156,11 +167,7 @@ def _sniff(lines: list[str], separator: str | None) -> Dialect:
         "SELECT Delimiter, Quote, Escape FROM sniff_csv($path, all_varchar = true, "
         f"ignore_errors = true{', delim = $separator' if separator else ''})"
     )
-    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        duckdb.connect(config=offline | {"threads": 1}) as db,
-    ):
+    with tempfile.TemporaryDirectory() as folder, _database(os.getpid()).cursor() as db:
         top = Path(folder, "top.csv")
         top.write_text(
             "".join(line.rstrip("\r\n") + "\n" for line in lines[: 2 * _TOP_RECORDS]), "utf-8"
