@@ -128,3 +128,14 @@ def test_sample_weights_are_unbiased():
         for sample in (draw(X, weights, 100, s) for s in range(200))
     ]
     assert np.mean(sums) == pytest.approx(weights @ X[:, 0], rel=0.01)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "cosine"])
+def test_rows_that_all_fit_the_pool_are_read_once(metric, no_cache):
+    X = naive.blobs(5000, spread=4)[0]
+    weights = np.arange(len(X)) % 3
+    counted, model = naive.Counted(X), KMeans(9, metric=metric, random_state=0)
+    inertia = model.fit(counted.array, sample_weight=weights).inertia_
+    assert counted.reads == 1
+    assert inertia == pytest.approx(-model.score(X, sample_weight=weights))
+    assert_array_equal(model.cluster_sizes_, np.bincount(model.predict(X), weights))

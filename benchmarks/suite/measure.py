@@ -20,7 +20,7 @@ from suite.interfaces import COMMAND
 from suite.job import US, Job
 
 #: A job is repeated until it has taken this many seconds, and its best time counts.
-SMALL_SPAN, SPAN = 0.03, 0.12
+SMALL_SPAN, SPAN = 0.1, 0.12
 #: A job that takes less than this runs at least twice.
 SHORT = 0.7
 #: Memory that is touched and freed just before each measurement.

@@ -1,5 +1,6 @@
 """Arrays in the few forms that kernels compile for."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from dkmeans.kernels.jit import jit
 NO_LABELS, NO_VALUES, NO_TABLE = np.empty(0, np.int32), np.empty(0), np.empty((0, 0))
 
 
+@cache
 def working_dtype(dtype: np.dtype) -> np.dtype:
     """The narrower of float32 and float64 that holds every value of `dtype`."""
     return np.dtype(np.float32 if np.can_cast(dtype, np.float32) else np.float64)
@@ -22,15 +24,19 @@ def frozen(array: np.ndarray, dtype: Any) -> np.ndarray:
     return view
 
 
+_NO_WEIGHTS = frozen(NO_VALUES, np.float64)
+
+
 def frozen_weights(weights: np.ndarray | None) -> np.ndarray:
     """Weights for a kernel, which takes an empty array for all ones."""
-    return frozen(NO_VALUES if weights is None else weights, np.float64)
+    return _NO_WEIGHTS if weights is None else frozen(weights, np.float64)
 
 
 def slabs(X: np.ndarray) -> list[slice]:
     """Runs of rows to convert one at a time: all of `X` at once if a kernel can read it as it is."""
-    ready = X.flags.c_contiguous and X.dtype == working_dtype(X.dtype)
-    step = max(len(X) if ready else 2**18 // X.shape[1] // 192 * 192, 192)
+    if len(X) and X.flags.c_contiguous and X.dtype == working_dtype(X.dtype):
+        return [slice(0, len(X))]
+    step = max(2**18 // X.shape[1] // 192 * 192, 192)
     return [slice(start, start + step) for start in range(0, len(X), step)]
 
 

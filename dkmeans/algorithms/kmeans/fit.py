@@ -1,5 +1,6 @@
 """A whole k-means fit: seed, refine, and keep the best run."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Literal
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from dkmeans.algorithms.cosine import unit_length
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd, best_fit
+from dkmeans.algorithms.kmeans.pool import draw_pool, sample_size
 from dkmeans.algorithms.kmeans.search import search_centers
 from dkmeans.algorithms.kmeans.seeding import SEEDINGS
 from dkmeans.algorithms.sampling import check_enough_rows
@@ -43,18 +45,24 @@ def fit_kmeans(
 ) -> Fit:
     """The run with the lowest inertia. `lloyd.labels` may be set only where one run reads all rows."""
     check_enough_rows(runner.blocks.n_rows, n_clusters)
+    everything = None
     if isinstance(init, np.ndarray):
         starts = [init]
         if runner.blocks.n_rows is None and tol == "auto":
             runner.count()  # Whether passes are cheap depends on the count.
     elif init == "auto":
-        starts = [search_centers(runner, n_clusters, n_runs, lloyd.spherical, rng)]
+        pool = draw_pool(runner, n_clusters, sample_size(runner.blocks, n_clusters), rng)
+        starts = [search_centers(pool, n_clusters, n_runs, lloyd.spherical, rng)]
+        if pool.sample.complete and not runner.blocks.in_memory:
+            everything = pool.sample.runner()  # Another read would bring the same rows.
+        del pool
     else:
         starts = SEEDINGS[init](runner, n_clusters, n_runs, rng)
     if lloyd.spherical:
         starts = [unit_length(centers)[0] for centers in starts]
     searched = isinstance(init, str) and init == "auto"
     lloyd = with_tolerance(lloyd, tol, passes_are_cheap(runner, n_clusters), searched)
-    fit = best_fit(lloyd.run(runner, starts))
+    with everything or nullcontext(runner) as rows:
+        fit = best_fit(lloyd.run(rows, starts))
     check_enough_rows(runner.n_rows, n_clusters)
     return fit

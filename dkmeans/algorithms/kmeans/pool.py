@@ -36,17 +36,15 @@ class Pool:
     def __init__(self, sample: Sample, outline: Fit | None = None) -> None:
         self.sample, self._outline = sample, outline
 
-    def subsample(self, size: int, n_clusters: int, rng: np.random.Generator) -> Sample:
-        """About `size` rows, or all if that would save little."""
+    def smaller(self, size: int, n_clusters: int, rng: np.random.Generator) -> "Pool":
+        """A pool of about `size` of these rows, or of all if that would save little."""
         if len(self.sample.weights) < 1.5 * size:
-            return self.sample
+            return self
         with self.sample.runner() as runner:
             if self._outline is None:
-                self._outline = _outline(
-                    sample_rows(runner, _outline_size(n_clusters), rng), n_clusters, rng
-                )
-            fit = self._outline
-            return sample_by_error(runner, fit.centers, fit.weights, fit.inertia, size, rng)[0]
+                few = sample_rows(runner, _outline_size(n_clusters), rng)
+                return _drawn_pool(runner, _outline(few, n_clusters, rng), size, rng)
+            return _drawn_pool(runner, self._outline, size, rng)
 
 
 def draw_pool(runner: Runner, n_clusters: int, size: int, rng: np.random.Generator) -> Pool:
@@ -58,9 +56,13 @@ def draw_pool(runner: Runner, n_clusters: int, size: int, rng: np.random.Generat
         return Pool(sample)
     with sample.runner() as rows:
         sample = sample_rows(rows, few, rng)
-    fit = _outline(sample, n_clusters, rng)
-    sample, totals = sample_by_error(runner, fit.centers, fit.weights, fit.inertia, size, rng)
-    return Pool(sample, Fit(fit.centers, totals.weights.copy(), history=np.array([totals.inertia])))
+    return _drawn_pool(runner, _outline(sample, n_clusters, rng), size, rng)
+
+
+def _drawn_pool(runner: Runner, outline: Fit, size: int, rng: np.random.Generator) -> Pool:
+    centers = outline.centers
+    sample, totals = sample_by_error(runner, centers, outline.weights, outline.inertia, size, rng)
+    return Pool(sample, Fit(centers, totals.weights.copy(), history=np.array([totals.inertia])))
 
 
 def _outline_size(n_clusters: int) -> int:

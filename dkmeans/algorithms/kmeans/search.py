@@ -9,24 +9,22 @@ import numpy as np
 
 from dkmeans.algorithms.kmeans.greedy import greedy_centers
 from dkmeans.algorithms.kmeans.lloyd import Lloyd, best_fit
-from dkmeans.algorithms.kmeans.pool import Pool, draw_pool, sample_size
+from dkmeans.algorithms.kmeans.pool import Pool
 from dkmeans.algorithms.kmeans.swaps import breathe
 from dkmeans.algorithms.narrowing import narrow
 from dkmeans.algorithms.sampling import Sample
 from dkmeans.engine.rows import is_sparse, n_values, take
-from dkmeans.engine.runner import Runner
 from dkmeans.kernels.nearest.centers import Centers
 
 
 def search_centers(
-    runner: Runner, n_clusters: int, n_runs: int, spherical: bool, rng: np.random.Generator
+    pool: Pool, n_clusters: int, n_runs: int, spherical: bool, rng: np.random.Generator
 ) -> np.ndarray:
-    """Good centres, from at least `n_runs` searches on the pool that `draw_pool` reads."""
-    pool = draw_pool(runner, n_clusters, sample_size(runner.blocks, n_clusters), rng)
+    """Good centres, from at least `n_runs` searches."""
     narrowed = narrow(pool.sample.rows)
     if is_sparse(narrowed.rows):
         pool = Pool(pool.sample._replace(rows=narrowed.rows))
-    most_runs = min(max(runner.n_rows // 512, 1), 5)
+    most_runs = min(max(len(pool.sample.weights) // 512, 1), 7)
     return narrowed.widen(_search(pool, n_clusters, n_runs, most_runs, 16, spherical, rng))
 
 
@@ -57,20 +55,19 @@ def _search(
     """Seed on a few of the pool's rows, swap on more, and polish on all."""
     n_rows = len(pool.sample.weights)
     width = max(n_values(pool.sample.rows) // n_rows, 1)
+    fewer = pool.smaller(max(128 * k, min(max(256 * k, 2**12), 3 * 2**14, 2**22 // width)), k, rng)
     # A seeding step measures its rows against several candidates in float64, so it gets few.
-    seeding = pool.subsample(
-        max(min(32 * k, n_rows // 12), 4 * k, min(2048, 2**18 // width)), k, rng
-    )
-    swapping = pool.subsample(
-        max(128 * k, min(max(256 * k, 2**12), 3 * 2**14, 2**22 // width)), k, rng
-    )
+    n_seeding = max(min(32 * k, n_rows // 12), 4 * k, min(2048, 2**18 // width))
+    swapping, seeding = fewer.sample, fewer.smaller(n_seeding, k, rng).sample
     cost = _pass_cost(swapping, k)
-    # Sparse rows have far more local optima, so their restarts get a larger budget.
-    budget = 1e8 if is_sparse(swapping.rows) else 4e6
-    n_runs = max(fewest_runs, min(int(budget / cost), most_runs))
+    # The fewer the centres, the more one that is misplaced costs. Sparse rows have far more
+    # local optima, whatever k.
+    worthwhile = 1e8 / cost if is_sparse(swapping.rows) else min(4e6 / cost, 64 / k)
+    n_runs = max(fewest_runs, min(int(worthwhile), most_runs))
     n_cycles = min(max(int(8e9 / cost), 2), most_cycles)
-    # A restart finds more than another try at a swap that failed, so the runs share their patience.
-    patience = max(min(2 + k // 4, max(int(8e7 / cost), 2), 6) // n_runs, 1)
+    patience = min(2 + k // 4, max(min(int(8e7 / cost), n_rows // 256), 2), 6)
+    # A restart finds more than another try at a swap that failed.
+    patience = 1 if n_runs > 2 else patience // n_runs
     starts = []
     for _ in range(n_runs):
         seeds = greedy_centers(seeding, k, rng, n_trials=3 if k > 512 else None)

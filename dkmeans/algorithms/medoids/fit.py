@@ -26,13 +26,11 @@ from dkmeans.algorithms.sampling import Draw, Sample, check_enough_rows, draw, n
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.arrays import frozen
-from dkmeans.kernels.medoids.middles import judge
+from dkmeans.kernels.medoids.middles import N_NOMINEES, judge
 from dkmeans.kernels.overflow import check_overflow
 
 #: The search holds a distance from every sampled row to every medoid: 800 MB at this limit.
 MOST_CLUSTERS = 5000
-#: Rows of each cluster that a pass puts forward as its next medoid.
-_N_NOMINEES = 8
 #: A pass must promise this share of the cost to be worth its read.
 _MIN_GAIN = 1e-3
 
@@ -51,13 +49,20 @@ class Nominees(NamedTuple):
         return Nominees(self.n_clusters, *fields).shortlisted()
 
     def shortlisted(self) -> Nominees:
-        kept = most_central(self.labels, self.gaps, self.n_clusters, _N_NOMINEES)
+        kept = most_central(self.labels, self.gaps, self.n_clusters, N_NOMINEES)
         kept = kept[kept >= 0]
         return Nominees(self.n_clusters, *(field[kept] for field in self[1:]))
 
-    @property
-    def starts(self) -> np.ndarray:
-        return np.searchsorted(self.labels, np.arange(self.n_clusters + 1))
+    def costs(
+        self, X: np.ndarray, weights: np.ndarray, labels: np.ndarray, metric: str
+    ) -> np.ndarray:
+        """For each nominee, the sum of the distances from the rows of its cluster."""
+        places = np.arange(len(self.labels)) - self.labels.searchsorted(self.labels)
+        table = np.zeros((self.n_clusters, X.shape[1], N_NOMINEES))
+        table[self.labels, :, places] = prepared(self.rows, metric)
+        costs = np.zeros((self.n_clusters, N_NOMINEES))
+        judge(X, weights, labels, table, MEASURES[metric], costs)
+        return costs[self.labels, places]
 
 
 class Medoids(NamedTuple):
@@ -101,10 +106,8 @@ def _review(
         gaps[weights == 0] = np.inf
         everyone = Nominees(n_clusters, labels, gaps, block.positions, block.X)
         review = review._replace(nominees=everyone.shortlisted())
-    if (judged := state.nominees) is not None:
-        rows, costs = frozen(prepared(judged.rows, metric), np.float64), np.zeros(len(judged.rows))
-        judge(X, weights, labels, rows, judged.starts, MEASURES[metric], costs)
-        review = review._replace(nominee_costs=costs)
+    if state.nominees is not None:
+        review = review._replace(nominee_costs=state.nominees.costs(X, weights, labels, metric))
     return tuple(review)  # A plain tuple merges field by field.
 
 

@@ -71,7 +71,7 @@ def fit_all(
     check_enough_rows(runner.blocks.n_rows, max(ks))
     size = min(sample_size(runner.blocks, ks[-1]), max(2**16, 1024 * ks[-1]))
     pool = draw_pool(runner, ks[-1], size, rng)
-    few = pool.subsample(max(256 * ks[-1], 2**12), ks[-1], rng)
+    few = pool.smaller(max(256 * ks[-1], 2**12), ks[-1], rng).sample
     starts = climb(few, ks, _SWAP_CYCLES, spherical, rng)
     cheap = pool.sample.complete and passes_are_cheap(runner, ks[-1])
     with pool.sample.runner() as rows:

@@ -4,10 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from dkmeans.kernels.codegen.vectors import F64, Code, Memory, Value, Variable, vector_code
 from dkmeans.kernels.jit import REORDER, inner, jit
 
 #: The measures. HALF_SQUARE is the cosine distance between rows of unit length.
 HALF_SQUARE, EUCLIDEAN, MANHATTAN = range(3)
+#: Rows of each cluster that a pass puts forward as its next medoid.
+N_NOMINEES = 8
 
 
 @inner(fastmath=REORDER, forceinline=True)
@@ -49,14 +52,30 @@ def pull(
                 strength[t] += weight
 
 
-@jit(_nrt=False, fastmath=REORDER)
-def judge(
-    X: Any, weights: Any, labels: Any, nominees: Any, starts: Any, measure: int, costs: Any
-) -> None:
-    """Add each row's distance to the `costs` of its cluster's nominees, `starts[j]:starts[j + 1]`."""
+@vector_code()
+def _judge_row(
+    code: Code, row: Memory, n_features: Value, weight: Value, nominees: Memory, measure: Value,
+    costs: Memory,
+) -> None:  # fmt: skip
+    """As `_distance`, with a nominee in each lane."""
+    squares, lengths = (Variable(code.constant(F64, [0] * N_NOMINEES)) for _ in range(2))
+    with code.loop(n_features) as t:
+        difference = nominees[t * N_NOMINEES, N_NOMINEES] - row[t].to(F64)
+        squares.value = difference.mul_add(difference, squares.value)
+        lengths.value += difference.math("fabs")
+    distances = (measure < EUCLIDEAN).where(squares.value / 2, squares.value.math("sqrt"))
+    distances = (measure < MANHATTAN).where(distances, lengths.value)
+    costs[0] = distances.mul_add(weight, costs[0, N_NOMINEES])
+
+
+@jit(_nrt=False)
+def judge(X: Any, weights: Any, labels: Any, nominees: Any, measure: int, costs: Any) -> None:
+    """Add each row's distance to the `costs` of its cluster's `nominees`.
+
+    Those are (n_clusters, n_features, N_NOMINEES), and `costs` (n_clusters, N_NOMINEES).
+    """
     for i in range(len(X)):
-        for c in range(starts[labels[i]], starts[labels[i] + 1]):
-            costs[c] += weights[i] * _distance(X[i], nominees[c], measure)
+        _judge_row(X[i], X.shape[1], weights[i], nominees[labels[i]], measure, costs[labels[i]])
 
 
 @jit
