@@ -23,7 +23,7 @@ from streaming import N_FEATURES, K
 from timing import timed
 
 import dkmeans
-from dkmeans.algorithms.kmeans.lloyd import block_totals
+from dkmeans.algorithms.kmeans.totals import block_totals
 from dkmeans.engine.executors.cluster import Cluster
 from dkmeans.engine.plan import Part
 from dkmeans.engine.runner import Runner

@@ -18,7 +18,7 @@ from dask.system import CPU_COUNT
 from timing import peak_bytes, timed
 
 import dkmeans
-from dkmeans.algorithms.kmeans.lloyd import block_totals
+from dkmeans.algorithms.kmeans.totals import block_totals
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.nearest.centers import Centers

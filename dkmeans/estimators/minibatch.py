@@ -5,8 +5,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from dkmeans.algorithms.kmeans.lloyd import Lloyd, block_totals
+from dkmeans.algorithms.kmeans.lloyd import Lloyd
 from dkmeans.algorithms.kmeans.minibatch import MiniBatch, Seeding, absorb, reassign
+from dkmeans.algorithms.kmeans.totals import block_totals
 from dkmeans.algorithms.ranking import largest_first
 from dkmeans.algorithms.sampling import check_enough_rows
 from dkmeans.engine.blocks import Blocks

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkmeans.algorithms.hierarchy.tree import Tree, leaves_of
-from dkmeans.algorithms.kmeans.lloyd import block_totals
 from dkmeans.algorithms.kmeans.pool import draw_pool, sample_by_error, sample_size
+from dkmeans.algorithms.kmeans.totals import block_totals
 from dkmeans.algorithms.moments import block_moments
 from dkmeans.algorithms.narrowing import narrow
 from dkmeans.algorithms.sampling import Sample, check_enough_rows

@@ -11,18 +11,16 @@ import numpy as np
 
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans.refill import refill
+from dkmeans.algorithms.kmeans.totals import tracked_totals
 from dkmeans.algorithms.ranking import by_size, cheapest, levelled
 from dkmeans.engine.block import Block
-from dkmeans.engine.notes import notes_on
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.arrays import (
     NO_TABLE,
     NO_VALUES,
 )
 from dkmeans.kernels.nearest.centers import Centers, Totals
-from dkmeans.kernels.nearest.ledger import Ledger
-from dkmeans.kernels.nearest.rounded import RoundedRows
-from dkmeans.kernels.nearest.screens import ladder
+from dkmeans.kernels.nearest.grouping import MOST_GROUPED_FEATURES, shortlisted_share
 from dkmeans.kernels.overflow import check_overflow
 from dkmeans.kernels.steps import move_centers
 
@@ -49,58 +47,6 @@ def best_fit(fits: Sequence[Fit]) -> Fit:
     return cheapest(fits, lambda fit: fit.inertia)
 
 
-def block_totals(centers: Centers, labels: np.ndarray | None, block: Block) -> Totals:
-    """One block's totals. Also writes its part of `labels`, an array for all rows, if given."""
-    if labels is None:
-        return centers.totals(block.X, block.weights)
-    if block.offsets is None:
-        return centers.totals(block.X, block.weights, labels[block.place])
-    found = np.empty(block.n_rows, np.int32)
-    totals = centers.totals(block.X, block.weights, found)
-    labels[block.place] = found
-    return totals
-
-
-def _tracked_totals(
-    centers: Centers, labels: np.ndarray | None, run: int, fresh: bool, block: Block
-) -> Totals:
-    """`block_totals`, from only the rows that changed cluster where the last pass left a ledger."""
-    notes = None
-    if isinstance(block.X, np.ndarray) and (block.n_rows > 2**10 or block.X.size > 2**14):
-        notes = notes_on(block, (run, len(centers.values)), Ledger.size(block.n_rows, centers))
-    if notes is None:
-        return block_totals(centers, labels, block)
-    try:
-        ledger = notes.pop()
-    except IndexError:
-        ledger = None
-    if fresh or ledger is None:
-        ledger = Ledger(centers, block.X, block.weights)
-    else:
-        ledger.update(centers, block.X, block.weights, _rounded_rows(block, len(centers.values)))
-    if labels is not None:
-        labels[block.place] = ledger.labels
-    totals = ledger.totals()
-    notes[:] = [ledger]
-    return totals
-
-
-def _rounded_rows(block: Block, n_clusters: int) -> RoundedRows | None:
-    """The block's rows in int8, if that is how they are screened and the cache has room."""
-    n_rows, n_features = block.X.shape
-    if n_features < 128 or ladder(n_clusters, n_features)[0][0] != 8:
-        return None
-    # Keeping them costs about a pass, so wait until the block has proved to be in demand.
-    visits = notes_on(block, "visits", 0)
-    if visits is not None and len(visits) < 2:
-        visits.append(None)
-        return None
-    notes = notes_on(block, "rounded", RoundedRows.size(n_rows, n_features))
-    if notes == []:
-        notes.append(RoundedRows())
-    return notes[0] if notes else None
-
-
 @dataclass(frozen=True)
 class Lloyd:
     """How to step and when to stop. The defaults run to convergence."""
@@ -122,12 +68,22 @@ class Lloyd:
         return iterate(runner, self, fits)
 
     def summarizer(self, state: Fit) -> Callable[[Block], Totals]:
+        fresh, group = not state.history.size, self._should_group(state)
         return partial(
-            _tracked_totals,
-            Centers(state.centers),
-            self.labels,
-            state.number,
-            not state.history.size,
+            tracked_totals, Centers(state.centers), self.labels, state.number, fresh, group
+        )
+
+    def _should_group(self, fit: Fit) -> bool:
+        """Sorting the rows costs about a pass, so it needs a long run and many centres to skip."""
+        return (
+            len(fit.history) == 2
+            and fit.history[0] > 1.01 * fit.history[1]
+            and self.max_iter >= 10
+            and not self.momentum  # Such runs are on samples, which are sorted already.
+            and fit.number == 0
+            and len(fit.centers) >= 96
+            and fit.centers.shape[1] <= MOST_GROUPED_FEATURES
+            and shortlisted_share(fit.centers, fit.weights, fit.costs) < 0.2
         )
 
     def advance(self, runner: Runner, state: Fit, summary: Totals) -> Fit:

@@ -15,6 +15,7 @@ from dkmeans.algorithms.narrowing import narrow
 from dkmeans.algorithms.sampling import Sample
 from dkmeans.engine.rows import is_sparse, n_values, take
 from dkmeans.kernels.nearest.centers import Centers
+from dkmeans.kernels.nearest.grouping import grouped_order, may_group
 
 
 def search_centers(
@@ -82,12 +83,10 @@ def _search(
 
 
 def _grouped(sample: Sample, centers: np.ndarray) -> Sample:
-    """Put like rows side by side, where that lets the kernel shortlist centres for whole tiles."""
-    n_rows, n_features = sample.rows.shape
-    if n_features > 100 or not 32 <= len(centers) <= n_rows // 64:
+    """The sample in an order that is quicker to search."""
+    if not may_group(sample.rows.shape, len(centers)):
         return sample
-    # As uint16 they are sorted by radix. Labels that wrap around only group less well.
-    order = np.argsort(Centers(centers).labels(sample.rows).astype(np.uint16), kind="stable")
+    order = grouped_order(Centers(centers).labels(sample.rows))
     return Sample(
         take(sample.rows, order), sample.weights[order], sample.positions[order], sample.complete
     )

@@ -7,8 +7,9 @@ import numpy as np
 
 from dkmeans.algorithms.iteration import summarize_each
 from dkmeans.algorithms.kmeans.greedy import fill_up, greedy_centers
-from dkmeans.algorithms.kmeans.lloyd import Lloyd, block_totals
+from dkmeans.algorithms.kmeans.lloyd import Lloyd
 from dkmeans.algorithms.kmeans.pool import draw_pool, sample_size
+from dkmeans.algorithms.kmeans.totals import block_totals
 from dkmeans.algorithms.sampling import Draw, Sample, draw, known_total, new_seed
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import dense

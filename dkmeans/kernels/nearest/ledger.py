@@ -1,17 +1,27 @@
 """A block's totals, carried from one pass to the next by touching only the rows that change cluster."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dkmeans.kernels.codegen.exact import TALLIES
 from dkmeans.kernels.jit import REORDER, jit
 from dkmeans.kernels.nearest.centers import Centers, Totals
+from dkmeans.kernels.nearest.grouping import grouped_order
 from dkmeans.kernels.nearest.rounded import RoundedRows
 
 #: Updating subtracts. Once a weight or a cost falls below this share of its peak, so much
 #: may have cancelled that the block is summed afresh.
 _LEAST_SHARE = 1e-5
+
+
+class _Copy(NamedTuple):
+    """A block's rows in another order."""
+
+    X: np.ndarray
+    weights: np.ndarray | None
+    labels: np.ndarray
+    order: np.ndarray
 
 
 class Ledger:
@@ -20,6 +30,7 @@ class Ledger:
     _totals: Totals
     _centers: np.ndarray
     _peaks: np.ndarray  # each cluster's highest weight and cost since the last fresh sum
+    _copy: _Copy | None = None
 
     def __init__(self, centers: Centers, X: np.ndarray, weights: np.ndarray | None) -> None:
         self.labels = np.empty(len(X), np.int32)
@@ -29,6 +40,12 @@ class Ledger:
     def size(n_rows: int, centers: Centers) -> int:
         """Roughly the bytes that a ledger takes."""
         return 4 * n_rows + centers.values.nbytes + 16 * TALLIES * len(centers.values)
+
+    def group(self, X: np.ndarray, weights: np.ndarray | None) -> None:
+        """From now on, search a copy of the block with each cluster's rows together."""
+        order = grouped_order(self.labels)
+        weights = None if weights is None else weights[order]
+        self._copy = _Copy(X.take(order, axis=0), weights, self.labels.take(order), order)
 
     def totals(self) -> Totals:
         return self._totals._replace(table=self._totals.table.copy())
@@ -43,7 +60,13 @@ class Ledger:
         """Follow the centres to new places. `X` and `weights` must be the same as ever."""
         table = self._totals.table
         _follow(table, self._centers, centers.values, self._peaks)
-        ties = centers.update(X, weights, self.labels, table, rounded)
+        if (copy := self._copy) is None:
+            ties = centers.update(X, weights, self.labels, table, rounded)
+        else:
+            before = copy.labels.copy()
+            ties = centers.update(copy.X, copy.weights, copy.labels, table)
+            changed = np.flatnonzero(before != copy.labels)
+            self.labels[copy.order[changed]] = copy.labels[changed]
         self._totals, self._centers = self._totals._replace(ties=ties), centers.values
         if not _is_sound(table, self._peaks):
             self._sum(centers, X, weights)
