@@ -45,10 +45,10 @@ def entrants(job: Job, n_rows: int, results: report.Results) -> list[str]:
     return [US] if "over" in medium[winner] else [US, winner]
 
 
-def time_limit(found: dict[str, dict], n_rows: int, timeout: float) -> float:
+def time_limit(found: dict[str, dict], timeout: float) -> float:
     """How long the next peer is given."""
     ours = found[US].get("seconds", timeout)
-    limit = max(min(timeout, max(ours * (5 if n_rows > MEDIUM else 100), 1)), 1.5 * ours)
+    limit = max(min(timeout, max(100 * ours, 1)), 1.5 * ours)
     if best := report.fastest_peer(found):
         # A first run is slower than the best of several, so leave it some room.
         return min(limit, 1.5 * found[best]["seconds"] + 0.1)
@@ -79,7 +79,7 @@ def run(jobs: list[Job], results: report.Results, options: argparse.Namespace) -
                     for attribute in job.needs:
                         getattr(data, attribute)  # Loaded once, for all the forks.
                     for who in lacking(job, n_rows):
-                        limit = None if who == US else time_limit(found, n_rows, options.timeout)
+                        limit = None if who == US else time_limit(found, options.timeout)
                         row = {"job": job.name, "via": job.via, "rows": n_rows, "who": who}
                         found[who] = row | measure(job, who, data, limit, cluster)
                         yield found[who]
@@ -96,7 +96,7 @@ def parse() -> argparse.Namespace:
     add("--only", default="", metavar="REGEX", help='to search for in "job (interface)"')
     add("--again", action="store_true", help="time dkmeans anew")
     add("--alone", action="store_true", help="time no peer")
-    add("--timeout", type=float, default=4, help="seconds for a peer")
+    add("--timeout", type=float, default=10, help="seconds for a peer")
     add("--seconds", type=float, default=float("inf"), help="start no measurement after this long")
     add("--chart", type=Path, metavar="FILE.png")
     return parser.parse_args()

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from distributed import Client, LocalCluster
 from timing import peak_bytes, reset_peak, timed
 
@@ -20,7 +21,7 @@ from suite.interfaces import COMMAND
 from suite.job import US, Job
 
 #: A job is repeated until it has taken this many seconds, and its best time counts.
-SMALL_SPAN, SPAN = 0.1, 0.12
+SMALL_SPAN, SPAN = 0.1, 0.5
 #: A job that takes less than this runs at least twice.
 SHORT = 0.7
 #: Memory that is touched and freed just before each measurement.
@@ -101,6 +102,7 @@ def _contest(pipe, job: Job, who: str, data: Data, cluster: Cluster | None) -> N
         entry(Data(data.home, SMALL))()  # Pays for imports, thread pools and loading kernels.
     work = entry(data)
     ctypes.CDLL(None).malloc_trim(0)
+    pa.default_memory_pool().release_unused()
     # A virtual machine gives idle memory back, and is then ten times slower to hand it out.
     np.ones(WARM_BYTES_PER_ROW * data.n_rows, np.uint8)
     pids = ["self", *(cluster.pids if cluster else ())]

@@ -106,7 +106,7 @@ def _read(
         values = piece.read(inputs)
         length = lengths[piece.number] = values[0].shape[0]
         first, last = (length * share // part.n_shares for share in (part.share, part.share + 1))
-        for rows in stretches(values[0], first, last):
+        for rows in stretches(values[0], first, last, bool(job.owner) and job.budget != 0):
             # Extras of the wrong length stay whole, for the recipe to refuse.
             whole = rows.stop - rows.start == length or any(
                 len(extra) != length for extra in values[1:]

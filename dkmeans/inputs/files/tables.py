@@ -127,6 +127,10 @@ class Stream:
     def __reduce__(self) -> Any:
         return Stream, (self.fragment, self.layout)
 
+    @property
+    def batch_rows(self) -> int:
+        return self.layout.batch_rows
+
     def __len__(self) -> int:
         return self.shape[0]
 
