@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from dkmeans.estimators.pca import PCA as PCA
     from dkmeans.estimators.scaler import StandardScaler as StandardScaler
     from dkmeans.inputs.sources import read as read
-    from dkmeans.io.clusters import connect as connect
+    from dkmeans.io.dask_clusters import connect as connect
     from dkmeans.io.labels import check_output as check_output
     from dkmeans.io.labels import write_labels as write_labels
     from dkmeans.io.models import load as load
@@ -47,7 +47,7 @@ _HOMES = {
     "write_labels": "io.labels",
     "save": "io.models",
     "load": "io.models",
-    "connect": "io.clusters",
+    "connect": "io.dask_clusters",
     "choose_k": "analysis.choosing.choice",
     "describe": "analysis.profiles",
     "nearest_rows": "analysis.rows",

@@ -17,7 +17,7 @@ from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign
 from dkmeans.estimators.params import check_choice, check_integer, draw_seed
 from dkmeans.estimators.pipelines import assigner, inner_assigner, is_opaque, steps_of
-from dkmeans.metrics.moments import block_moments
+from dkmeans.metrics.cluster_moments import cluster_moments
 from dkmeans.metrics.silhouettes import Silhouette
 from dkmeans.metrics.widths import ratio
 
@@ -176,7 +176,7 @@ def profiles(description: pd.DataFrame, ax: Axes | None = None, *, max_columns: 
 
 def _sample_and_means(assign: Assign, seed: int, size: int, total: float, block: Block) -> Any:
     block = assigned(assign, block)
-    return (draw(block, seed, size, total=total), block_moments(block)) if block.n_rows else None
+    return (draw(block, seed, size, total=total), cluster_moments(block)) if block.n_rows else None
 
 
 def scatter(

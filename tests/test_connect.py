@@ -13,7 +13,7 @@ from distributed import LocalCluster, Security
 from dkmeans import connect
 from dkmeans.engine.runner import Runner
 from dkmeans.inputs.dispatch import as_blocks
-from dkmeans.io.clusters import read_spec
+from dkmeans.io.dask_clusters import read_spec
 
 CONFIGS = Path(__file__).parents[1] / "cluster_configs"
 

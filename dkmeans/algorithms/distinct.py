@@ -1,4 +1,4 @@
-"""What k-medoids and k-modes share: samples without repeats."""
+"""Samples without repeated rows, for k-medoids and k-modes."""
 
 import numpy as np
 

@@ -20,10 +20,10 @@ from dkmeans.estimators.measured import MeasuredClusterer
 from dkmeans.estimators.params import check_integer, draw_seed, is_auto
 from dkmeans.estimators.pipelines import assigner, inner_assigner, steps_of
 from dkmeans.inputs.dispatch import as_blocks
+from dkmeans.metrics.cluster_moments import ClusterMoments, can_be_scored, cluster_moments
 from dkmeans.metrics.dispersion import calinski_harabasz, davies_bouldin, sums_of_distances
 from dkmeans.metrics.labelled import codes_among
-from dkmeans.metrics.moments import Moments, block_moments, can_be_scored
-from dkmeans.metrics.silhouettes import _AUTO_SIZE, _EXACT_UP_TO, Silhouette, sampled_silhouette
+from dkmeans.metrics.silhouettes import AUTO_SIZE, EXACT_UP_TO, Silhouette, sampled_silhouette
 from dkmeans.metrics.strata import Strata
 
 
@@ -108,7 +108,7 @@ def evaluate(
         if sample_size == 0 or not numeric or not can_be_scored(moments):
             return found
         if is_auto(sample_size):
-            sample_size = _AUTO_SIZE if n_scored > _EXACT_UP_TO else _EXACT_UP_TO
+            sample_size = AUTO_SIZE if n_scored > EXACT_UP_TO else EXACT_UP_TO
         seed = new_seed(np.random.default_rng(draw_seed(random_state)))
         strata = Strata.of(moments, sample_size, metric)
         sums, parts = some(
@@ -140,16 +140,18 @@ def _prepare(assign: Assign, metric: str, block: Block) -> Block:
     return unit_rows(block) if metric == "cosine" and block.n_rows else block
 
 
-def _measure(prepare: Any, numeric: bool, block: Block) -> tuple[Moments, Moments | None] | None:
+def _measure(
+    prepare: Any, numeric: bool, block: Block
+) -> tuple[ClusterMoments, ClusterMoments | None] | None:
     """The moments of the distances, and those of the rows."""
     block = prepare(block)
     if not block.n_rows:
         return None
     distances = block._replace(X=block.extras["distances"].astype(np.float64)[:, None])
-    return block_moments(distances), block_moments(block) if numeric else None
+    return cluster_moments(distances), cluster_moments(block) if numeric else None
 
 
-def _inertia(model: Any, distances: Moments, moments: Moments) -> float:
+def _inertia(model: Any, distances: ClusterMoments, moments: ClusterMoments) -> float:
     if hasattr(model, "means_"):
         shifts = ((moments.means - model.means_[moments.labels]) ** 2).sum(axis=1)
         return float(moments.squares.sum() + moments.weights @ shifts)
@@ -159,7 +161,7 @@ def _inertia(model: Any, distances: Moments, moments: Moments) -> float:
 
 
 def _score(
-    prepare: Any, moments: Moments, strata: Strata, seed: int, block: Block
+    prepare: Any, moments: ClusterMoments, strata: Strata, seed: int, block: Block
 ) -> tuple[np.ndarray, list[Block]] | None:
     """Each cluster's sum of distances to its mean, and the rows that the silhouette needs."""
     block = prepare(block)

@@ -19,7 +19,7 @@ def holds_numbers(column: pd.Series) -> bool:
 
 
 class GappyMoments(NamedTuple):
-    """As `Moments`, over the values that are present: each cell has a weight of its own."""
+    """As `ClusterMoments`, over the values that are present: each cell has a weight of its own."""
 
     labels: np.ndarray
     weights: np.ndarray  # (n_clusters, n_features)

@@ -15,8 +15,8 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign
 from dkmeans.estimators.pipelines import assigner, is_opaque, steps_of
+from dkmeans.metrics.cluster_moments import ClusterMoments, cluster_moments
 from dkmeans.metrics.labelled import row_weights
-from dkmeans.metrics.moments import Moments, block_moments
 from dkmeans.metrics.widths import ratio
 
 _OWN_COLUMNS = ("size", "share", "spread", "distinctive")
@@ -153,28 +153,28 @@ class _Counts(NamedTuple):
 
 def _summarize(
     assign: Assign, categorical: np.ndarray, block: Block
-) -> tuple[Moments, Moments | None, tuple[_Counts, ...]] | None:
+) -> tuple[ClusterMoments, ClusterMoments | None, tuple[_Counts, ...]] | None:
     """The moments of the distances, those of the numeric columns, and counts of the others."""
     block = assigned(assign, block)
     if not block.n_rows:
         return None
-    spreads = block_moments(block._replace(X=block.extras["distances"][:, None]))
+    spreads = cluster_moments(block._replace(X=block.extras["distances"][:, None]))
     if not len(categorical) and not hasattr(block.X, "iloc"):
-        return spreads, block_moments(block), ()
+        return spreads, cluster_moments(block), ()
     frame = pd.DataFrame(block.X)
     counts = tuple(_Counts.of(block, frame.iloc[:, column]) for column in categorical)
     numbers = frame.iloc[:, np.delete(np.arange(frame.shape[1]), categorical)].to_numpy(np.float64)
-    return spreads, block_moments(block._replace(X=numbers)) if numbers.size else None, counts
+    return spreads, cluster_moments(block._replace(X=numbers)) if numbers.size else None, counts
 
 
 def _summarize_raw(
     assign: Assign, block: Block
-) -> tuple[Moments, GappyMoments, tuple[_Counts | None, ...]] | None:
+) -> tuple[ClusterMoments, GappyMoments, tuple[_Counts | None, ...]] | None:
     """As `_summarize`, for columns of any type and with gaps. Every column has a place in both."""
     block = assigned(assign, block)
     if not block.n_rows:
         return None
-    spreads = block_moments(block._replace(X=block.extras["distances"][:, None]))
+    spreads = cluster_moments(block._replace(X=block.extras["distances"][:, None]))
     numbers = np.full(block.X.shape, np.nan)
     counts: list[_Counts | None] = [None] * numbers.shape[1]
     for place, (_, column) in enumerate(pd.DataFrame(block.X, copy=False).items()):

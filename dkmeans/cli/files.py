@@ -13,7 +13,7 @@ import dkmeans
 from dkmeans.cli.options import FORMAT_OPTIONS
 from dkmeans.cli.running import Options
 from dkmeans.cli.text import listed, log
-from dkmeans.wording import printable
+from dkmeans.formatting import printable
 
 
 def _outputs(options: Options) -> dict[str, str]:

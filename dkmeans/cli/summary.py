@@ -6,7 +6,7 @@ import dkmeans
 from dkmeans.cli import models
 from dkmeans.cli.running import Options, Result
 from dkmeans.cli.text import facts, table
-from dkmeans.wording import score_lines
+from dkmeans.formatting import score_lines
 
 _MOST_COLUMNS, _MOST_CLUSTERS = 8, 100
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from dkmeans.wording import printable, written
+from dkmeans.formatting import printable, written
 
 _MOST_NAMES, _LONGEST_CELL = 20, 80
 

@@ -22,6 +22,11 @@ def _as_is(piece: Any) -> Rows:
     return piece
 
 
+def no_columns(piece: Any) -> np.ndarray:
+    """Decodes nothing, for a pass that needs only the count of the rows, or their extras."""
+    return np.empty((piece.shape[0], 0))
+
+
 def _pick_columns(decode: Callable[[Any], Rows], columns: list[int], piece: Any) -> Rows:
     rows = decode(piece)
     return rows.iloc[:, columns] if hasattr(rows, "iloc") else rows[:, columns]
@@ -176,7 +181,11 @@ def find_columns(wanted: Sequence[Any], names: Sequence[Any]) -> list[int]:
     """The place of each wanted column among `names`."""
     places = {name: place for place, name in enumerate(names)}
     if absent := [name for name in wanted if name not in places]:
-        raise ValueError(
-            f"The input lacks the columns {absent}. It has {list(names)[:50]}. Add or rename them."
-        )
+        raise lacking(absent, names)
     return [places[name] for name in wanted]
+
+
+def lacking(absent: Sequence[Any], names: Sequence[Any], where: Any = "The input") -> ValueError:
+    return ValueError(
+        f"{where} lacks the columns {absent}. It has {list(names)[:50]}. Add or rename them."
+    )

@@ -15,6 +15,16 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import count_rows
 
 
+def lazy_values(values: Any) -> Blocks:
+    """The pieces of a Dask array or Series that has one value for each row."""
+    # Leaving the graph unfused lets results of the same input share its reads.
+    values = values.optimize(fuse=False) if hasattr(values, "optimize") else values
+    chunks = getattr(values, "chunks", [[np.nan]])[0]
+    lengths = None if np.isnan(chunks).any() else list(chunks)
+    keys = list(flatten(values.__dask_keys__()))
+    return Blocks(dict(values.__dask_graph__()), keys, lengths, 1, np.dtype(float))
+
+
 def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
     """Make `values` available as `Block.extras[name]`. Errors speak of them as `called`.
 
@@ -35,16 +45,13 @@ def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
     token = f"dkmeans-{name}-{uuid.uuid4().hex}"
 
     if lazy:
-        values = values.optimize(fuse=False) if hasattr(values, "optimize") else values
-        # Leaving the graph unfused lets results of the same input share its reads.
-        graph, keys = dict(values.__dask_graph__()), list(flatten(values.__dask_keys__()))
-        chunks = getattr(values, "chunks", [[np.nan]])[0]
-        known = None if np.isnan(chunks).any() else list(chunks)
-        if len(keys) == len(blocks.keys) and (known is None or known == list(blocks.lengths or ())):
+        own = lazy_values(values)
+        graph, keys = dict(own.graph), own.keys
+        if len(keys) == len(blocks.keys) and own.lengths in (None, list(blocks.lengths or ())):
             return replace(
                 blocks, graph=graph | dict(blocks.graph), extras={**blocks.extras, name: keys}
             )
-        lengths = count_rows(Blocks(graph, keys, known, 1, np.dtype(float)))
+        lengths = count_rows(own)
     else:
         graph, lengths = {}, [len(values)]
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from dkmeans.engine import cache
 from dkmeans.engine.block import PIECE_SPAN, Block, RowError
-from dkmeans.engine.blocks import Blocks, Recipe
+from dkmeans.engine.blocks import Blocks, Recipe, no_columns
 from dkmeans.engine.executors.graphs import Tick, unless_stopped
 from dkmeans.engine.executors.local import Local
 from dkmeans.engine.plan import piece_size
@@ -209,10 +209,6 @@ class Runner:
             bar.update(len(self._parts) - bar.n)
 
 
-def _no_columns(piece: Any) -> np.ndarray:
-    return np.empty((piece.shape[0], 0))
-
-
 def _ignore(_: Block) -> None:
     pass
 
@@ -221,6 +217,6 @@ def count_rows(blocks: Blocks) -> list[int]:
     """The length of each piece. Costs a read, unless the input knows them."""
     if blocks.lengths is not None or not blocks.keys:
         return list(blocks.lengths or ())
-    with Runner(replace(blocks, recipe=Recipe(_no_columns), extras={}), keep=False) as runner:
+    with Runner(replace(blocks, recipe=Recipe(no_columns), extras={}), keep=False) as runner:
         runner.count()
     return list(runner.lengths or ())

@@ -10,6 +10,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.engine.outputs import RowFunction
 from dkmeans.engine.rows import take
+from dkmeans.estimators.base import result_dtype
 
 #: A larger piece is transformed a slice at a time, as the engine asks for it.
 _MOST_VALUES = 2**24
@@ -42,8 +43,7 @@ def transformed(transformer: Any, X: Any) -> Blocks:
 
 def chained(blocks: Blocks, function: RowFunction) -> Blocks:
     """The dense rows that `function` makes of those of `blocks`, without names."""
-    narrow = blocks.dtype.kind == "f" and blocks.dtype.itemsize <= 4
-    function = function._replace(dtype=np.dtype(np.float32 if narrow else np.float64))
+    function = function._replace(dtype=result_dtype(blocks.dtype))
     name = f"dkmeans-chained-{uuid.uuid4().hex}"
     graph: dict[Any, Any] = {**blocks.graph, name: DataNode(name, (function, blocks.recipe))}
     keys = [(f"{name}-rows", number) for number in range(len(blocks.keys))]

@@ -31,5 +31,5 @@ class MeasuredClusterer(CenterClusterer):
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the weighted sum of the distances from the rows to their centres. One read."""
-        with Runner(self._fitted_blocks(X, sample_weight), keep=False) as runner:
+        with Runner(self._fitted_blocks(X, sample_weight).without_ids(), keep=False) as runner:
             return -runner.reduce(partial(_cost, self._assigner()))

@@ -4,6 +4,8 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from dkmeans.engine.blocks import lacking
+
 
 class Request(NamedTuple):
     """What the user asked of a table. See `read`."""
@@ -66,9 +68,7 @@ def match(wanted: Sequence[Any], names: Sequence[Any], where: Any = "The input")
             alike.setdefault(loose(name), []).append(name)
     found = [[name] if name in exact else alike.get(loose(name), []) for name in wanted]
     if absent := [name for name, own in zip(wanted, found, strict=True) if not own]:
-        raise ValueError(
-            f"{where} lacks the columns {absent}. It has {list(names)[:50]}. Add or rename them."
-        )
+        raise lacking(absent, names, where)
     for name, own in zip(wanted, found, strict=True):
         if len(own) > 1:
             raise ValueError(f"{where} has {own}, and {name!r} could be any. Spell it exactly.")

@@ -219,8 +219,8 @@ def _by_position(blocks: Blocks, columns: Sequence[Any]) -> Blocks:
     places = list(range(blocks.n_features))
     if not all(isinstance(column, Integral) or str(column).isdecimal() for column in columns):
         raise ValueError(
-            f"columns is {list(columns)}, but the input's columns have no names. "
-            f"Give positions from 0 to {places[-1]}."
+            f"The columns {list(columns)} are wanted, but the input's columns have no names. "
+            f"Give their positions, from 0 to {places[-1]}, with columns (--columns)."
         )
     chosen = match([int(column) for column in columns], places)
     blocks = replace(blocks, recipe=replace(blocks.recipe, names=places)).select(chosen)

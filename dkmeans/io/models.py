@@ -14,6 +14,7 @@ from typing import Any
 import dkmeans
 from dkmeans.engine.records import read_record, write_record
 from dkmeans.inputs.files.paths import File, locate
+from dkmeans.io.model_state import model_of, state_of
 from dkmeans.io.model_values import UnknownName
 from dkmeans.io.single_files import write_file
 
@@ -52,8 +53,6 @@ def save(
     ...     load(f"{folder}/model.dkm").predict([[45.0], [0.0]]).tolist()
     [1, 0]
     """
-    from dkmeans.io.model_state import state_of
-
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"Call save(model, path), with a path or URL, not a {type(path).__name__}.")
     record = io.BytesIO()
@@ -86,8 +85,6 @@ def load(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | N
     checksum, _, body = _after_signature(file).partition(b"\n")
     if checksum != _checksum(body):
         raise _damaged(file)
-
-    from dkmeans.io.model_state import model_of
 
     line, _, record = body.partition(b"\n")
     try:

@@ -65,10 +65,7 @@ def stored_sums(X: Any, weights: np.ndarray | None, pivots: np.ndarray) -> np.nd
 
     They are the count, the weight, and the weighted differences from `pivots` and their squares.
     """
-    some, sums = (
-        frozen_weights(weights),
-        np.zeros((len(pivots), 4)),
-    )
+    some, sums = (frozen_weights(weights), np.zeros((len(pivots), 4)))
     _add_stored(*_stored(X), frozen(X.indptr, np.int64), some, frozen(pivots, np.float64), sums)
     return sums.T
 

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from dask.base import is_dask_collection
-from dask.core import flatten
 
 from dkmeans.engine.block import Block
-from dkmeans.engine.blocks import Blocks, Recipe
-from dkmeans.engine.extras import attach
+from dkmeans.engine.blocks import Blocks, Recipe, no_columns
+from dkmeans.engine.extras import attach, lazy_values
 from dkmeans.engine.runner import Runner
 from dkmeans.metrics.labelled import encode, is_skipped, present_labels, weighty_rows
 
@@ -55,10 +54,6 @@ def _block_table(block: Block) -> Table:
     return _tabulate(*labels, weights, np.maximum(weights, 1), weights * np.minimum(weights, 1))
 
 
-def _no_features(piece: Any) -> np.ndarray:
-    return np.empty((len(piece), 0))
-
-
 def _as_blocks(name: str, labels: Any) -> Blocks:
     """Rows without features, in the pieces of `labels`."""
     if labels.ndim != 1:
@@ -67,15 +62,9 @@ def _as_blocks(name: str, labels: Any) -> Blocks:
         blocks = Blocks.of(labels[:, None])
         blocks = attach(blocks, name, labels, name)
     else:
-        labels = labels.optimize(fuse=False) if hasattr(labels, "optimize") else labels
-        keys, chunks = (
-            list(flatten(labels.__dask_keys__())),
-            getattr(labels, "chunks", [[np.nan]])[0],
-        )
-        lengths = None if np.isnan(chunks).any() else list(chunks)
-        graph = dict(labels.__dask_graph__())
-        blocks = Blocks(graph, keys, lengths, 1, np.dtype(float), extras={name: keys})
-    return replace(blocks, recipe=Recipe(_no_features, steps=(weighty_rows,)))
+        blocks = lazy_values(labels)
+        blocks = replace(blocks, extras={name: blocks.keys})
+    return replace(blocks, recipe=Recipe(no_columns, steps=(weighty_rows,)))
 
 
 def _skipped(labels: np.ndarray) -> np.ndarray:

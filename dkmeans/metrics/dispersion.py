@@ -10,8 +10,8 @@ from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice
 from dkmeans.kernels.pairwise import distances
 from dkmeans.kernels.scores.labelled import own_distances
+from dkmeans.metrics.cluster_moments import ClusterMoments, read_moments
 from dkmeans.metrics.labelled import codes_among, labelled_blocks
-from dkmeans.metrics.moments import Moments, read_moments
 from dkmeans.metrics.widths import ratio
 
 _METRICS = ("euclidean", "cosine")
@@ -70,7 +70,7 @@ def sums_of_distances(block: Block, codes: np.ndarray, means: np.ndarray) -> np.
     return np.bincount(codes, block.weigh(own_distances(block.X, codes, means)), len(means))
 
 
-def calinski_harabasz(moments: Moments) -> float:
+def calinski_harabasz(moments: ClusterMoments) -> float:
     """The score, from the moments of two clusters or more."""
     within, n_clusters = moments.squares.sum(), len(moments.labels)
     between = moments.weights @ ((moments.means - moments.overall().means) ** 2).sum(axis=1)
@@ -79,7 +79,7 @@ def calinski_harabasz(moments: Moments) -> float:
     return float(between / within * (moments.n_observations - n_clusters) / (n_clusters - 1))
 
 
-def davies_bouldin(moments: Moments, sums: np.ndarray) -> float:
+def davies_bouldin(moments: ClusterMoments, sums: np.ndarray) -> float:
     """The score, from the moments of two clusters or more and their `sums_of_distances`."""
     radii, means = sums / moments.weights, moments.means
     step = max(2**22 // len(means), 1)

@@ -13,12 +13,12 @@ from dkmeans.algorithms.sampling import new_seed, row_uniforms
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice, check_integer, draw_seed, is_auto
+from dkmeans.metrics.cluster_moments import ClusterMoments, read_moments
 from dkmeans.metrics.labelled import codes_among, labelled_blocks
-from dkmeans.metrics.moments import Moments, read_moments
 from dkmeans.metrics.strata import Strata, estimate
 from dkmeans.metrics.widths import Probes, reduce_widths
 
-_EXACT_UP_TO, _AUTO_SIZE = 20_000, 8_000
+EXACT_UP_TO, AUTO_SIZE = 20_000, 8_000
 _N_BINS = 200
 _METRICS = {"euclidean": "euclidean", "l2": "euclidean", "cosine": "cosine"} | dict.fromkeys(
     ("manhattan", "cityblock", "l1"), "manhattan"
@@ -109,8 +109,8 @@ def silhouette(
     with Runner(labelled_blocks(X, labels, sample_weight, metric)) as runner:
         moments = read_moments(runner)
         if is_auto(sample_size):
-            sample_size = _AUTO_SIZE if runner.n_rows > _EXACT_UP_TO else _EXACT_UP_TO
-        if sample_size is None or sample_size >= runner.n_rows > _EXACT_UP_TO:
+            sample_size = AUTO_SIZE if runner.n_rows > EXACT_UP_TO else EXACT_UP_TO
+        if sample_size is None or sample_size >= runner.n_rows > EXACT_UP_TO:
             tally = partial(_tally, len(moments.labels))
             sums, histogram = reduce_widths(runner, moments, metric, tally)
             return _result(moments, sums / moments.weights, histogram, runner.n_rows, 0.0, 0.0)
@@ -161,7 +161,12 @@ def silhouette_samples(
 
 
 def sampled_silhouette(
-    sample: Block, codes: np.ndarray, seed: int, strata: Strata, moments: Moments, metric: str
+    sample: Block,
+    codes: np.ndarray,
+    seed: int,
+    strata: Strata,
+    moments: ClusterMoments,
+    metric: str,
 ) -> Silhouette:
     """The result for rows in memory, which include all that `strata` draws with `seed`."""
     found = estimate(sample, codes, seed, strata, moments, metric)
@@ -201,7 +206,7 @@ def _histogram(
 
 
 def _result(
-    moments: Moments,
+    moments: ClusterMoments,
     per_cluster: np.ndarray,
     histogram: np.ndarray,
     n_scored: int,

@@ -14,8 +14,8 @@ from scipy.special import stdtrit
 from dkmeans.algorithms.sampling import row_uniforms
 from dkmeans.engine.block import Block
 from dkmeans.engine.executors.threads import reduce_on_threads, thread_count
+from dkmeans.metrics.cluster_moments import ClusterMoments
 from dkmeans.metrics.labelled import row_weights
-from dkmeans.metrics.moments import Moments
 from dkmeans.metrics.widths import (
     Members,
     Probes,
@@ -39,7 +39,7 @@ class Strata(NamedTuple):
     mean_weights: np.ndarray
 
     @classmethod
-    def of(cls, moments: Moments, n_probes: int, metric: str) -> Strata:
+    def of(cls, moments: ClusterMoments, n_probes: int, metric: str) -> Strata:
         """Share `n_probes` out by weight, then raise the small clusters' shares."""
         weights, counts = moments.weights, moments.counts
         floor = max(n_probes / (4 * len(weights)), _FEWEST_PROBES)
@@ -78,7 +78,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(
-    block: Block, codes: np.ndarray, seed: int, strata: Strata, moments: Moments, metric: str
+    block: Block, codes: np.ndarray, seed: int, strata: Strata, moments: ClusterMoments, metric: str
 ) -> Estimate:
     """Score rows in memory, which include every member that `strata` draws with `seed`."""
     uniforms, n_clusters = row_uniforms(block, seed), len(moments.labels)
@@ -123,7 +123,7 @@ class _Replicates:
     """Widths against all members, and against the members less each group in turn."""
 
     def __init__(
-        self, rows: Probes, groups: np.ndarray, strata: Strata, moments: Moments, metric: str
+        self, rows: Probes, groups: np.ndarray, strata: Strata, moments: ClusterMoments, metric: str
     ) -> None:
         self.rows, self.moments, self.metric = rows, moments, metric
         n_clusters = len(moments.labels)

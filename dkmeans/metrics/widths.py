@@ -20,8 +20,8 @@ from dkmeans.engine.runner import Runner
 from dkmeans.engine.task import merge
 from dkmeans.kernels.pairwise import squared_distances
 from dkmeans.kernels.scores.distance_sums import distance_sums
+from dkmeans.metrics.cluster_moments import ClusterMoments
 from dkmeans.metrics.labelled import codes_among, row_weights
-from dkmeans.metrics.moments import Moments
 
 #: The most values, features and distances to clusters together, in the rows scored at one time.
 _BATCH_VALUES = 2**22
@@ -35,7 +35,7 @@ class Probes(NamedTuple):
     weights: np.ndarray
 
     @classmethod
-    def of(cls, block: Block, moments: Moments) -> Probes:
+    def of(cls, block: Block, moments: ClusterMoments) -> Probes:
         return cls(block.X, codes_among(moments.labels, block.extras["labels"]), row_weights(block))
 
     def take(self, which: np.ndarray | slice) -> Probes:
@@ -74,7 +74,7 @@ def by_cluster(codes: np.ndarray, n_clusters: int) -> list[np.ndarray]:
     return np.split(order, np.cumsum(np.bincount(codes, minlength=n_clusters))[:-1])
 
 
-def wanted_clusters(probes: Probes, moments: Moments, metric: str) -> np.ndarray:
+def wanted_clusters(probes: Probes, moments: ClusterMoments, metric: str) -> np.ndarray:
     """(n_clusters, n_probes): each probe's own cluster, and those that may be its nearest other."""
     shape = len(moments.labels), len(probes.codes)
     if metric == "manhattan":
@@ -87,7 +87,9 @@ def wanted_clusters(probes: Probes, moments: Moments, metric: str) -> np.ndarray
     return np.asarray(wanted)
 
 
-def widths(probes: Probes, moments: Moments, wanted: np.ndarray, means: np.ndarray) -> np.ndarray:
+def widths(
+    probes: Probes, moments: ClusterMoments, wanted: np.ndarray, means: np.ndarray
+) -> np.ndarray:
     """Widths from the mean distances for `np.nonzero(wanted)`, each probe itself left out.
 
     `means` has a column for each estimate, and so has the result.
@@ -103,7 +105,7 @@ def widths(probes: Probes, moments: Moments, wanted: np.ndarray, means: np.ndarr
 
 
 def _compare(
-    probes: Probes, moments: Moments, within: np.ndarray, nearest: np.ndarray
+    probes: Probes, moments: ClusterMoments, within: np.ndarray, nearest: np.ndarray
 ) -> np.ndarray:
     # A row of weight 3 stands for three equal rows, two of which are its neighbours at distance 0.
     totals = moments.weights[probes.codes]
@@ -117,7 +119,7 @@ def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
     return np.asarray(above / np.where(below > 0, below, np.inf))
 
 
-def cosine_widths(probes: Probes, moments: Moments) -> np.ndarray:
+def cosine_widths(probes: Probes, moments: ClusterMoments) -> np.ndarray:
     """Exact widths of unit rows. 1 - cos is half a squared distance, whose means the moments give."""
     n_probes, step = len(probes.codes), max(_BATCH_VALUES // len(moments.labels), 1)
     if n_probes > step:
@@ -159,12 +161,14 @@ def _block_sums(
 Summarize = Callable[[Block, Probes, np.ndarray], Any]
 
 
-def _summarize_cosine(summarize: Summarize, moments: Moments, block: Block) -> Any:
+def _summarize_cosine(summarize: Summarize, moments: ClusterMoments, block: Block) -> Any:
     probes = Probes.of(block, moments)
     return summarize(block, probes, cosine_widths(probes, moments))
 
 
-def reduce_widths(runner: Runner, moments: Moments, metric: str, summarize: Summarize) -> Any:
+def reduce_widths(
+    runner: Runner, moments: ClusterMoments, metric: str, summarize: Summarize
+) -> Any:
     """Merge `summarize(block, probes, widths)` over all rows, with exact widths.
 
     Each read measures one batch of rows against all rows, and fetches the next batch.

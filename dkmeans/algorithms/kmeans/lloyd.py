@@ -15,10 +15,7 @@ from dkmeans.algorithms.kmeans.totals import tracked_totals
 from dkmeans.algorithms.ranking import by_size, cheapest, levelled
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
-from dkmeans.kernels.arrays import (
-    NO_TABLE,
-    NO_VALUES,
-)
+from dkmeans.kernels.arrays import NO_TABLE, NO_VALUES
 from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.kernels.nearest.grouping import MOST_GROUPED_FEATURES, shortlisted_share
 from dkmeans.kernels.overflow import check_overflow

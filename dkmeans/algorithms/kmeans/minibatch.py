@@ -34,9 +34,7 @@ from dkmeans.algorithms.sampling import (
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import take
 from dkmeans.engine.runner import Runner
-from dkmeans.kernels.arrays import (
-    NO_TABLE,
-)
+from dkmeans.kernels.arrays import NO_TABLE
 from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.kernels.overflow import check_overflow
 from dkmeans.kernels.steps import move_centers
@@ -161,10 +159,7 @@ class MiniBatch:
             t = state.n_steps + 1
             # Early labels are the worst, so batch t counts in proportion to t.
             centers, counts, shift = absorb(
-                state.centers,
-                state.counts * (1 - 1 / t),
-                totals,
-                self.seeding.spherical,
+                state.centers, state.counts * (1 - 1 / t), totals, self.seeding.spherical
             )
             if self.reassignment_ratio and t % -(-10 * len(centers) // len(batch)) == 0:
                 with rows.runner() as runner:

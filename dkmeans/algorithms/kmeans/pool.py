@@ -7,14 +7,7 @@ import numpy as np
 
 from dkmeans.algorithms.kmeans.greedy import greedy_centers
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd
-from dkmeans.algorithms.sampling import (
-    Draw,
-    Sample,
-    check_enough_rows,
-    draw,
-    new_seed,
-    sample_rows,
-)
+from dkmeans.algorithms.sampling import Draw, Sample, check_enough_rows, draw, new_seed, sample_rows
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner

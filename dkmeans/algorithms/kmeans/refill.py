@@ -10,9 +10,7 @@ import numpy as np
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import dense, take
 from dkmeans.engine.runner import Runner
-from dkmeans.kernels.arrays import (
-    NO_TABLE,
-)
+from dkmeans.kernels.arrays import NO_TABLE
 from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.kernels.steps import move_centers
 

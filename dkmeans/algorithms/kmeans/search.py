@@ -30,10 +30,7 @@ def search_centers(
 
 
 def search_in_memory(
-    sample: Sample,
-    ks: Sequence[int],
-    rng: np.random.Generator,
-    spherical: bool = False,
+    sample: Sample, ks: Sequence[int], rng: np.random.Generator, spherical: bool = False
 ) -> list[np.ndarray]:
     """Centres for each of `ks` on rows in memory, from one search of at most two swap cycles."""
     pool = Pool(sample)

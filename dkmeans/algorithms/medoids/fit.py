@@ -12,14 +12,7 @@ import numpy as np
 from dkmeans.algorithms.distinct import distinct
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans.greedy import greedy_centers
-from dkmeans.algorithms.medoids.measures import (
-    MEASURES,
-    Points,
-    Pull,
-    most_central,
-    prepared,
-    pull,
-)
+from dkmeans.algorithms.medoids.measures import MEASURES, Points, Pull, most_central, prepared, pull
 from dkmeans.algorithms.medoids.pam import swap_search
 from dkmeans.algorithms.ranking import by_size, largest_first
 from dkmeans.algorithms.sampling import Draw, Sample, check_enough_rows, draw, new_seed, sample_rows

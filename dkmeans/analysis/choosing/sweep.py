@@ -19,8 +19,8 @@ from dkmeans.engine.block import Block, join
 from dkmeans.engine.rows import Rows, take
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.nearest.centers import Centers, Totals
+from dkmeans.metrics.cluster_moments import ClusterMoments, can_be_scored
 from dkmeans.metrics.dispersion import calinski_harabasz, davies_bouldin, sums_of_distances
-from dkmeans.metrics.moments import Moments, can_be_scored
 from dkmeans.metrics.silhouettes import Silhouette, sampled_silhouette
 from dkmeans.metrics.strata import Strata
 
@@ -35,7 +35,7 @@ class Run(NamedTuple):
     """A fit, and once it is done, the moments of its clusters that have weight."""
 
     fit: Fit
-    moments: Moments | None = None
+    moments: ClusterMoments | None = None
 
     @property
     def done(self) -> bool:
@@ -61,12 +61,14 @@ class _LloydWithMoments:
         squares = np.maximum(summary.costs[order] - weights * (shifts**2).sum(axis=1), 0)
         means = state.fit.centers[order] + shifts
         labels = np.arange(len(order))
-        return Run(fit, Moments(labels, summary.counts[order], weights, means, squares[:, None]))
+        return Run(
+            fit, ClusterMoments(labels, summary.counts[order], weights, means, squares[:, None])
+        )
 
 
 def fit_all(
     runner: Runner, ks: list[int], spherical: bool, rng: np.random.Generator
-) -> list[tuple[Fit, Moments]]:
+) -> list[tuple[Fit, ClusterMoments]]:
     """A fit for each k, with its clusters numbered largest first."""
     check_enough_rows(runner.blocks.n_rows, max(ks))
     size = min(sample_size(runner.blocks, ks[-1]), max(2**16, 1024 * ks[-1]))
@@ -123,7 +125,7 @@ class Scores(NamedTuple):
 
 def score_all(
     runner: Runner,
-    fits: Sequence[tuple[Fit, Moments]],
+    fits: Sequence[tuple[Fit, ClusterMoments]],
     labels: Sequence[Any],
     metric: str,
     rng: np.random.Generator,

@@ -14,7 +14,7 @@ from dkmeans.kernels.nearest.sparse import Csr
 
 
 class Rules(NamedTuple):
-    """How to seed and when to stop. See `algorithms.lloyd.Lloyd`."""
+    """How to seed and when to stop. See `algorithms.kmeans.lloyd.Lloyd`."""
 
     by_distance: bool  # greedy k-means++, or else random rows
     max_iter: int

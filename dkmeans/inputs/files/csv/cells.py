@@ -8,12 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from dkmeans.inputs.files.csv.layout import (
-    CsvLayout,
-    not_text,
-    open_text,
-    squeezed,
-)
+from dkmeans.inputs.files.csv.layout import CsvLayout, not_text, open_text, squeezed
 from dkmeans.inputs.files.paths import File, reading
 
 #: Text is parsed this much at a time, so no row may be longer.

@@ -14,11 +14,7 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.executors.threads import thread_count
 from dkmeans.inputs.columns import Choice, CsvOptions, Request, choose, loose, match
 from dkmeans.inputs.files.csv.cells import split_cells
-from dkmeans.inputs.files.csv.layout import (
-    CsvLayout,
-    Dialect,
-    find_layout,
-)
+from dkmeans.inputs.files.csv.layout import CsvLayout, Dialect, find_layout
 from dkmeans.inputs.files.csv.spool import Spool
 from dkmeans.inputs.files.paths import File
 from dkmeans.inputs.files.tables import Table

@@ -13,7 +13,7 @@ from dkmeans.kernels.scores.labelled import means_and_squares
 from dkmeans.metrics.labelled import encode, row_weights
 
 
-class Moments(NamedTuple):
+class ClusterMoments(NamedTuple):
     """One entry for each label that has weight, in the labels' order."""
 
     labels: np.ndarray
@@ -32,11 +32,11 @@ class Moments(NamedTuple):
         """Each cluster's mean squared distance to its mean."""
         return np.asarray(self.squares.sum(axis=1) / self.weights)
 
-    def merge(self, other: Moments) -> Moments:
-        both = Moments(*(np.concatenate(pair) for pair in zip(self, other, strict=True)))
+    def merge(self, other: ClusterMoments) -> ClusterMoments:
+        both = ClusterMoments(*(np.concatenate(pair) for pair in zip(self, other, strict=True)))
         return both.pooled(both.labels)
 
-    def pooled(self, labels: np.ndarray) -> Moments:
+    def pooled(self, labels: np.ndarray) -> ClusterMoments:
         """Give the entries new labels, and join those that then share one."""
         codes, distinct = encode(labels)
         weights = np.bincount(codes, self.weights)
@@ -44,28 +44,28 @@ class Moments(NamedTuple):
         squares = between if self.squares.shape[1] > 1 else between.sum(axis=1, keepdims=True)
         np.add.at(squares, codes, self.squares)
         counts = np.bincount(codes, self.counts).astype(np.int64)
-        return Moments(distinct, counts, weights, means, squares)
+        return ClusterMoments(distinct, counts, weights, means, squares)
 
-    def overall(self) -> Moments:
+    def overall(self) -> ClusterMoments:
         """All the rows as one cluster."""
         return self.pooled(np.zeros(len(self.labels), np.int64))
 
 
-def block_moments(block: Block) -> Moments:
+def cluster_moments(block: Block) -> ClusterMoments:
     """For a block with labels, whose weights are all above zero."""
     codes, labels = encode(block.extras["labels"])
     counts = np.bincount(codes)
     totals = (
         counts.astype(np.float64) if block.weights is None else np.bincount(codes, block.weights)
     )
-    return Moments(
+    return ClusterMoments(
         labels, counts, totals, *means_and_squares(block.X, codes, row_weights(block), totals)
     )
 
 
-def read_moments(runner: Runner) -> Moments:
+def read_moments(runner: Runner) -> ClusterMoments:
     """The moments of a clustering that can be scored."""
-    moments = runner.visit(block_moments, "Measuring clusters")
+    moments = runner.visit(cluster_moments, "Measuring clusters")
     if moments is None:
         raise ValueError(
             "There are no rows to score: X is empty, or every row has the label -1 or no weight."
@@ -80,5 +80,5 @@ def read_moments(runner: Runner) -> Moments:
     return moments
 
 
-def can_be_scored(moments: Moments) -> bool:
+def can_be_scored(moments: ClusterMoments) -> bool:
     return 1 < len(moments.labels) < moments.n_observations
