@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import threading
 
 import dask
 import dask.array as da
@@ -184,3 +185,11 @@ def test_threads_work_in_a_forked_process_and_inside_each_other():
     assert reduce_on_threads(lambda _: _sum_on_threads(10), 20, n_threads=8) == 900
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(_sum_on_threads, [10]).get(30) == 45
+
+
+def test_passes_do_not_pile_up_threads():
+    before = threading.active_count()
+    with dask.config.set(num_workers=8):
+        for _ in range(300):
+            assert reduce_on_threads(lambda number: number, 16, n_threads=8) == 120
+    assert threading.active_count() <= before + 16

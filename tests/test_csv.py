@@ -221,3 +221,19 @@ def test_the_parsed_copy_lasts_as_long_as_lazy_labels(scratch):
 def test_a_cluster_reads_small_and_large_files(scratch, client):
     assert_array_equal(rows_of(read(saved(CLEAN), id="no")), VALUES)
     assert rows_of(read(long_file("1,2,3,x"), ["x"])).sum() == sum(range(20_000)) + 2
+
+
+def test_the_parsed_copy_holds_only_the_columns_in_use(scratch):
+    header = ",".join(["x", "late", *(f"t{j}" for j in range(20))])
+    rows = [f"{i},{'word' if i > 30_000 else ''}" + ",a" * 20 for i in range(40_000)]
+    source = read(saved("\n".join([header, *rows])))
+    assert source.names == ["x"]
+    assert_array_equal(rows_of(source).ravel(), range(40_000))
+    assert sum(file.stat().st_size for file in scratch.glob("*/*")) < 40_000 * 8 * 4
+
+
+def test_the_parsed_copy_may_be_remote(scratch):
+    with dask.config.set({"dkmeans.scratch": "memory://scratch"}):
+        source = read(long_file("z,2,3,x"), ["x"], id="no")
+    assert rows_of(source).sum() == sum(range(20_000)) + 2
+    assert extra_of(source, "id")[-2:] == ["019999", "z"]

@@ -13,6 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.estimator_checks import check_estimator
 from test_checkpoint import assert_same_model, crash
 
+import dkmeans
 from dkmeans import BisectingKMeans, MiniBatchKMeans
 from dkmeans.estimators.merged import MergedClusters
 
@@ -131,3 +132,12 @@ def test_sparse_rows_match_dense_with_unused_and_remote_columns(make, n_remote, 
     model, expected = (make(7, tol=1e-3, random_state=0).fit(rows) for rows in (sp.csr_array(X), X))
     assert_array_equal(model.labels_, expected.labels_)
     assert model.inertia_ == pytest.approx(expected.inertia_)
+
+
+@pytest.mark.parametrize(
+    "name", ["KMeans", "MiniBatchKMeans", "BisectingKMeans", "KMedoids", "KModes"]
+)
+def test_the_warning_of_empty_clusters_points_at_the_call(name):
+    with pytest.warns(ConvergenceWarning, match="only 2 distinct") as caught:
+        getattr(dkmeans, name)(3).fit([[0.0], [1.0]] * 5)
+    assert caught[0].filename == __file__

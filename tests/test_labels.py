@@ -18,7 +18,6 @@ from s3 import s3, s3_endpoint  # noqa: F401
 from sklearn.pipeline import make_pipeline
 
 from dkmeans import KMeans, StandardScaler, read, write_labels
-from dkmeans.engine import task
 from dkmeans.io import label_formats, labels
 from dkmeans.io.labels import check_output
 
@@ -33,7 +32,7 @@ SUFFIXES = [".parquet", ".csv", ".csv.gz", ".zarr"]
 def small_parts(monkeypatch, tmp_path):
     monkeypatch.setattr(label_formats, "GROUP_ROWS", 128)
     monkeypatch.setattr(labels, "RETURNED_ROWS", 100)
-    monkeypatch.setattr(task, "FEWEST_VALUES", 200)
+    monkeypatch.setattr(labels, "JOINED_VALUES", 200)
     monkeypatch.chdir(tmp_path)
 
 

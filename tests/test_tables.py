@@ -1,5 +1,6 @@
 import os
 from decimal import Decimal
+from unittest.mock import Mock
 
 import dask.dataframe as dd
 import naive
@@ -13,6 +14,7 @@ from reading import extra_of, rows_of
 
 from dkmeans import KMeans, KModes, read
 from dkmeans.inputs.files import paths
+from dkmeans.inputs.files.parquet import RowGroups
 from dkmeans.inputs.files.tables import Stream
 
 X = naive.blobs(1000, 3)[0]
@@ -208,3 +210,15 @@ def test_a_path_keeps_its_text_for_categories(suffix):
     labels = model.predict(f"t.{suffix}").compute()
     assert list(model.feature_names_in_) == ["colour", "size"]
     assert labels.tolist() == model.predict(table).tolist() == [labels[0], 1 - labels[0]] * 3
+
+
+def test_a_slice_that_failed_can_be_read_again(monkeypatch):
+    pq.write_table(vectors(list(X)), "t.parquet")
+    source = read("t.parquet")
+    piece = source.graph[source.keys[0]]()
+    assert_array_equal(piece[:10], X[:10])
+    with monkeypatch.context() as patch:
+        patch.setattr(RowGroups, "_checked", Mock(side_effect=OSError("The disk is busy.")))
+        with pytest.raises(OSError, match="busy"):
+            piece[10:500]
+    assert_array_equal(piece[10:500], X[10:500])

@@ -49,6 +49,7 @@ class Recipe:
     names: Sequence[Any] | None = None  # of the columns
     skip_missing: bool = False
     steps: tuple[Callable[[Block], Block], ...] = ()  # applied to checked rows; may drop some
+    fewest_values: int | None = None  # smaller blocks are joined; `plan.py` has the default
     check: Callable[[Block, Sequence[Any] | None, bool], Block] = checked
 
     def make(self, piece: Any, start: int, extras: Mapping[str, Any], check: bool = True) -> Block:

@@ -72,7 +72,7 @@ def run_part(
     n_rows, weight, size = 0, 0.0, 0
     held = [inputs[key] for key in part.inputs if key in job.resident]
     held = [value for value in held if isinstance(value, np.ndarray)]
-    for block in _joined(_read(job, part, inputs, lengths)):
+    for block in _joined(_read(job, part, inputs, lengths), job.recipe.fewest_values):
         if job.owner and kept is not None:
             block, cost = _compact(block, held, job.budget)
             size += cost
@@ -118,14 +118,14 @@ def _read(
                 yield block
 
 
-def _joined(blocks: Iterator[Block]) -> Iterator[Block]:
+def _joined(blocks: Iterator[Block], fewest_values: int | None) -> Iterator[Block]:
     """Join runs of tiny blocks, whose summaries would cost more than their rows."""
     run: list[Block] = []
     size = 0
     for block in blocks:
         run.append(block)
         size += piece_size(block.n_rows, n_values(block.X))
-        if size >= FEWEST_VALUES:
+        if size >= (fewest_values or FEWEST_VALUES):
             yield join(run)
             run, size = [], 0
     if run:

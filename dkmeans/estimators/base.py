@@ -186,6 +186,7 @@ def _assign_nearest(centers: Centers, block: Block) -> tuple[np.ndarray, np.ndar
     return labels, np.sqrt(squares, out=squares)
 
 
+@np.errstate(over="ignore", invalid="ignore")
 def _inertia(centers: Centers, block: Block) -> float:
     inertia = float(block.weigh(centers.nearest(block.X).distances).sum())
     check_overflow(inertia)
@@ -216,8 +217,14 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
         return len(self.cluster_centers_)
 
     def _set_clusters(
-        self, blocks: Blocks, weights: np.ndarray, inertia: float, labels: np.ndarray | None
+        self,
+        blocks: Blocks,
+        weights: np.ndarray,
+        inertia: float,
+        labels: np.ndarray | None,
+        depth: int = 1,
     ) -> None:
+        """`depth` counts the calls between the user's and this one."""
         self.cluster_sizes_ = weights if blocks.weighted else weights.astype(np.int64)
         self.inertia_ = inertia
         self._set_labels(blocks, labels)
@@ -227,7 +234,7 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
                 f"n_clusters={len(weights)}, because the data has no more distinct rows. The other "
                 "clusters are empty: ask for fewer.",
                 ConvergenceWarning,
-                stacklevel=4,
+                stacklevel=2 + depth,
             )
 
     def _search(self) -> Any:

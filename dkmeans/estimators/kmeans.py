@@ -132,7 +132,7 @@ class KMeans(CenterClusterer):
         self._record_columns(blocks)
         self.cluster_centers_, self.history_ = fit.centers, fit.history
         self.n_iter_ = min(len(fit.history), self.max_iter)
-        self._set_clusters(blocks, fit.weights, fit.inertia, labels)
+        self._set_clusters(blocks, fit.weights, fit.inertia, labels, depth=2)
         return self
 
 

@@ -72,7 +72,7 @@ class _TableClusterer(MeasuredClusterer):
         self.cluster_centers_ = method.coding.decode(fit.centers)
         self.n_iter_ = min(fit.n_passes, self.max_iter)
         self._set_measure(method.coding.categorical, method.gamma)
-        self._set_clusters(runner.blocks, fit.weights, fit.inertia, labels)
+        self._set_clusters(runner.blocks, fit.weights, fit.inertia, labels, depth=2)
         return self
 
     def _blocks(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Blocks:

@@ -27,7 +27,7 @@ from dkmeans.inputs.files.paths import File, even_ranges
 GROUP_ROWS = 2**19
 
 
-class Part(NamedTuple):
+class LabelPart(NamedTuple):
     """Successive rows of the output."""
 
     n_rows: int
@@ -45,7 +45,7 @@ class Part(NamedTuple):
 
 class Format(NamedTuple):
     encode: Callable[[pa.Table], bytes | pa.Buffer]
-    assemble: Callable[[Sequence[Part], File, Blocks], None]
+    assemble: Callable[[Sequence[LabelPart], File, Blocks], None]
 
 
 def _arrow_bytes(table: pa.Table) -> pa.Buffer:
@@ -55,7 +55,7 @@ def _arrow_bytes(table: pa.Table) -> pa.Buffer:
     return sink.getvalue()
 
 
-def _common_schema(parts: Sequence[Part]) -> pa.Schema:
+def _common_schema(parts: Sequence[LabelPart]) -> pa.Schema:
     return pa.unify_schemas([part.schema for part in parts], promote_options="permissive")
 
 
@@ -80,7 +80,7 @@ def _durable(file: File) -> Iterator[Any]:
             os.fsync(stream.fileno())
 
 
-def _write_parquet(parts: Sequence[Part], file: File, _: Blocks) -> None:
+def _write_parquet(parts: Sequence[LabelPart], file: File, _: Blocks) -> None:
     import pyarrow.parquet as pq
 
     schema, waiting = _common_schema(parts), []
@@ -113,7 +113,7 @@ def _csv_bytes(pack: Callable[[bytes], bytes], table: pa.Table) -> bytes:
 
 
 def _write_csv(
-    pack: Callable[[bytes], bytes], parts: Sequence[Part], file: File, _: Blocks
+    pack: Callable[[bytes], bytes], parts: Sequence[LabelPart], file: File, _: Blocks
 ) -> None:
     header = io.StringIO()
     csv.writer(header, lineterminator="\n").writerow(parts[0].schema.names)
@@ -123,7 +123,7 @@ def _write_csv(
             stream.write(part.load())
 
 
-def _write_zarr(parts: Sequence[Part], store: File, blocks: Blocks) -> None:
+def _write_zarr(parts: Sequence[LabelPart], store: File, blocks: Blocks) -> None:
     """A group that xarray opens too. Each task writes whole chunks, so none shares a file."""
     import zarr
     from dask.threaded import get
@@ -183,7 +183,7 @@ def _write_zarr(parts: Sequence[Part], store: File, blocks: Blocks) -> None:
 
 
 def _write_chunk(
-    arrays: Sequence[Any], box: Any, parts: Sequence[Part], schema: pa.Schema, rows: slice
+    arrays: Sequence[Any], box: Any, parts: Sequence[LabelPart], schema: pa.Schema, rows: slice
 ) -> None:
     table = pa.concat_tables([part.table(schema) for part in parts])[rows]
     for array, column in zip(arrays, table.columns, strict=True):

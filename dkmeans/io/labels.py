@@ -22,12 +22,14 @@ from dkmeans.inputs.columns import loose
 from dkmeans.inputs.dispatch import is_frame, is_paths
 from dkmeans.inputs.files.paths import ZARR_METADATA, File, locate, writing
 from dkmeans.inputs.sources import read
-from dkmeans.io.label_formats import FORMATS, Format, Part
+from dkmeans.io.label_formats import FORMATS, Format, LabelPart
 from dkmeans.io.single_files import check_name
 from dkmeans.io.staging import publish, staging
 
 #: Up to this many rows, parts come back to the driver, and workers need not see the output's folder.
 RETURNED_ROWS = 2**22
+#: Each part may become a file, so a task joins the labels of small blocks: about 250,000 rows.
+JOINED_VALUES = 2**22
 
 
 def write_labels(
@@ -85,7 +87,7 @@ def write_labels(
         id_name = getattr(source, "id_name", None)
         blocks, assign = assigner(model, source)
         _refuse_clashes(output, blocks, id_name)
-        labelling = _Labelling(inner=blocks.recipe, assign=assign)
+        labelling = _Labelling(fewest_values=JOINED_VALUES, inner=blocks.recipe, assign=assign)
         ids = {} if id_name is None else {"id": blocks.extras["id"]}
         returned = (blocks.n_rows or 0) <= RETURNED_ROWS and (
             blocks.n_rows is not None or len(blocks.keys) <= 16
@@ -177,7 +179,7 @@ def _arrow_ids(ids: Any) -> Any:
 
 def _keep(
     form: Format, id_name: Any, output: File, folder: File | None, block: Block
-) -> list[Part]:
+) -> list[LabelPart]:
     columns = {"cluster": pa.array(block.X[:, 0]), "distance": pa.array(block.extras["distance"])}
     if id_name is not None:
         columns = {str(id_name): pa.array(block.extras["id"]), **columns}
@@ -185,7 +187,7 @@ def _keep(
     if pa.types.is_dictionary(kind := table.schema.field(0).type):
         table = table.set_column(0, str(id_name), table.column(0).cast(kind.value_type))
     content = form.encode(table)
-    part = Part(len(table), table.schema, table.column(0).null_count > 0, content)
+    part = LabelPart(len(table), table.schema, table.column(0).null_count > 0, content)
     if folder is None:
         return [part]
     if not folder.fs.exists(folder.child("open").path):

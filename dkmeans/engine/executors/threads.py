@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import lru_cache
 from typing import Any
 
 import dask.config
@@ -64,16 +65,10 @@ class _SerialBlas:
 serial_blas = _SerialBlas()
 
 
-def _start_pool() -> None:
-    """Threads start on demand and are then kept, since a start costs as much as a small pass."""
-    global _pool
-    _pool = ThreadPoolExecutor(2**12, thread_name_prefix="dkmeans")
-
-
-_pool: ThreadPoolExecutor
-_start_pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_pool)
+@lru_cache(maxsize=1)
+def _pool(size: int, pid: int) -> ThreadPoolExecutor:
+    """Threads are kept, since a start costs as much as a small pass. A fork needs its own."""
+    return ThreadPoolExecutor(size, thread_name_prefix="dkmeans")
 
 
 def reduce_on_threads(
@@ -100,15 +95,17 @@ def reduce_on_threads(
     helpers: list[Future[None]] = []
     with serial_blas:
         try:
-            helpers.extend(_pool.submit(work) for _ in range(min(n_threads, n_tasks) - 1))
+            pool = _pool(max(2 * thread_count(), n_threads), os.getpid())
+            helpers.extend(pool.submit(work) for _ in range(min(n_threads, n_tasks) - 1))
             work()
-            for helper in helpers:
+            # A helper that has not started may be waiting for this very thread.
+            for helper in [helper for helper in helpers if not helper.cancel()]:
                 helper.result()
         except BaseException as error:
             failures[-1] = error
             if stop:
                 stop()
-            wait(helpers)
+            wait([helper for helper in helpers if not helper.cancel()])
     if failures:
         raise failures[min(failures)]
     return tree.root

@@ -14,15 +14,19 @@ import pyarrow.parquet as pq
 from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.columns import Choice, Request, check_unique, choose, loose, match
 from dkmeans.inputs.files.paths import File, each_file, reading, rows_per_piece
-from dkmeans.inputs.files.tables import Table, float_for, is_number, is_vector, open_for_arrow
+from dkmeans.inputs.files.tables import Table, float_for, is_number, is_vector
 
 _TEXT = (pa.string(), pa.large_string(), pa.string_view())
+
+
+def _source(file: File) -> Any:
+    return pa.OSFile(file.path) if file.is_local else file.fs.open(file.path, cache_type="none")
 
 
 @lru_cache(maxsize=8)
 def _footer(file: File) -> pq.FileMetaData:
     """Kept for the file's next row groups: a footer grows with their number."""
-    with reading(file), open_for_arrow(file) as source:
+    with reading(file), _source(file) as source:
         return pq.read_metadata(source)
 
 
@@ -57,7 +61,7 @@ class RowGroups:
     @contextmanager
     def _open(self, **options: Any) -> Iterator[pq.ParquetFile]:
         footer = _footer(self.file)
-        with reading(self.file), open_for_arrow(self.file) as source:
+        with reading(self.file), _source(self.file) as source:
             yield pq.ParquetFile(source, metadata=footer, **options)
 
     def _own(self, columns: Sequence[str]) -> list[str]:

@@ -12,7 +12,7 @@ from dask.task_spec import DataNode, Task
 
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.inputs.columns import Choice
-from dkmeans.inputs.files.paths import File, rows_per_piece
+from dkmeans.inputs.files.paths import rows_per_piece
 
 
 class Fragment(Protocol):
@@ -28,10 +28,6 @@ class Fragment(Protocol):
     def read(self, columns: Sequence[str]) -> pa.Table: ...
 
     def stream(self, columns: Sequence[str], n_rows: int) -> Iterator[pa.Table]: ...
-
-
-def open_for_arrow(file: File) -> Any:
-    return pa.OSFile(file.path) if file.is_local else file.fs.open(file.path, cache_type="none")
 
 
 def is_number(kind: pa.DataType) -> bool:
@@ -139,21 +135,22 @@ class Stream:
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         start, stop, _ = rows.indices(len(self))
-        cursor, layout = vars(self._cursor), self.layout
-        if start < cursor.get("start", np.inf):
-            tables = self.fragment.stream(layout.columns, layout.batch_rows)
-            cursor.update(tables=tables, start=0, stop=0)
+        layout = self.layout
+        # The cursor is put back only after a success, so that a retry starts afresh.
+        tables, table, first = vars(self._cursor).pop("place", (None, None, np.inf))
+        if start < first:
+            tables, first = self.fragment.stream(layout.columns, layout.batch_rows), 0
+            table = pa.table({})
         result = np.empty((max(stop - start, 0), self.shape[1]), layout.dtype)
         row = start
         while row < stop:
-            while cursor["stop"] <= row:
-                table = cursor["table"] = next(cursor["tables"])
-                cursor.update(start=cursor["stop"], stop=cursor["stop"] + table.num_rows)
-            part = cursor["table"].slice(row - cursor["start"], stop - row)
+            while first + table.num_rows <= row:
+                first, table = first + table.num_rows, next(tables)
+            part = table.slice(row - first, stop - row)
             result[row - start : row - start + part.num_rows] = layout.matrix(part)
             row += part.num_rows
-        if stop == len(self):
-            cursor.clear()
+        if stop < len(self):
+            self._cursor.place = tables, table, first
         return result
 
 

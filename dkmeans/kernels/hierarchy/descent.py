@@ -28,7 +28,7 @@ _TILE = 16
 
 
 class Descent:
-    """A tree, ready to be searched by any number of threads, in the manner of `nearest.Centers`.
+    """A tree, ready to be searched by any number of threads, in the manner of `Centers`.
 
     Parameters
     ----------

@@ -74,7 +74,7 @@ def _table(slots: np.ndarray, n_points: int) -> np.ndarray:
 
 
 class SparseSearch:
-    """The nearest-centre search of `nearest.Centers`, for CSR rows."""
+    """The nearest-centre search of `Centers`, for CSR rows."""
 
     def __init__(self, values: np.ndarray) -> None:
         self._values, self._columns = values, _columns(values)

@@ -1,4 +1,4 @@
-"""The compiled loop behind `nearest.Centers`: label each tile of rows, and keep the totals."""
+"""The compiled loop behind `Centers`: label each tile of rows, and keep the totals."""
 
 from typing import Any
 

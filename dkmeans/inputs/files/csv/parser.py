@@ -83,9 +83,7 @@ class _Parser:
                 parsed = {_text(name): batch.column(own[name]) for name in self.texts}
                 for name in self.numbers:
                     values = pending[name].result() if name in pending else None
-                    parsed[_number(name)] = (
-                        pa.nulls(batch.num_rows, pa.float64()) if values is None else values
-                    )
+                    parsed[_number(name)] = pa.nulls(batch.num_rows) if values is None else values
                 for name in sums:
                     sums[name] += pc.sum(parsed[name], min_count=0).as_py()
                 latest = pa.Table.from_arrays(list(parsed.values()), list(parsed))

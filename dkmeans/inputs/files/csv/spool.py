@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dkmeans.inputs.files.csv.scratch import REMEDY, Scratch
 from dkmeans.inputs.files.paths import PIECE_BYTES, File, Probe, reading, writing
-from dkmeans.inputs.files.tables import Fragment, open_for_arrow
+from dkmeans.inputs.files.tables import Fragment
 
 
 class _InMemory(NamedTuple):
@@ -44,10 +44,16 @@ class _Stored(NamedTuple):
         wanted = set(columns)
         fields = [place for place, name in enumerate(self.names) if name in wanted]
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-        with reading(self.file), open_for_arrow(self.file) as source:
+        with reading(self.file), self._open() as source:
             batches = pa.ipc.open_file(source, options=options)
             for number in range(batches.num_record_batches):
                 yield pa.Table.from_batches([batches.get_batch(number)])
+
+    def _open(self) -> Any:
+        file = self.file
+        return (
+            pa.BufferReader(file.fs.cat_file(file.path)) if self.is_remote else pa.OSFile(file.path)
+        )
 
 
 class Spool:
@@ -57,7 +63,8 @@ class Spool:
         self.n_rows = 0
         self._waiting: list[pa.Table] = []
         self._stored: list[_Stored] = []
-        self._n_bytes = 0  # in the latest piece
+        self._n_waiting = self._n_written = 0  # bytes: in memory, and in the latest file
+        self._schema: pa.Schema | None = None
         self._scratch: Scratch | None = None
         self._open = ExitStack()
         self._writer: Any = None
@@ -68,23 +75,19 @@ class Spool:
         return Probe([self._stored[0].file], REMEDY) if self._stored else None
 
     def add(self, table: pa.Table) -> None:
+        """A column that has turned out to be of no use may change its type to null."""
         if not table.num_rows:
             return
-        size = table.get_total_buffer_size()
-        if self._n_bytes and self._n_bytes + size > PIECE_BYTES:
-            if not self._stored:
-                self._start_file(table.schema)
-                self._write_waiting()
-            self._start_file(table.schema)
-        self._waiting.append(table)
         self.n_rows += table.num_rows
-        self._n_bytes += size
-        if self._stored:
-            self._write_waiting()
+        self._waiting.append(table)
+        self._n_waiting += table.nbytes
+        if self._stored or self._n_waiting > PIECE_BYTES:
+            while self._waiting:
+                self._write(self._waiting.pop(0))
 
     def finish(self) -> Sequence[Fragment]:
         if not self._stored:
-            return [_InMemory(pa.concat_tables(self._waiting))]
+            return [_InMemory(pa.concat_tables(self._waiting, promote_options="default"))]
         self._end_file()
         return self._stored
 
@@ -93,6 +96,18 @@ class Spool:
             self._open.close()
         if self._scratch:
             self._scratch.remove()
+
+    def _write(self, table: pa.Table) -> None:
+        size = table.nbytes
+        if self._n_written + size > PIECE_BYTES or not (
+            self._schema and table.schema.equals(self._schema)
+        ):
+            self._start_file(table.schema)
+        latest = self._stored[-1]
+        with writing(latest.file):
+            self._writer.write_table(table)
+        self._stored[-1] = latest._replace(n_rows=latest.n_rows + table.num_rows)
+        self._n_written += size
 
     def _start_file(self, schema: pa.Schema) -> None:
         if self._stored:
@@ -103,13 +118,7 @@ class Spool:
             stream = self._open.enter_context(file.fs.open(file.path, "wb"))
             self._writer = self._open.enter_context(pa.ipc.new_file(stream, schema))
         self._stored.append(_Stored(file, schema.names, 0, scratch))
-        self._n_bytes = 0
-
-    def _write_waiting(self) -> None:
-        table, latest = pa.concat_tables(self._waiting), self._stored[-1]
-        with writing(latest.file):
-            self._writer.write_table(table)
-        self._stored[-1], self._waiting = latest._replace(n_rows=latest.n_rows + len(table)), []
+        self._schema, self._n_written = schema, 0
 
     def _end_file(self) -> None:
         with writing(self._stored[-1].file):
