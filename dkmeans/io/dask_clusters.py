@@ -47,7 +47,7 @@ def connect(cluster: str | os.PathLike[str]) -> Iterator[Client]:
     >>> with connect("cluster_configs/laptop.yaml"):  # doctest: +SKIP
     ...     model = KMeans(8).fit("events/*.parquet")
     """
-    from distributed import Client
+    from distributed import Client, LocalCluster
 
     if isinstance(cluster, str) and _ADDRESS.fullmatch(cluster):
         spec = ClusterSpec(Client, [cluster], {})
@@ -55,7 +55,11 @@ def connect(cluster: str | os.PathLike[str]) -> Iterator[Client]:
         spec = read_spec(Path(cluster).expanduser())
     with ExitStack() as stack:
         started = stack.enter_context(spec.make(*spec.args, **spec.kwargs))
-        yield started if isinstance(started, Client) else stack.enter_context(Client(started))
+        if not isinstance(started, Client):
+            # Samples come several times faster from a worker than through the scheduler.
+            direct = isinstance(started, LocalCluster) or None
+            started = stack.enter_context(Client(started, direct_to_workers=direct))
+        yield started
 
 
 def read_spec(path: Path) -> ClusterSpec:

@@ -84,6 +84,8 @@ def _write_parquet(parts: Sequence[LabelPart], file: File, _: Blocks) -> None:
     import pyarrow.parquet as pq
 
     schema, waiting = _common_schema(parts), []
+    for name in ("cluster", "distance"):  # They have no nulls, and are quicker to write so.
+        schema = schema.set(schema.get_field_index(name), schema.field(name).with_nullable(False))
     others = schema.names[:-1]  # Distances do not compress, and span every row group.
     options = {
         "use_dictionary": ["cluster"],
