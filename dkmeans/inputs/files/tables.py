@@ -93,22 +93,28 @@ class Layout(NamedTuple):
 
     def matrix(self, table: pa.Table) -> np.ndarray:
         first = table.column(self.columns[0])
-        if len(self.columns) == 1 and is_vector(first.type) and first.num_chunks:
-            parts = [_vectors(chunk, self.widths[0], self.dtype) for chunk in first.chunks]
-            return parts[0] if len(parts) == 1 else np.concatenate(parts)
-        by_column = np.empty((sum(self.widths), table.num_rows), self.dtype)
+        if len(self.columns) == 1 and is_vector(first.type) and first.num_chunks == 1:
+            return _vectors(first.chunk(0), self.widths[0], self.dtype)
+        return self.fill(self.room(table.num_rows), table)
+
+    def room(self, n_rows: int) -> np.ndarray:
+        """An array to `fill`, which lies in memory as most of the table does."""
+        order: Any = "C" if max(self.widths) > len(self.widths) else "F"
+        return np.empty((n_rows, sum(self.widths)), self.dtype, order)
+
+    def fill(self, rows: np.ndarray, table: pa.Table) -> np.ndarray:
         column = 0
         for name, width in zip(self.columns, self.widths, strict=True):
             row = 0
             for chunk in table.column(name).chunks:
-                by_column[column : column + width, row : row + len(chunk)] = (
-                    _vectors(chunk, width, self.dtype).T
+                rows[row : row + len(chunk), column : column + width] = (
+                    _vectors(chunk, width, self.dtype)
                     if is_vector(chunk.type)
-                    else _numbers(chunk, self.dtype)
+                    else _numbers(chunk, self.dtype)[:, None]
                 )
                 row += len(chunk)
             column += width
-        return by_column.T
+        return rows
 
 
 class Stream:
@@ -141,13 +147,13 @@ class Stream:
         if start < first:
             tables, first = self.fragment.stream(layout.columns, layout.batch_rows), 0
             table = pa.table({})
-        result = np.empty((max(stop - start, 0), self.shape[1]), layout.dtype)
+        result = layout.room(max(stop - start, 0))
         row = start
         while row < stop:
             while first + table.num_rows <= row:
                 first, table = first + table.num_rows, next(tables)
             part = table.slice(row - first, stop - row)
-            result[row - start : row - start + part.num_rows] = layout.matrix(part)
+            layout.fill(result[row - start :], part)
             row += part.num_rows
         if stop < len(self):
             self._cursor.place = tables, table, first
@@ -155,7 +161,7 @@ class Stream:
 
 
 def _matrix(fragment: Fragment, layout: Layout) -> np.ndarray | Stream:
-    if fragment.n_rows > 2 * (layout.piece_rows if fragment.is_remote else layout.batch_rows):
+    if fragment.n_rows > layout.piece_rows * (2 if fragment.is_remote else 1):
         return Stream(fragment, layout)
     return _whole_matrix(fragment, layout)
 
