@@ -41,8 +41,7 @@ class RowFunction(NamedTuple):
         n_shares = max(min(n_threads, n_rows // _SHARE_ROWS), 1)
 
         def fill(share: int) -> None:
-            first, last = n_rows * share // n_shares, n_rows * (share + 1) // n_shares
-            for rows in stretches(piece, first, last):
+            for rows in stretches(piece, share, n_shares):
                 some = piece if rows.stop - rows.start == n_rows else take(piece, rows)
                 block = recipe.make(some, start + rows.start, {})
                 if block.n_rows:

@@ -143,11 +143,12 @@ def piece_size(n_rows: int, n_values: int) -> int:
     return n_values + _ROW_OVERHEAD * n_rows
 
 
-def stretches(piece: Any, first: int, last: int, kept: bool = False) -> list[slice]:
-    """Runs of a piece's rows to decode one at a time, which bounds every per-row array.
+def stretches(piece: Any, share: int, n_shares: int, kept: bool = False) -> list[slice]:
+    """Runs of rows to decode one at a time, in one share of a piece. They bound every per-row array.
 
     A piece that reads its rows on demand may have a smaller `batch_rows`, for runs that are not `kept`.
     """
+    first, last = (piece.shape[0] * edge // n_shares for edge in (share, share + 1))
     n_rows = max(piece.shape[0], 1)
     count = round(piece_size(n_rows, n_values(piece)) * (last - first) / n_rows / MOST_VALUES)
     if not kept and hasattr(type(piece), "batch_rows"):

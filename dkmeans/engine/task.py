@@ -102,11 +102,11 @@ def _summarize(job: Pass, block: Block, cached: bool) -> Any:
 def _read(
     job: Pass, part: Part, inputs: Mapping[Key, Any], lengths: dict[int, int]
 ) -> Iterator[Block]:
+    kept = bool(job.owner) and job.budget != 0
     for piece in part.pieces:
         values = piece.read(inputs)
         length = lengths[piece.number] = values[0].shape[0]
-        first, last = (length * share // part.n_shares for share in (part.share, part.share + 1))
-        for rows in stretches(values[0], first, last, bool(job.owner) and job.budget != 0):
+        for rows in stretches(values[0], part.share, part.n_shares, kept):
             # Extras of the wrong length stay whole, for the recipe to refuse.
             whole = rows.stop - rows.start == length or any(
                 len(extra) != length for extra in values[1:]

@@ -19,9 +19,11 @@ def column_moments(X: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarra
     A constant column gets exactly its value, and exactly zero.
     """
     mean, squares, total = np.zeros(X.shape[1]), np.zeros(X.shape[1]), 0.0
+    weights = frozen_weights(weights)
     for slab in slabs(X):
-        some = frozen_weights(weights)[slab]
-        total = _add_rows(frozen(X[slab], working_dtype(X.dtype)), some, total, mean, squares)
+        total = _add_rows(
+            frozen(X[slab], working_dtype(X.dtype)), weights[slab], total, mean, squares
+        )
     return mean, squares
 
 
@@ -65,7 +67,7 @@ def stored_sums(X: Any, weights: np.ndarray | None, pivots: np.ndarray) -> np.nd
 
     They are the count, the weight, and the weighted differences from `pivots` and their squares.
     """
-    some, sums = (frozen_weights(weights), np.zeros((len(pivots), 4)))
+    some, sums = frozen_weights(weights), np.zeros((len(pivots), 4))
     _add_stored(*_stored(X), frozen(X.indptr, np.int64), some, frozen(pivots, np.float64), sums)
     return sums.T
 

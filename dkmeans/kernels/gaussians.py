@@ -178,13 +178,12 @@ class Gaussians:
             raise TypeError(SPARSE_REFUSAL)
         if X.shape[1] != self._n_features:
             raise ValueError(f"The rows have {X.shape[1]} features, the means {self._n_features}.")
-        total, dtype = 0.0, working_dtype(X.dtype)
+        total, dtype, weights = 0.0, working_dtype(X.dtype), frozen_weights(weights)
         for slab in slabs(X):
             # Passing both precisions, one of them empty, halves the time spent compiling.
             singles, doubles = (_NO_ROWS | {dtype: frozen(X[slab], dtype)}).values()
-            some = frozen_weights(weights)[slab]
             targets = _Outputs(*(values[slab] for values in outputs))
-            total += _sweep(singles, doubles, some, self._model, targets, tallies)
+            total += _sweep(singles, doubles, weights[slab], self._model, targets, tallies)
         return total
 
 
@@ -249,9 +248,9 @@ def scatter_matrix(X: np.ndarray, weights: np.ndarray | None, mean: np.ndarray) 
     size = len(mean)
     width = size + -size % STRIP
     pivot, products = padded(mean[None], 1, width), np.zeros((width, width))
+    weights = frozen_weights(weights)
     for slab in slabs(X):
-        some = frozen_weights(weights)[slab]
-        _add_scatter(frozen(X[slab], working_dtype(X.dtype)), some, pivot, products)
+        _add_scatter(frozen(X[slab], working_dtype(X.dtype)), weights[slab], pivot, products)
     return np.where(np.tri(width, dtype=bool), products, products.T)[:size, :size]
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dkmeans.kernels.arrays import frozen, slabs, working_dtype
+from dkmeans.kernels.arrays import frozen, padded, slabs, working_dtype
 from dkmeans.kernels.codegen.cpu import PANEL
 from dkmeans.kernels.codegen.exact import PAIR_TILE, all_distances, take_roots
 from dkmeans.kernels.jit import jit
@@ -27,6 +27,11 @@ def distances(X: np.ndarray, points: np.ndarray, out: np.ndarray | None = None) 
     return _pairwise(X, points, out, root=True)
 
 
+def in_panels(points: np.ndarray) -> np.ndarray:
+    """`points` in float64, with rows of zeros up to a multiple of PANEL."""
+    return padded(points, len(points) + -len(points) % PANEL, points.shape[1])
+
+
 def _pairwise(X: np.ndarray, points: np.ndarray, out: np.ndarray | None, root: bool) -> np.ndarray:
     if X.shape[1] != points.shape[1]:
         raise ValueError(f"The rows have {X.shape[1]} features, the points {points.shape[1]}.")
@@ -36,10 +41,9 @@ def _pairwise(X: np.ndarray, points: np.ndarray, out: np.ndarray | None, root: b
         from dkmeans.kernels.nearest.sparse import sparse_pairwise
 
         return sparse_pairwise(X, points, out, root)
-    padded = np.zeros((len(points) + -len(points) % PANEL, points.shape[1]))
-    padded[: len(points)] = points
+    panels = in_panels(points)
     for slab in slabs(X):
-        _fill(frozen(X[slab], working_dtype(X.dtype)), padded, root, out[slab])
+        _fill(frozen(X[slab], working_dtype(X.dtype)), panels, root, out[slab])
     return out
 
 

@@ -18,10 +18,10 @@ from dkmeans.algorithms.iteration import iterate, summarize_each
 from dkmeans.algorithms.ranking import largest_first
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
+from dkmeans.kernels.arrays import NO_VALUES
 from dkmeans.kernels.gaussians import Gaussians, Sums
 from dkmeans.kernels.overflow import check_overflow
 
-_NOTHING = np.empty(0)
 #: A weight for a component without rows: too small to matter, but with a finite logarithm.
 _LEAST_WEIGHT = 1e-100
 #: A mean may move this many standard deviations in a step before its variance loses half its digits.
@@ -35,8 +35,8 @@ class Mixture(NamedTuple):
     means: np.ndarray
     covariances: np.ndarray  # shaped as scikit-learn's
     factors: np.ndarray  # the Cholesky factors of their inverses
-    history: np.ndarray = _NOTHING  # the mean log-likelihood that each pass measured
-    pivots: np.ndarray = _NOTHING  # to sum about in place of `means`, when a step is taken again
+    history: np.ndarray = NO_VALUES  # the mean log-likelihood that each pass measured
+    pivots: np.ndarray = NO_VALUES  # to sum about in place of `means`, when a step is taken again
     converged: bool = False
     last: bool = False  # the next pass only measures
     done: bool = False

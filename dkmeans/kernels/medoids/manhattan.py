@@ -9,6 +9,7 @@ from dkmeans.kernels.codegen.cpu import DOUBLES, PANEL, VECTORS
 from dkmeans.kernels.codegen.exact import PAIR_TILE
 from dkmeans.kernels.codegen.vectors import F64, Code, Memory, Value, Variable, vector_code
 from dkmeans.kernels.jit import jit
+from dkmeans.kernels.pairwise import in_panels
 
 
 def manhattan_distances(X: np.ndarray, points: np.ndarray, out: np.ndarray) -> np.ndarray:
@@ -26,8 +27,7 @@ def manhattan_nearest(X: np.ndarray, points: np.ndarray) -> tuple[np.ndarray, np
 def _measure(
     X: np.ndarray, points: np.ndarray, out: np.ndarray, labels: np.ndarray, distances: np.ndarray
 ) -> int:
-    padded = np.zeros((len(points) + -len(points) % PANEL, X.shape[1]))
-    padded[: len(points)] = points
+    padded = in_panels(points)
     dtype = working_dtype(X.dtype)
     return sum(
         _sweep(frozen(X[s], dtype), padded, len(points), out[s], labels[s], distances[s])

@@ -9,6 +9,7 @@ from dkmeans.kernels.codegen.cpu import DOUBLES, PANEL, VECTORS
 from dkmeans.kernels.codegen.exact import PAIR_TILE, all_distances
 from dkmeans.kernels.codegen.vectors import F64, Code, Memory, Value, Variable, vector_code
 from dkmeans.kernels.jit import jit
+from dkmeans.kernels.pairwise import in_panels
 
 #: Above this many features, a matrix product beats taking differences.
 _WIDE = 96
@@ -26,8 +27,7 @@ def distance_sums(
     """
     sums = np.zeros((X.shape[0], n_groups))
     if isinstance(X, np.ndarray) and (manhattan or X.shape[1] <= _WIDE):
-        padded = np.zeros((len(points) + -len(points) % PANEL, points.shape[1]))
-        padded[: len(points)] = points
+        padded = in_panels(points)
         weights, groups = frozen(weights, np.float64), frozen(groups, np.int64)
         _add_by_differences(frozen(X, np.float64), padded, weights, groups, manhattan, sums)
         return sums

@@ -137,7 +137,8 @@ def _dialect(lines: list[str], options: CsvOptions) -> Dialect:
     dialect = _sniff(lines, options.separator)
     if options.separator is None and dialect.separator == ",":
         # Decimal commas can outnumber the true separators.
-        for separator in (s for s in ";\t" if s in "".join(lines[: 2 * _TOP_RECORDS])):
+        top = "".join(lines[: 2 * _TOP_RECORDS])
+        for separator in (s for s in ";\t" if s in top):
             records = _records(lines, Dialect(separator))
             header = next(
                 (r for r in records if classify(r.cells).count(True) or len(r.cells) > 1), None
