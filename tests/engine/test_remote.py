@@ -9,9 +9,9 @@ from pathlib import Path
 import dask.array as da
 import naive
 import pytest
+from configs import edited
 from distributed.utils import LoopRunner, sync
 from numpy.testing import assert_allclose
-from test_connect import edited
 
 from dkmeans import KMeans, connect
 
@@ -30,7 +30,7 @@ def assert_fits():
 
 def test_workers_in_their_own_networks_read_from_s3(tmp_path):
     isolate = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
-    script = Path(__file__).with_name("namespaces.py")
+    script = Path(__file__).parents[1] / "namespaces.py"
     subprocess.run([*isolate, sys.executable, script, tmp_path], check=True, timeout=300)
 
 

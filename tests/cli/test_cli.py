@@ -313,7 +313,7 @@ def test_a_signal_stops_a_job_without_a_traceback(sent, code):
 
 
 def test_the_manuals_commands_run_and_it_names_every_option():
-    page = (Path(__file__).parents[1] / "docs" / "cli.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
     lines = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)).splitlines()
     for line in lines:
         if line.startswith("python -c"):

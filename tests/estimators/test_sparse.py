@@ -17,7 +17,7 @@ from dkmeans import KMeans, metrics
 from dkmeans.kernels.nearest.centers import Centers
 from dkmeans.kernels.pairwise import squared_distances
 
-BBC = Path(__file__).parents[2] / "shared" / "data" / "text" / "bbc.csv.gz"
+BBC = Path(__file__).parents[3] / "shared" / "data" / "text" / "bbc.csv.gz"
 
 
 def scattered(n_rows=300, n_features=40, seed=0):

@@ -17,52 +17,23 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from crashes import assert_same_model, crash
 from numpy.testing import assert_array_equal
 from sklearn.base import clone
 
 import dkmeans
 from dkmeans import KMeans
 from dkmeans.engine.block import Block
-from dkmeans.engine.checkpoint import HEADER, Checkpoint
+from dkmeans.engine.checkpoint import HEADER
 from dkmeans.engine.checksum import Checksum, checksum
 from dkmeans.engine.records import digest, read_record, write_record
 
 pytestmark = pytest.mark.usefixtures("no_cache")
 
 X = naive.blobs(k=8, spread=3)[0]
-FORMAT_1 = Path(__file__).parent / "fixtures" / "checkpoint-format-1"
+FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "checkpoint-format-1"
 #: The rows of the fit that left FORMAT_1.
 FORMAT_1_ROWS = np.arange(400.0).reshape(200, 2) ** 2 % 101
-
-
-class Crash(Exception):
-    pass
-
-
-def crash(model, rows, after=2, **fit_options):
-    """Fit until just after the checkpoint's `after`-th pass is saved."""
-    save, saved = Checkpoint.save, []
-
-    def save_and_crash(*arguments):
-        saved.append(save(*arguments))
-        if len(saved) == after:
-            raise Crash
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Checkpoint, "save", save_and_crash)
-        with pytest.raises(Crash):
-            clone(model).fit(rows, **fit_options)
-
-
-def assert_same_model(model, expected):
-    fitted = [name for name in vars(expected) if name.endswith("_")]
-    assert fitted
-    for name in fitted:
-        np.testing.assert_equal(*(computed(getattr(m, name)) for m in (model, expected)), name)
-
-
-def computed(value):
-    return value.compute() if hasattr(value, "compute") else value
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork and SIGKILL")

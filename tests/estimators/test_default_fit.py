@@ -16,7 +16,7 @@ from dkmeans.algorithms.sampling import sample_rows
 from dkmeans.engine.runner import Runner
 from dkmeans.inputs.dispatch import as_blocks
 
-DATA = Path(__file__).parents[2] / "shared" / "data"
+DATA = Path(__file__).parents[3] / "shared" / "data"
 needs_data = pytest.mark.skipif(not DATA.exists(), reason="The public data sets are not here.")
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import dask.array as da
 import psutil
 import pytest
-import yaml
+from configs import CONFIGS, edited
 from distributed import LocalCluster, Security
 
 from dkmeans import connect
@@ -15,20 +15,7 @@ from dkmeans.engine.runner import Runner
 from dkmeans.inputs.dispatch import as_blocks
 from dkmeans.io.dask_clusters import read_spec
 
-CONFIGS = Path(__file__).parents[1] / "cluster_configs"
-
 pytestmark = pytest.mark.filterwarnings("ignore:Port 8787 is already in use")
-
-
-def edited(name, folder, args=None, **kwargs):
-    """A copy of a config with this machine's details."""
-    spec = yaml.safe_load((CONFIGS / name).read_text())
-    spec["args"] = args or spec.get("args")
-    for key, value in kwargs.items():
-        both = isinstance(value, dict) and key in spec["kwargs"]
-        spec["kwargs"][key] = spec["kwargs"][key] | value if both else value
-    (folder / name).write_text(yaml.safe_dump(spec))
-    return folder / name
 
 
 def workers_used():

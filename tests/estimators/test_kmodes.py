@@ -16,7 +16,7 @@ from sklearn.utils.estimator_checks import check_estimator
 
 from dkmeans import KModes, KPrototypes, read
 
-SOYBEAN = Path(__file__).parents[2] / "shared/data/uci/soybean-small.csv.gz"
+SOYBEAN = Path(__file__).parents[3] / "shared/data/uci/soybean-small.csv.gz"
 
 
 def codes(n_rows=400, n_columns=6, k=4, noise=0.4, seed=0):

@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
+from crashes import assert_same_model, crash
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.estimator_checks import check_estimator
-from test_checkpoint import assert_same_model, crash
 
 import dkmeans
 from dkmeans import BisectingKMeans, MiniBatchKMeans

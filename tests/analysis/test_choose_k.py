@@ -13,7 +13,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from dkmeans import choose_k
 
-FRANTI = Path(__file__).parents[2] / "shared/data/franti"
+FRANTI = Path(__file__).parents[3] / "shared/data/franti"
 
 
 def test_a_stopped_search_resumes_with_the_same_result(tmp_path, monkeypatch, no_cache):
