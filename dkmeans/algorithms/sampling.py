@@ -17,6 +17,7 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.rows import Rows, stack, take
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.draws import uniforms
+from dkmeans.messages import Message, Option
 
 _CONSECUTIVE = np.empty(0, np.int64)
 
@@ -140,6 +141,10 @@ def check_enough_rows(n_rows: int | None, n_clusters: int) -> None:
     """Refuse more clusters than rows. Empty inputs have their own error."""
     if n_rows and n_rows < n_clusters:
         raise ValueError(
-            f"n_clusters={n_clusters} is more than the number of rows (n_samples={n_rows}). "
-            "Ask for fewer clusters."
+            Message(
+                Option("n_clusters", int(n_clusters)),
+                " is more than the number of rows (",
+                Option("n_samples", int(n_rows)),
+                "). Ask for fewer clusters.",
+            )
         )

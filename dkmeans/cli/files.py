@@ -12,7 +12,7 @@ import click
 import dkmeans
 from dkmeans.cli.options import FORMAT_OPTIONS
 from dkmeans.cli.running import Options
-from dkmeans.cli.text import listed, log
+from dkmeans.cli.text import listed, log, with_flags
 from dkmeans.formatting import printable
 
 
@@ -61,8 +61,7 @@ def check_outputs(options: Options) -> None:
                 raise ValueError("the name is empty.")
             check(path, options.overwrite)
         except (OSError, ValueError) as error:
-            reason = str(error).replace("overwrite=True (--overwrite)", "--overwrite")
-            raise _refuse(option, reason) from None
+            raise _refuse(option, with_flags(error)) from None
 
 
 def _protect(outputs: dict[str, str], inputs: Iterable[Any], what: str, stores: bool) -> None:

@@ -16,22 +16,12 @@ from typing import Any, NamedTuple
 import click
 
 import dkmeans
-from dkmeans.cli.text import log
+from dkmeans.cli.text import log, with_flags
 
 BAD_DATA, FAILED_IO, INTERRUPTED, TERMINATED = 3, 4, 130, 143
 
 #: A command's options, by their names in Python.
 Options = SimpleNamespace
-
-#: The library's errors name its own parameters.
-_AS_OPTIONS = {
-    "n_clusters=": "k = ",
-    "n_samples=": "n = ",
-    'missing="skip" (--missing skip)': "--missing skip",
-    "overwrite=True (--overwrite)": "--overwrite",
-    "use KModes or KPrototypes": "use --algorithm kmodes or kprototypes",
-    "sample_weight": "weight",
-}
 
 
 class Result(NamedTuple):
@@ -98,13 +88,6 @@ def _plain(value: Any) -> Any:
     return value if value is None or isinstance(value, str | int) else str(value)
 
 
-def _reworded(message: object) -> str:
-    text = str(message)
-    for python, option in _AS_OPTIONS.items():
-        text = text.replace(python, option)
-    return text
-
-
 @contextmanager
 def _exit_codes() -> Iterator[None]:
     try:
@@ -115,7 +98,7 @@ def _exit_codes() -> Iterator[None]:
     except Exception as error:
         if (code := _code_for(error)) is None:
             raise
-        log(f"Error: {_reworded(error) or type(error).__name__}")
+        log(f"Error: {with_flags(error) or type(error).__name__}")
         sys.exit(code)
 
 
@@ -131,7 +114,7 @@ def _code_for(error: Exception) -> int | None:
 @contextmanager
 def _plain_warnings() -> Iterator[None]:
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: log(f"Warning: {_reworded(message)}")
+        warnings.showwarning = lambda message, *_, **__: log(f"Warning: {with_flags(message)}")
         yield
 
 

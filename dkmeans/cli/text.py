@@ -1,18 +1,46 @@
 """Text for a terminal. Nothing from the data can move its cursor or change its colours."""
 
+import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import click
 
 from dkmeans.formatting import printable, written
+from dkmeans.messages import Message, Option
 
 _MOST_NAMES, _LONGEST_CELL = 20, 80
+#: The library's names that are not those of the command's options.
+_FLAGS = {
+    "n_clusters": "k =",
+    "n_components": "k =",
+    "n_samples": "n =",
+    "sample_weight": "--weight",
+    "random_state": "--seed",
+    "KModes": "--algorithm kmodes",
+    "KPrototypes": "--algorithm kprototypes",
+}
 
 
 def log(message: str) -> None:
     """Tell the user something, on stderr."""
     click.echo("\n".join(map(printable, message.split("\n"))), err=True)
+
+
+def with_flags(error: object) -> str:
+    """An error or warning of the library, with its options as they are typed on the command line."""
+    return "".join(_flag(p) if isinstance(p, Option) else p for p in Message(error).parts)
+
+
+def _flag(option: Option) -> str:
+    name, value = option
+    prefix = "--no-" if value is False else "--"
+    flag = _FLAGS.get(name, prefix + name.replace("_", "-"))
+    if value is ... or isinstance(value, bool):
+        return flag
+    if isinstance(value, list | tuple):
+        value = ",".join(map(str, value))
+    return f"{flag} {shlex.quote(str(value))}"
 
 
 def listed(names: Sequence[Any]) -> str:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkmeans.engine.rows import Rows, bad_cells, stack, take
+from dkmeans.messages import Message, Option
 
 #: Where lengths are unknown, piece i of the input starts at position (i + 1) * PIECE_SPAN.
 PIECE_SPAN = 2**40
@@ -80,7 +81,18 @@ class RowError(ValueError):
     def __str__(self) -> str:
         position, fault = self.args
         piece, row = divmod(position, PIECE_SPAN)
-        return f"Row {row} of block {piece - 1} {fault}" if piece else f"Row {row} {fault}"
+        return Message(f"Row {row} of block {piece - 1} " if piece else f"Row {row} ", fault)
+
+
+def not_finite(position: int, column: Any, infinite: bool) -> RowError:
+    """The refusal of a row that has NaN or infinity."""
+    if infinite:
+        remedy = "Replace it with a finite value, or with NaN and skip the row."
+        return RowError(position, f"has infinity in column {column!r}. {remedy}")
+    fault = (
+        f"has NaN (a missing value) in column {column!r}. Fill it in, or leave such rows out with "
+    )
+    return RowError(position, Message(fault, Option("missing", "skip"), "."))
 
 
 def checked(block: Block, names: Sequence[Any] | None, skip: bool) -> Block:
@@ -92,13 +104,7 @@ def checked(block: Block, names: Sequence[Any] | None, skip: bool) -> Block:
         if len(refused):
             first = refused[0]
             column = int(columns[first]) if names is None else names[columns[first]]
-            fault = (
-                "infinity in column {!r}. Replace it with a finite value, or with NaN and skip the row."
-                if np.isinf(values[first])
-                else "NaN (a missing value) in column {!r}. Fill it in, or leave such rows out with "
-                'missing="skip" (--missing skip).'
-            )
-            raise RowError(int(block.positions[rows[first]]), "has " + fault.format(column))
+            raise not_finite(int(block.positions[rows[first]]), column, np.isinf(values[first]))
         block = block.take(np.flatnonzero(np.bincount(rows, minlength=block.n_rows) == 0))
     return checked_weights(block)
 
@@ -110,6 +116,6 @@ def checked_weights(block: Block, *_: Any) -> Block:
         row = np.argmin(np.isfinite(weights) & (weights >= 0))
         raise RowError(
             int(block.positions[row]),
-            f"has sample_weight {weights[row]}. Weights must be finite and not negative.",
+            f"has the weight {weights[row]}. Weights must be finite and not negative.",
         )
     return block

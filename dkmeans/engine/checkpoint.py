@@ -193,7 +193,7 @@ class ResumingRunner(Runner):
                 cause = "values" if self.blocks.lengths else "values or partitions"
                 raise self._checkpoint.refusal(f"is from other data: X has other {cause}")
             if saved.weights != found.weights:
-                raise self._checkpoint.refusal("is from other data: sample_weight has other values")
+                raise self._checkpoint.refusal("is from other data: the weights have other values")
         elif self.weight:
             contents = found._replace(sketch=np.asarray(found.sketch).tolist())._asdict()
             facts = {"lengths": self.lengths, "weight": self.weight, "contents": contents}

@@ -112,9 +112,7 @@ class Runner:
                 else "The input has no rows (n_samples=0). Check its path and any filter on it."
             )
         if self.weight < 1e-290:
-            raise ValueError(
-                "Every sample_weight is zero, or too small for float64. Scale them up."
-            )
+            raise ValueError("Every weight is zero, or too small for float64. Scale them up.")
         return summary  # type: ignore[return-value]
 
     def visit(self, summarize: Callable[[Block], Summary], task: str = "Reading") -> Summary | None:

@@ -26,6 +26,7 @@ from dkmeans.kernels.arrays import working_dtype
 from dkmeans.kernels.nearest.centers import Centers
 from dkmeans.kernels.overflow import check_overflow
 from dkmeans.kernels.pairwise import distances
+from dkmeans.messages import Message, Option
 
 #: Gives each row of a block its label, and its distance in the model's own measure.
 Assign = Callable[[Block], tuple[np.ndarray, np.ndarray]]
@@ -230,9 +231,12 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
         self._set_labels(blocks, labels)
         if not weights.all():
             warnings.warn(
-                f"Found only {np.count_nonzero(weights)} distinct clusters for "
-                f"n_clusters={len(weights)}, because the data has no more distinct rows. The other "
-                "clusters are empty: ask for fewer.",
+                Message(
+                    f"Found only {np.count_nonzero(weights)} distinct clusters for ",
+                    Option("n_clusters", len(weights)),
+                    ", because the data has no more distinct rows. The other clusters are "
+                    "empty: ask for fewer.",
+                ),
                 ConvergenceWarning,
                 stacklevel=2 + depth,
             )

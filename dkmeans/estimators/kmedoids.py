@@ -12,6 +12,7 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.estimators.base import Assign, Measurer
 from dkmeans.estimators.measured import MeasuredClusterer
 from dkmeans.estimators.params import check_choice, check_integer
+from dkmeans.messages import Message, Option
 
 
 def _directed_rows(block: Block) -> Block:
@@ -108,8 +109,11 @@ class KMedoids(MeasuredClusterer):
         check_choice("metric", self.metric, MEASURES)
         if self.n_clusters > MOST_CLUSTERS:
             raise ValueError(
-                f"n_clusters={self.n_clusters} is above KMedoids' limit of {MOST_CLUSTERS:,}. "
-                "Fit KMeans, and take the row nearest to each centre with nearest_rows."
+                Message(
+                    Option("n_clusters", int(self.n_clusters)),
+                    f" is above KMedoids' limit of {MOST_CLUSTERS:,}. "
+                    "Fit KMeans, and take the row nearest to each centre with nearest_rows.",
+                )
             )
         with self._fitting(X, sample_weight) as (runner, rng):
             method = Refinement(self.metric, self.max_iter, self._room_for_labels(runner.blocks))

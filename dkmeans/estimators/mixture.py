@@ -27,6 +27,7 @@ from dkmeans.estimators.params import (
 )
 from dkmeans.inputs.dispatch import is_instance
 from dkmeans.kernels.gaussians import SHAPES, SPARSE_REFUSAL, Gaussians
+from dkmeans.messages import Message, Option
 
 #: The most values in the covariances of all runs: 1 GiB, of which each thread holds a few copies.
 MOST_VALUES = 2**27
@@ -194,8 +195,12 @@ class GaussianMixture(Labeller):
     def _check_rows(self, n_rows: int | None) -> None:
         if n_rows and n_rows < self.n_components:
             raise ValueError(
-                f"n_components={self.n_components} is more than the number of rows "
-                f"(n_samples={n_rows}). Ask for fewer components."
+                Message(
+                    Option("n_components", int(self.n_components)),
+                    " is more than the number of rows (",
+                    Option("n_samples", int(n_rows)),
+                    "). Ask for fewer components.",
+                )
             )
 
     def _check_input(self, blocks: Blocks, n_runs: int) -> None:

@@ -129,6 +129,4 @@ def _after_signature(file: File) -> bytes:
     start = b"" if info["size"] == 0 else fs.cat_file(file.path, start=0, end=length)[:length]
     if _SIGNATURE.startswith(start):
         return bytes(fs.cat_file(file.path)[length:])
-    raise ValueError(
-        f"{file} is not a dkmeans model. Give a file written by dkmeans.save or dkmeans fit --model."
-    )
+    raise ValueError(f"{file} is not a dkmeans model. Give a file in which dkmeans saved one.")

@@ -8,6 +8,7 @@ from typing import Any
 
 from dkmeans.engine.atomic import replacing
 from dkmeans.inputs.files.paths import File, locate, writing
+from dkmeans.messages import Message, Option
 
 
 def check_name(output: File, overwrite: bool) -> None:
@@ -19,7 +20,11 @@ def check_name(output: File, overwrite: bool) -> None:
         )
     if not overwrite and output.fs.exists(output.path):
         raise FileExistsError(
-            f"{output} exists. Choose another name, or replace it with overwrite=True (--overwrite)."
+            Message(
+                f"{output} exists. Choose another name, or replace it with ",
+                Option("overwrite", True),
+                ".",
+            )
         )
 
 

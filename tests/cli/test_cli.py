@@ -231,6 +231,13 @@ def test_a_report_without_matplotlib_is_refused_before_the_fit(monkeypatch):
     assert "dkmeans[plot]" in run("fit no.csv -k 3 --report r.html", 2).stderr
 
 
+def test_options_are_spelt_as_flags_and_the_users_text_stays():
+    TABLE.assign(**{"sample_weight n_clusters=": [1.0, None] * 150}).to_csv("t.csv", index=False)
+    error = run(FIT, 3).stderr
+    assert "column 'sample_weight n_clusters='" in error
+    assert error.endswith("out with --missing skip.\n")
+
+
 def test_a_stray_value_is_named():
     TABLE.assign(spend=[*X[:-1, 1], "lots"]).to_csv("t.csv", index=False)
     assert re.search(r"t\.csv has 'lots' in column 'spend'", run(FIT, 3).stderr)

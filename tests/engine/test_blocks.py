@@ -146,8 +146,8 @@ def test_what_every_block_needs_is_computed_once(no_cache):
         (dd.from_pandas(FRAME, npartitions=2).query("a > 1e9"), None, "no rows"),
         (dd.from_pandas(FRAME[:3], npartitions=2), None, "n_clusters=5 is more than"),
         (X[:, 0], None, "Reshape your data"),
-        (X, -np.ones(len(X)), "Row 0 has sample_weight -1.0"),
-        (X, np.zeros(len(X)), "Every sample_weight is zero"),
+        (X, -np.ones(len(X)), "Row 0 has the weight -1.0"),
+        (X, np.zeros(len(X)), "Every weight is zero"),
         (X, np.ones(7), "7 values, but X has 30,000 rows"),
     ],
 )

@@ -132,7 +132,7 @@ def changed(values, place):
         ({}, changed(X, (599, 3)), None, "data: X has other values"),
         ({}, -X, None, "data: X has other values"),
         ({}, X[::-1], None, "data: X has other values"),
-        ({}, X, changed(np.ones(600), 7), "data: sample_weight has other values"),
+        ({}, X, changed(np.ones(600), 7), "data: the weights have other values"),
     ],
 )
 @pytest.mark.parametrize("after", [1, 3])  # Of three passes, so that none is left to run.

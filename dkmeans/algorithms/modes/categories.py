@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dkmeans.engine.block import Block, RowError
+from dkmeans.engine.block import Block, RowError, not_finite
 from dkmeans.kernels.prototypes import Coded, code_dtype
+from dkmeans.messages import Message, Option
 
 _NUMBERS = {"integer", "integer-na", "floating", "mixed-integer-float", "decimal", "empty"}
 
@@ -49,23 +50,18 @@ def factorize(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
     return pd.factorize(column)
 
 
-def _fault(block: Block, row: Any, value: Any, name: Any, remedy: str) -> RowError:
-    return RowError(int(block.positions[row]), f"has {value} in column {name!r}. {remedy}")
-
-
-def _missing(block: Block, row: Any, name: Any) -> RowError:
-    remedy = 'Fill it in, or leave such rows out with missing="skip" (--missing skip).'
-    return _fault(block, row, "NaN (a missing value)", name, remedy)
-
-
 def _as_numbers(block: Block, column: pd.Series, name: Any) -> np.ndarray:
     """A column as float64, with NaN where it is missing."""
     numbers = column
     if column.dtype.kind not in "biuf":
         numbers = pd.to_numeric(column.astype(object), errors="coerce")
         if (text := (numbers.isna() & column.notna()).to_numpy()).any():
-            remedy = "That is no number. Correct it, or name the column in `categorical`."
-            raise _fault(block, text.argmax(), repr(column.iloc[text.argmax()]), name, remedy)
+            row = int(text.argmax())
+            fault = f"has {column.iloc[row]!r} in column {name!r}. That is no number. "
+            raise RowError(
+                int(block.positions[row]),
+                Message(fault, "Correct it, or name the column in ", Option("categorical"), "."),
+            )
     return numbers.to_numpy(np.float64, na_value=np.nan)
 
 
@@ -86,7 +82,7 @@ class Compaction:
                 complete &= ~gaps
                 first_gap = min(first_gap or (block.n_rows, 0), (int(gaps.argmax()), place))
         if first_gap and self.missing == "raise":
-            raise _missing(block, first_gap[0], self.names[first_gap[1]])
+            raise not_finite(int(block.positions[first_gap[0]]), self.names[first_gap[1]], False)
         block = block._replace(X=pd.DataFrame(columns, copy=False))
         return block.take(np.flatnonzero(complete)) if first_gap else block
 
@@ -146,9 +142,7 @@ class Coding:
         if not (finite := np.isfinite(numbers)).all():
             row, column = np.argwhere(~finite.T)[0]
             name = self.names[np.flatnonzero(~self.categorical)[column]]
-            if np.isnan(numbers[column, row]):
-                raise _missing(block, row, name)
-            raise _fault(block, row, "infinity", name, "Replace it with a finite value.")
+            raise not_finite(int(block.positions[row]), name, np.isinf(numbers[column, row]))
         return Coded(codes, numbers)
 
     def decode(self, rows: Coded) -> np.ndarray:
