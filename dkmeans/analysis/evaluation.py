@@ -16,7 +16,6 @@ from dkmeans.engine.block import Block, join
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign, Estimator
 from dkmeans.estimators.chained import transformed
-from dkmeans.estimators.measured import MeasuredClusterer
 from dkmeans.estimators.params import check_integer, draw_seed, is_auto
 from dkmeans.estimators.pipelines import assigner, inner_assigner, steps_of
 from dkmeans.inputs.dispatch import as_blocks
@@ -155,7 +154,7 @@ def _inertia(model: Any, distances: ClusterMoments, moments: ClusterMoments) -> 
     if hasattr(model, "means_"):
         shifts = ((moments.means - model.means_[moments.labels]) ** 2).sum(axis=1)
         return float(moments.squares.sum() + moments.weights @ shifts)
-    if isinstance(model, MeasuredClusterer):
+    if not model._assigner().squared:
         return float(distances.weights @ distances.means[:, 0])
     return float(distances.weights @ distances.means[:, 0] ** 2 + distances.squares.sum())
 

@@ -1,7 +1,7 @@
 """What every estimator shares: opening inputs, matching columns, and outputs from centres."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from sklearn.base import (
 )
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
+from dkmeans.algorithms.assignment import Assigner, CenterAssigner, Euclidean
 from dkmeans.algorithms.cosine import unit_rows
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
@@ -23,9 +24,6 @@ from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice, draw_seed
 from dkmeans.inputs.dispatch import as_blocks
 from dkmeans.kernels.arrays import working_dtype
-from dkmeans.kernels.nearest.centers import Centers
-from dkmeans.kernels.overflow import check_overflow
-from dkmeans.kernels.pairwise import distances
 from dkmeans.messages import Message, Option
 
 #: Gives each row of a block its label, and its distance in the model's own measure.
@@ -35,6 +33,43 @@ Assign = Callable[[Block], tuple[np.ndarray, np.ndarray]]
 def in_metric(blocks: Blocks, metric: str) -> Blocks:
     """The rows as the kernels must see them for `metric`."""
     return blocks.then(unit_rows) if metric == "cosine" else blocks
+
+
+def prepared(blocks: Blocks, missing: str, metric: str) -> Blocks:
+    """The rows as an algorithm must see them, given the parameters `missing` and `metric`."""
+    check_choice("missing", missing, ("raise", "skip"))
+    return in_metric(blocks.skipping() if missing == "skip" else blocks, metric)
+
+
+@contextmanager
+def fitting(
+    blocks: Blocks, params: Mapping[str, Any], keep: bool = True
+) -> Iterator[tuple[Runner, np.random.Generator]]:
+    """Open `blocks` for a fit, by the `random_state`, `verbose` and `checkpoint` in `params`.
+
+    The other `params` must be the same for the fit to resume from a checkpoint.
+    A fit that reads just once need not `keep` blocks in the cache.
+    """
+    blocks, settings = blocks.without_ids(), dict(params)
+    verbose, folder = bool(settings.pop("verbose", 0)), settings.pop("checkpoint", None)
+    seed = draw_seed(random_state := settings.get("random_state", 0))
+    if folder is None:
+        runner = Runner(blocks, verbose, keep)
+    else:
+        from dkmeans.engine.checkpoint import ResumingRunner
+
+        if isinstance(random_state, np.random.Generator | np.random.RandomState):
+            settings["random_state"] = None  # It has moved on, and the checkpoint has what it drew.
+        runner = ResumingRunner(blocks, verbose, keep, folder, settings, seed)
+        seed = runner.seed
+    with runner:
+        yield runner, np.random.default_rng(seed)
+
+
+def room_for_labels(blocks: Blocks, checkpoint: Any) -> np.ndarray | None:
+    """An array for the fit's last pass to fill, unless the rows are lazy or it may be replayed."""
+    direct = blocks.in_memory and checkpoint is None
+    return np.full(blocks.n_rows or 0, -1, np.int32) if direct else None
 
 
 class Estimator(BaseEstimator):
@@ -53,40 +88,21 @@ class Estimator(BaseEstimator):
 
     def _prepared(self, blocks: Blocks) -> Blocks:
         """The rows as this estimator's algorithms must see them."""
-        missing = getattr(self, "missing", "raise")
-        check_choice("missing", missing, ("raise", "skip"))
-        return in_metric(
-            blocks.skipping() if missing == "skip" else blocks, getattr(self, "metric", "euclidean")
+        return prepared(
+            blocks, getattr(self, "missing", "raise"), getattr(self, "metric", "euclidean")
         )
 
     @contextmanager
     def _fitting(
         self, X: Any, sample_weight: Any = None, keep: bool = True
     ) -> Iterator[tuple[Runner, np.random.Generator]]:
-        """Open `X` for a fit. Its columns are recorded only if the fit succeeds.
-
-        A fit that reads just once need not `keep` blocks in the cache.
-        """
-        blocks = self._blocks(X, sample_weight).without_ids()
-        seed = draw_seed(getattr(self, "random_state", 0))
-        verbose, folder = bool(getattr(self, "verbose", 0)), getattr(self, "checkpoint", None)
-        if folder is None:
-            runner = Runner(blocks, verbose, keep)
-        else:
-            from dkmeans.engine.checkpoint import ResumingRunner
-
-            runner = ResumingRunner(blocks, verbose, keep, folder, self._settings(), seed)
-            seed = runner.seed
-        with runner:
-            yield runner, np.random.default_rng(seed)
+        """Open `X` for a fit, as `fitting` does. Its columns are recorded only if it succeeds."""
+        blocks = self._blocks(X, sample_weight)
+        # `get_params` would slow a small fit, and only a checkpoint needs the exact list.
+        params = self.get_params(deep=False) if getattr(self, "checkpoint", None) else vars(self)
+        with fitting(blocks, {"the estimator": type(self).__name__, **params}, keep) as opened:
+            yield opened
         self._record_columns(blocks)
-
-    def _settings(self) -> dict[str, Any]:
-        """What must be the same for a fit to resume from a checkpoint."""
-        settings = {"the estimator": type(self).__name__, **self.get_params(deep=False)}
-        if isinstance(settings.get("random_state"), np.random.Generator | np.random.RandomState):
-            settings["random_state"] = None  # It has moved on, and the checkpoint has what it drew.
-        return {name: settings[name] for name in settings if name not in ("verbose", "checkpoint")}
 
     def _record_columns(self, blocks: Blocks) -> None:
         self.n_features_in_ = blocks.n_features
@@ -119,6 +135,11 @@ class Estimator(BaseEstimator):
         return tags
 
 
+def label_function(assigner: Assigner) -> RowFunction:
+    """The labels that `assigner` gives, as an output."""
+    return RowFunction(assigner.labels, np.int32, "cluster", refuses_nan=assigner.refuses_nan)
+
+
 def _stored_labels(labels: np.ndarray, block: Block) -> np.ndarray:
     return labels[block.place]
 
@@ -128,22 +149,18 @@ class Labeller(Estimator):
 
     labels_: Any
 
-    def _labeller(self) -> RowFunction:
-        """The fitted model's assignment rule."""
-        raise NotImplementedError
-
-    def _assigner(self) -> Assign:
-        """The assignment rule, with each row's distance."""
+    def _assigner(self) -> Assigner:
+        """The fitted model's rule for giving rows their clusters."""
         raise NotImplementedError
 
     def _room_for_labels(self, blocks: Blocks) -> np.ndarray | None:
-        """An array for the fit's last pass to fill, unless the rows are lazy or it may be replayed."""
-        direct = blocks.in_memory and getattr(self, "checkpoint", None) is None
-        return np.full(blocks.n_rows or 0, -1, np.int32) if direct else None
+        return room_for_labels(blocks, getattr(self, "checkpoint", None))
 
     def _set_labels(self, blocks: Blocks, labels: np.ndarray | None = None) -> None:
         """Keep `labels` if the last pass wrote them, or else label the rows."""
-        self.labels_ = row_array(blocks, self._labeller()) if labels is None else labels
+        if labels is None:
+            labels = row_array(blocks, label_function(self._assigner()))
+        self.labels_ = labels
 
     def predict(self, X: Any) -> Any:
         """Label each row, with -1 for a skipped one.
@@ -153,7 +170,7 @@ class Labeller(Estimator):
         labels : array or Series of shape (n_samples,)
             Lazy if `X` is lazy or a path. A frame keeps its index.
         """
-        return map_rows(self._fitted_blocks(X), self._labeller())
+        return map_rows(self._fitted_blocks(X), label_function(self._assigner()))
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then label each row as `predict` would."""
@@ -163,7 +180,7 @@ class Labeller(Estimator):
             return self.predict(blocks)
         if blocks.present is None:
             return self.labels_
-        stored = self._labeller()._replace(compute=partial(_stored_labels, self.labels_))
+        stored = RowFunction(partial(_stored_labels, self.labels_), np.int32, "cluster")
         return map_rows(blocks.skipping(), stored)
 
 
@@ -178,34 +195,10 @@ def result_dtype(dtype: Any) -> np.dtype:
     return working_dtype(dtype) if np.dtype(dtype).kind == "f" else np.dtype(np.float64)
 
 
-def _nearest_labels(centers: Centers, block: Block) -> np.ndarray:
-    return centers.labels(block.X)
-
-
-def _assign_nearest(centers: Centers, block: Block) -> tuple[np.ndarray, np.ndarray]:
-    labels, squares = centers.nearest(block.X)
-    return labels, np.sqrt(squares, out=squares)
-
-
-@np.errstate(over="ignore", invalid="ignore")
-def _inertia(centers: Centers, block: Block) -> float:
-    inertia = float(block.weigh(centers.nearest(block.X).distances).sum())
-    check_overflow(inertia)
-    return inertia
-
-
-#: Fills an array with the distance from each row of a block to each centre, and returns it.
-Measurer = Callable[[Block, np.ndarray], np.ndarray]
-
-
-def _distances(centers: np.ndarray, block: Block, out: np.ndarray) -> np.ndarray:
-    return distances(block.X, centers, out)
-
-
-def _measured(
-    measure: Measurer, n_centers: int, dtype: np.dtype, block: Block, out: np.ndarray | None = None
+def _distances(
+    assigner: CenterAssigner, k: int, dtype: np.dtype, block: Block, out: np.ndarray | None = None
 ) -> np.ndarray:
-    return measure(block, np.empty((block.n_rows, n_centers), dtype) if out is None else out)
+    return assigner.distances(block, np.empty((block.n_rows, k), dtype) if out is None else out)
 
 
 class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clusterer):
@@ -241,20 +234,8 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
                 stacklevel=2 + depth,
             )
 
-    def _search(self) -> Any:
-        """What finds each row's centre: `Centers`, or anything with its methods."""
-        return Centers(self.cluster_centers_)
-
-    def _labeller(self) -> RowFunction:
-        search = self._search()
-        label = partial(_nearest_labels, search)
-        return RowFunction(label, np.int32, "cluster", refuses_nan=isinstance(search, Centers))
-
-    def _assigner(self) -> Assign:
-        return partial(_assign_nearest, self._search())
-
-    def _measurer(self) -> Measurer:
-        return partial(_distances, self.cluster_centers_)
+    def _assigner(self) -> CenterAssigner:
+        return Euclidean(self.cluster_centers_)
 
     def transform(self, X: Any) -> Any:
         """The distance from each row to each centre in the model's measure, or NaN if it is skipped.
@@ -266,7 +247,7 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
         """
         blocks = self._fitted_blocks(X)
         dtype, names = result_dtype(blocks.dtype), list(self.get_feature_names_out())
-        compute = partial(_measured, self._measurer(), len(names), dtype)
+        compute = partial(_distances, self._assigner(), len(names), dtype)
         return map_rows(blocks, RowFunction(compute, dtype, names, fills=True))
 
     def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
@@ -274,11 +255,13 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
         return self.fit(X, sample_weight=sample_weight).transform(X)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
-        """Minus the weighted sum of squared distances from the rows to their centres. One read."""
-        blocks = self._fitted_blocks(X, sample_weight).without_ids()
-        blocks, inertia = blocks.checked_by(partial(_inertia, self._search()))
+        """Minus the inertia of these rows, in the measure of `inertia_`. One read."""
+        blocks, assigner = self._fitted_blocks(X, sample_weight).without_ids(), self._assigner()
+        blocks, cost = (
+            blocks.checked_by(assigner.cost) if assigner.refuses_nan else (blocks, assigner.cost)
+        )
         with Runner(blocks, keep=False) as runner:
-            return -runner.reduce(inertia)
+            return -runner.reduce(cost)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from dkmeans.algorithms.assignment import Euclidean
 from dkmeans.algorithms.hierarchy.bisecting import STRATEGIES, Bisecting
 from dkmeans.algorithms.hierarchy.tree import Tree
 from dkmeans.estimators.base import CenterClusterer
 from dkmeans.estimators.params import check_choice, check_integer, check_number, is_auto
-from dkmeans.kernels.hierarchy.descent import Descent
 from dkmeans.kernels.hierarchy.halving import Rules
 
 if TYPE_CHECKING:
@@ -149,8 +149,8 @@ class BisectingKMeans(CenterClusterer):
             self.node_inertias_,
         )
 
-    def _search(self) -> Descent:
-        return self._tree().descent()
+    def _assigner(self) -> Euclidean:
+        return Euclidean(self.cluster_centers_, self._tree().descent())
 
     def cut(self, n_clusters: int) -> Self:
         """The fitted model as it was at a smaller number of clusters. Reads nothing."""

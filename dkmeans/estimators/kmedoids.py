@@ -1,16 +1,14 @@
 """The `KMedoids` estimator."""
 
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from dkmeans.algorithms.medoids.fit import MOST_CLUSTERS, Refinement, fit_medoids
-from dkmeans.algorithms.medoids.measures import MEASURES, Points, fill_distances, prepared
+from dkmeans.algorithms.medoids.measures import MEASURES, Points
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
-from dkmeans.estimators.base import Assign, Measurer
-from dkmeans.estimators.measured import MeasuredClusterer
+from dkmeans.estimators.base import CenterClusterer
 from dkmeans.estimators.params import check_choice, check_integer
 from dkmeans.messages import Message, Option
 
@@ -20,15 +18,7 @@ def _directed_rows(block: Block) -> Block:
     return block if directed.all() else block.take(np.flatnonzero(directed))
 
 
-def _assign(points: Points, block: Block) -> tuple[np.ndarray, np.ndarray]:
-    return points.nearest(prepared(block.X, points.metric))[:2]
-
-
-def _distances(points: np.ndarray, metric: str, block: Block, out: np.ndarray) -> np.ndarray:
-    return fill_distances(prepared(block.X, metric), points, metric, out)
-
-
-class KMedoids(MeasuredClusterer):
+class KMedoids(CenterClusterer):
     """Clustering around real rows, for data that need not fit in memory.
 
     Minimises the sum of distances, not of their squares, so outliers pull less than in k-means.
@@ -133,11 +123,8 @@ class KMedoids(MeasuredClusterer):
         # Rows keep their lengths, since some of them become the centres.
         return blocks.then(_directed_rows) if self.metric == "cosine" else blocks
 
-    def _assigner(self) -> Assign:
-        return partial(_assign, Points(self.cluster_centers_, self.metric))
-
-    def _measurer(self) -> Measurer:
-        return partial(_distances, prepared(self.cluster_centers_, self.metric), self.metric)
+    def _assigner(self) -> Points:
+        return Points(self.cluster_centers_, self.metric)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -9,12 +9,12 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from dkmeans.algorithms.assignment import CenterAssigner
 from dkmeans.algorithms.modes.categories import Coding, Compaction
 from dkmeans.algorithms.modes.fit import Settings, fit_prototypes
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, find_columns
-from dkmeans.estimators.base import Assign, Measurer
-from dkmeans.estimators.measured import MeasuredClusterer
+from dkmeans.estimators.base import CenterClusterer
 from dkmeans.estimators.params import check_choice, check_integer, check_number, is_auto
 from dkmeans.inputs.arrays import check_matrix
 from dkmeans.inputs.dispatch import as_blocks
@@ -26,22 +26,21 @@ def _as_frame(decode: Callable[[Any], Any], piece: Any) -> pd.DataFrame:
     return rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows, copy=False)
 
 
-def _assign(
-    coding: Coding, centers: Coded, gamma: float, block: Block
-) -> tuple[np.ndarray, np.ndarray]:
-    return nearest(coding.encode(block), centers, gamma)[:2]
+class _Prototypes(CenterAssigner):
+    def __init__(self, coding: Coding, centers: Coded, gamma: float) -> None:
+        self.coding, self.centers, self.gamma = coding, centers, gamma
+
+    def __call__(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        return nearest(self.coding.encode(block), self.centers, self.gamma)[:2]
+
+    def distances(self, block: Block, out: np.ndarray) -> np.ndarray:
+        rows = self.coding.encode(block)
+        for j in range(self.centers.n_rows):
+            out[:, j] = nearest(rows, self.centers.take([j]), self.gamma).distances
+        return out
 
 
-def _distances(
-    coding: Coding, centers: Coded, gamma: float, block: Block, out: np.ndarray
-) -> np.ndarray:
-    rows = coding.encode(block)
-    for j in range(centers.n_rows):
-        out[:, j] = nearest(rows, centers.take([j]), gamma).distances
-    return out
-
-
-class _TableClusterer(MeasuredClusterer):
+class _TableClusterer(CenterClusterer):
     """What `KModes` and `KPrototypes` share. The first is the second with no numeric column."""
 
     _numeric = False
@@ -93,16 +92,10 @@ class _TableClusterer(MeasuredClusterer):
         missing = "skip" if recipe.skip_missing else self.missing
         return blocks.skipping(missing == "skip").then(Compaction(names, chosen, missing))
 
-    def _model(self) -> tuple[Coding, Coded, float]:
+    def _assigner(self) -> CenterAssigner:
         names = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
         categorical, gamma = self._fitted_measure()
-        return *Coding.of_centers(names, categorical, self.cluster_centers_), gamma
-
-    def _assigner(self) -> Assign:
-        return partial(_assign, *self._model())
-
-    def _measurer(self) -> Measurer:
-        return partial(_distances, *self._model())
+        return _Prototypes(*Coding.of_centers(names, categorical, self.cluster_centers_), gamma)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

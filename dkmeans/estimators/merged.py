@@ -1,24 +1,22 @@
 """Clusters of any shape, made by merging many small ones."""
 
 from copy import copy
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from dkmeans.algorithms.assignment import Assigner, Euclidean
 from dkmeans.algorithms.cosine import unit_length
 from dkmeans.algorithms.hierarchy.linkage import LINKAGES, groups, link
 from dkmeans.engine.block import Block
-from dkmeans.engine.outputs import RowFunction
-from dkmeans.estimators.base import Assign, Clusterer
+from dkmeans.estimators.base import Clusterer
 from dkmeans.estimators.bisecting import BisectingKMeans, relabelled
 from dkmeans.estimators.kmeans import KMeans
 from dkmeans.estimators.minibatch import MiniBatchKMeans
 from dkmeans.estimators.params import check_choice, check_integer, check_number
 from dkmeans.inputs.dispatch import is_instance
 from dkmeans.kernels.hierarchy.descent import Descent
-from dkmeans.kernels.nearest.centers import Centers
 from dkmeans.kernels.steps import renumber
 
 #: Linkage holds a distance for every pair of parts: 3.2 GB at this many.
@@ -82,17 +80,22 @@ def merge_clusters(
     return merged._merge(model)
 
 
-def _labels(search: Centers | Descent, numbers: np.ndarray, block: Block) -> np.ndarray:
-    labels = search.labels(block.X)
-    renumber(labels, np.array(numbers, np.int64))
-    return labels
+class _Regrouped(Assigner):
+    """Sends a row to a part, and labels it with that part's entry in `numbers`."""
 
+    squared = True
 
-def _assign(
-    search: Centers | Descent, numbers: np.ndarray, block: Block
-) -> tuple[np.ndarray, np.ndarray]:
-    parts, squares = search.nearest(block.X)
-    return numbers.take(parts), np.sqrt(squares)
+    def __init__(self, parts: Assigner, numbers: np.ndarray) -> None:
+        self.parts, self.numbers, self.refuses_nan = parts, numbers, parts.refuses_nan
+
+    def __call__(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        parts, distances = self.parts(block)
+        return self.numbers.take(parts), distances
+
+    def labels(self, block: Block) -> np.ndarray:
+        labels = self.parts.labels(block)
+        renumber(labels, np.array(self.numbers, np.int64))
+        return labels
 
 
 class MergedClusters(Clusterer):
@@ -199,18 +202,11 @@ class MergedClusters(Clusterer):
             )
         return self
 
-    def _search(self) -> Centers | Descent:
+    def _assigner(self) -> Assigner:
+        centers, search = self.part_centers_, None
         if hasattr(self, "splits_"):
-            return Descent(self.splits_, self.node_guides_, self.part_nodes_, self.part_centers_)
-        return Centers(self.part_centers_)
-
-    def _labeller(self) -> RowFunction:
-        search = self._search()
-        label = partial(_labels, search, self.part_labels_)
-        return RowFunction(label, np.int32, "cluster", refuses_nan=isinstance(search, Centers))
-
-    def _assigner(self) -> Assign:
-        return partial(_assign, self._search(), self.part_labels_)
+            search = Descent(self.splits_, self.node_guides_, self.part_nodes_, centers)
+        return _Regrouped(Euclidean(centers, search), self.part_labels_)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

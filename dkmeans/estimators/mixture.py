@@ -11,6 +11,7 @@ from scipy.linalg.lapack import dpotrf, dpotri
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 
+from dkmeans.algorithms.assignment import Assigner
 from dkmeans.algorithms.mixture.em import EM, Mixture, block_likelihood
 from dkmeans.algorithms.mixture.starts import INITS, starting_mixtures
 from dkmeans.engine.block import Block
@@ -257,11 +258,8 @@ class GaussianMixture(Labeller):
             self.covariance_type, self.weights_, self.means_, self.precisions_cholesky_
         )
 
-    def _labeller(self) -> RowFunction:
-        return RowFunction(partial(_on_rows, self._gaussians().labels), np.int32, "cluster")
-
-    def _assigner(self) -> Callable[[Block], tuple[np.ndarray, np.ndarray]]:
-        return partial(_on_rows, self._gaussians().assign)
+    def _assigner(self) -> Assigner:
+        return _MostProbable(self._gaussians())
 
     def predict_proba(self, X: Any) -> Any:
         """The probability that each component produced each row.
@@ -322,6 +320,17 @@ class GaussianMixture(Labeller):
             else:
                 part[:] = self.means_[j] + part * np.sqrt(covariance)
         return rows, np.arange(len(counts), dtype=np.int32).repeat(counts)
+
+
+class _MostProbable(Assigner):
+    def __init__(self, gaussians: Gaussians) -> None:
+        self.gaussians = gaussians
+
+    def __call__(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        return self.gaussians.assign(block.X)
+
+    def labels(self, block: Block) -> np.ndarray:
+        return self.gaussians.labels(block.X)
 
 
 def _on_rows(method: Callable[..., Any], block: Block, **options: Any) -> Any:

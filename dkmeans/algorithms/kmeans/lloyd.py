@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dkmeans.algorithms.assignment import MakeSearch
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans.refill import refill
 from dkmeans.algorithms.kmeans.totals import tracked_totals
@@ -55,6 +56,7 @@ class Lloyd:
     momentum: float = 0.0  # fewer passes, but the inertia may rise in some
     by_size: bool = False  # number the final clusters largest first
     labels: np.ndarray | None = None  # receives the final labels: one run, on rows in memory
+    search: MakeSearch = Centers  # how rows find their centres
 
     def run(self, runner: Runner, starts: Sequence[np.ndarray]) -> list[Fit]:
         """Refine each set of starting centres, all in the same reads."""
@@ -67,7 +69,7 @@ class Lloyd:
     def summarizer(self, state: Fit) -> Callable[[Block], Totals]:
         fresh, group = not state.history.size, self._should_group(state)
         return partial(
-            tracked_totals, Centers(state.centers), self.labels, state.number, fresh, group
+            tracked_totals, self.search(state.centers), self.labels, state.number, fresh, group
         )
 
     def _should_group(self, fit: Fit) -> bool:
@@ -101,7 +103,9 @@ class Lloyd:
         )
         # Each refill lowers the inertia. A limit on them only guards against rounding.
         if inertia > 0 and not fit.weights.all() and len(history) <= self.max_iter + len(centers):
-            refilled = refill(runner, centers, summary, self.spherical, not final)
+            refilled = refill(
+                runner, self.search(centers), centers, summary, self.spherical, not final
+            )
             if refilled is not None:
                 return fit._replace(centers=refilled, last=final)
         if final or settled or gain < self.min_gain * inertia:

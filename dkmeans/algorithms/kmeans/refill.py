@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dkmeans.algorithms.assignment import Search
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import dense, take
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.arrays import NO_TABLE
-from dkmeans.kernels.nearest.centers import Centers, Totals
+from dkmeans.kernels.nearest.centers import Totals
 from dkmeans.kernels.steps import move_centers
 
 #: A float32 row of unit length can be this far, squared, from its own direction in float64.
@@ -44,15 +45,15 @@ def _farthest(distances: np.ndarray, size: int) -> np.ndarray:
     return near_top[np.unique(-distances[near_top], return_index=True)[1]]
 
 
-def _worst_rows(centers: Centers, size: int, floor: float, block: Block) -> _Worst:
-    labels, distances = centers.nearest(block.X)
+def _worst_rows(search: Search, size: int, floor: float, block: Block) -> _Worst:
+    labels, distances = search.nearest(block.X)
     weights = block.weigh(np.ones(block.n_rows))
     kept = _farthest(np.where((weights > 0) & (distances > floor), distances, 0), size)
     return _Worst(size, distances[kept], dense(take(block.X, kept)), labels[kept], weights[kept])
 
 
 def refill(
-    runner: Runner, centers: np.ndarray, totals: Totals, spherical: bool, step: bool
+    runner: Runner, search: Search, centers: np.ndarray, totals: Totals, spherical: bool, step: bool
 ) -> np.ndarray | None:
     """Put the centres without weight on the worst-served rows. Costs one read.
 
@@ -61,7 +62,7 @@ def refill(
     """
     empty = np.flatnonzero(totals.weights == 0)
     worst = runner.reduce(
-        partial(_worst_rows, Centers(centers), len(empty), _SAME_DIRECTION if spherical else 0.0),
+        partial(_worst_rows, search, len(empty), _SAME_DIRECTION if spherical else 0.0),
         "Refilling",
     )
     if not len(worst.rows):

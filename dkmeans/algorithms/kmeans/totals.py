@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from dkmeans.algorithms.assignment import Search
 from dkmeans.engine.block import Block
 from dkmeans.engine.notes import notes_on
 from dkmeans.kernels.nearest.centers import Centers, Totals
@@ -11,7 +12,7 @@ from dkmeans.kernels.nearest.rounded import RoundedRows
 from dkmeans.kernels.nearest.screens import ladder
 
 
-def block_totals(centers: Centers, labels: np.ndarray | None, block: Block) -> Totals:
+def block_totals(centers: Search, labels: np.ndarray | None, block: Block) -> Totals:
     """One block's totals. Also writes its part of `labels`, an array for all rows, if given."""
     if labels is None:
         return centers.totals(block.X, block.weights)
@@ -24,12 +25,14 @@ def block_totals(centers: Centers, labels: np.ndarray | None, block: Block) -> T
 
 
 def tracked_totals(
-    centers: Centers, labels: np.ndarray | None, run: int, fresh: bool, group: bool, block: Block
+    centers: Search, labels: np.ndarray | None, run: int, fresh: bool, group: bool, block: Block
 ) -> Totals:
     """`block_totals`, from only the rows that changed cluster where the last pass left a ledger.
 
     `fresh` starts a new ledger. With `group`, it keeps a sorted copy of the rows if there is room.
     """
+    if not isinstance(centers, Centers):
+        return block_totals(centers, labels, block)
     notes = None
     if isinstance(block.X, np.ndarray) and (block.n_rows > 2**10 or block.X.size > 2**14):
         notes = notes_on(block, (run, len(centers.values)), Ledger.size(block.n_rows, centers))

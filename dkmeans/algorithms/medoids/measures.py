@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dkmeans.algorithms.assignment import CenterAssigner
 from dkmeans.algorithms.cosine import unit_length
+from dkmeans.engine.block import Block
 from dkmeans.kernels import pairwise
 from dkmeans.kernels.arrays import frozen, working_dtype
 from dkmeans.kernels.medoids import middles
@@ -36,11 +38,17 @@ def fill_distances(X: np.ndarray, points: np.ndarray, metric: str, out: np.ndarr
     return np.multiply(pairwise.squared_distances(X, points, out), 0.5, out=out)
 
 
-class Points:
+class Points(CenterAssigner):
     """Medoids, ready to be searched."""
 
     def __init__(self, rows: np.ndarray, metric: str) -> None:
         self.metric, self.centers = metric, Centers(prepared(rows, metric))
+
+    def __call__(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        return self.nearest(prepared(block.X, self.metric))[:2]
+
+    def distances(self, block: Block, out: np.ndarray) -> np.ndarray:
+        return fill_distances(prepared(block.X, self.metric), self.centers.values, self.metric, out)
 
     def nearest(self, X: np.ndarray) -> tuple[np.ndarray, np.ndarray, int]:
         """Each prepared row's nearest point, its distance, and a count of ties."""

@@ -13,6 +13,7 @@ import pandas as pd
 from dkmeans.analysis.choosing.gap import reference_inertia
 from dkmeans.analysis.choosing.sweep import fit_all, score_all
 from dkmeans.analysis.choosing.verdict import elbows, recommend
+from dkmeans.estimators.base import fitting, prepared, room_for_labels
 from dkmeans.estimators.kmeans import KMeans
 from dkmeans.estimators.params import check_choice, check_integer
 from dkmeans.inputs.dispatch import as_blocks
@@ -99,13 +100,13 @@ def choose_k(
     check_choice("metric", metric, ("euclidean", "cosine"))
     options = {"metric": metric, "missing": missing, "verbose": verbose}
     models = {k: KMeans(k, random_state=random_state, **options) for k in ks}  # type: ignore[arg-type]
-    opener, given = KMeans(**models[ks[0]].get_params()), as_blocks(X, sample_weight)
-    opener.set_params(checkpoint=checkpoint)
-    blocks, spherical, weighted = opener._blocks(given), metric == "cosine", given.weighted
-    with opener._fitting(given.then(weighty_rows) if weighted else given) as (runner, rng):
+    given, spherical = as_blocks(X, sample_weight), metric == "cosine"
+    blocks, weighted = prepared(given, missing, metric), given.weighted
+    params = {"ks": ks, "random_state": random_state, "checkpoint": checkpoint, **options}
+    with fitting(blocks.then(weighty_rows) if weighted else blocks, params) as (runner, rng):
         fits = fit_all(runner, ks, spherical, rng)
         # The scoring read labels the rows on its way, unless it misses those without weight.
-        labels = [None if weighted else opener._room_for_labels(blocks) for _ in ks]
+        labels = [None if weighted else room_for_labels(blocks, checkpoint) for _ in ks]
         scores, sample = score_all(runner, fits, labels, metric, rng)
     for model, (fit, _), own in zip(models.values(), fits, labels, strict=True):
         model._set_fit(fit, blocks, own)

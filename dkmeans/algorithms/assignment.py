@@ -1,0 +1,91 @@
+"""How rows get their clusters.
+
+Every fitted model has an `Assigner`, and `predict`, `score`, pipelines and the analyses use nothing
+else. For the k-means family it wraps a `Search`, which the algorithms take as an argument, so that
+another way to find a row's centre needs no driver of its own.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import numpy as np
+
+from dkmeans.engine.block import Block
+from dkmeans.engine.rows import Rows
+from dkmeans.kernels import pairwise
+from dkmeans.kernels.nearest.centers import Centers, Nearest, Totals
+from dkmeans.kernels.overflow import check_overflow
+
+
+class Assigner(Protocol):
+    """Gives each row of a block a cluster. It must be picklable, and safe for many threads."""
+
+    #: Whether it raises ValueError on NaN and infinity, so that rows need no check beforehand.
+    refuses_nan: bool = False
+    #: Whether inertia sums the squares of the distances, rather than the distances.
+    squared: bool = False
+
+    def __call__(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's label, and its distance to that cluster in the model's own measure."""
+
+    def labels(self, block: Block) -> np.ndarray:
+        """The labels alone, which may be quicker."""
+        return self(block)[0]
+
+    def cost(self, block: Block) -> float:
+        """The block's share of the inertia."""
+        distances = self(block)[1]
+        return float(block.weigh(distances**2 if self.squared else distances).sum())
+
+
+class CenterAssigner(Assigner, Protocol):
+    """An assigner whose clusters each have one centre."""
+
+    def distances(self, block: Block, out: np.ndarray) -> np.ndarray:
+        """Fill `out` with the distance from each row to each centre, and return it."""
+
+
+class Search(Protocol):
+    """Picks a centre for each row, and measures squared Euclidean distances to it.
+
+    `Centers` picks the nearest, and `Descent` follows a tree. Both are picklable.
+    """
+
+    def labels(self, X: Rows) -> np.ndarray: ...
+
+    def nearest(self, X: Rows) -> Nearest: ...
+
+    def totals(
+        self, X: Rows, weights: np.ndarray | None = None, labels: np.ndarray = ...
+    ) -> Totals:
+        """Sum the rows by centre. Also fills `labels`, if given."""
+
+
+#: Makes the search for some centres. An algorithm calls it whenever they have moved.
+MakeSearch = Callable[[np.ndarray], Search]
+
+
+class Euclidean(CenterAssigner):
+    """The k-means family's assigner: a row goes where `search` sends it, by default to the nearest."""
+
+    squared = True
+
+    def __init__(self, centers: np.ndarray, search: Search | None = None) -> None:
+        self.centers, self.search = centers, search or Centers(centers)
+        self.refuses_nan = isinstance(self.search, Centers)
+
+    def __call__(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        labels, squares = self.search.nearest(block.X)
+        return labels, np.sqrt(squares, out=squares)
+
+    def labels(self, block: Block) -> np.ndarray:
+        return self.search.labels(block.X)
+
+    @np.errstate(over="ignore", invalid="ignore")
+    def cost(self, block: Block) -> float:
+        inertia = float(block.weigh(self.search.nearest(block.X).distances).sum())
+        check_overflow(inertia)
+        return inertia
+
+    def distances(self, block: Block, out: np.ndarray) -> np.ndarray:
+        return pairwise.distances(block.X, self.centers, out)
