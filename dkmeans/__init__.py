@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from dkmeans.analysis.profiles import describe as describe
     from dkmeans.analysis.rows import nearest_rows as nearest_rows
     from dkmeans.analysis.rows import outliers as outliers
+    from dkmeans.atomic import check_place as check_place
     from dkmeans.estimators.bisecting import BisectingKMeans as BisectingKMeans
     from dkmeans.estimators.chained import transformed as transformed
     from dkmeans.estimators.kmeans import KMeans as KMeans
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from dkmeans.io.labels import write_labels as write_labels
     from dkmeans.io.models import load as load
     from dkmeans.io.models import save as save
-    from dkmeans.io.single_files import check_place as check_place
     from dkmeans.reports.page import report as report
 
 __version__ = "0.1.0"
@@ -56,7 +56,7 @@ _HOMES = {
     "transformed": "estimators.chained",
     "check_output": "io.labels",
     "report": "reports.page",
-    "check_place": "io.single_files",
+    "check_place": "atomic",
 }
 _SUBMODULES = ("metrics", "plots")
 

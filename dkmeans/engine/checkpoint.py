@@ -21,12 +21,12 @@ from zipfile import BadZipFile
 import numpy as np
 
 import dkmeans
-from dkmeans.engine.atomic import replacing
+from dkmeans.atomic import replacing
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
-from dkmeans.engine.checksum import Checksum, checksum
-from dkmeans.engine.records import digest, read_record, write_record
+from dkmeans.engine.checksum import Checksum, checksum, digest
 from dkmeans.engine.runner import Runner
+from dkmeans.engine.serialization import dump, restore
 
 FORMAT = 1
 HEADER = "dkmeans-checkpoint.json"
@@ -62,12 +62,12 @@ class Checkpoint:
         if self.header:
             unusable = FileNotFoundError, BadZipFile, EOFError, KeyError, ValueError
             with suppress(*unusable), self._path(question).open("rb") as file:
-                return [read_record(file)]
+                return [restore(file)]
         return []
 
     def save(self, question: str, answer: Any) -> None:
         with self._replacing(self._path(question)) as file:
-            write_record(file, answer)
+            dump(answer, file)
 
     def remove(self) -> None:
         with suppress(FileNotFoundError):

@@ -1,5 +1,8 @@
-"""A checksum of an input's rows and weights, the same however the rows are cut into blocks."""
+"""Checksums of an input, however its rows are cut into blocks, and digests of any other value."""
 
+import hashlib
+import pickle
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -78,3 +81,33 @@ def _mix(values: np.ndarray) -> np.ndarray:
         values ^= values >> shift
         values *= factor
     return values ^ (values >> 31)
+
+
+def digest(value: Any) -> str:
+    """A hash of a value's contents, the same in every process. Functions count by their names."""
+    found = hashlib.sha256()
+    hasher = _Hasher(SimpleNamespace(write=found.update), protocol=4)
+    hasher.fast = True  # Otherwise the bytes depend on which equal objects are the same object.
+    hasher.dump(value)
+    return found.hexdigest()[:32]
+
+
+class _Hasher(pickle.Pickler):
+    """Walks a value as pickle would, but ignores how arrays and tables lie in memory."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            if value.dtype == object:
+                return value.shape, value.tolist()
+            content = np.ascontiguousarray(value).reshape(-1).view(np.uint8)
+            return value.shape, value.dtype.str, hashlib.sha256(content.data).digest()
+        if type(value).__module__.startswith(("pandas", "scipy.sparse")) and hasattr(
+            value, "shape"
+        ):
+            if is_sparse(value):
+                rows = value.tocsr()
+                return rows.shape, rows.data, rows.indices.astype(np.int64), rows.indptr.tolist()
+            return np.asarray(value, object), [
+                np.asarray(a, object) for a in getattr(value, "axes", ())
+            ]
+        return None

@@ -14,6 +14,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from dkmeans.atomic import check_name, publish, staging
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.engine.runner import Runner
@@ -23,8 +24,6 @@ from dkmeans.inputs.dispatch import is_frame, is_paths
 from dkmeans.inputs.files.paths import ZARR_METADATA, File, locate, writing
 from dkmeans.inputs.sources import read
 from dkmeans.io.label_formats import FORMATS, Format, LabelPart
-from dkmeans.io.single_files import check_name
-from dkmeans.io.staging import publish, staging
 
 #: Up to this many rows, parts come back to the driver, and workers need not see the output's folder.
 RETURNED_ROWS = 2**22

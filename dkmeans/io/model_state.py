@@ -10,6 +10,7 @@ from sklearn import config_context
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import Pipeline
 
+from dkmeans.engine.serialization import Fields, UnknownName, named
 from dkmeans.estimators.bisecting import BisectingKMeans
 from dkmeans.estimators.kmeans import KMeans
 from dkmeans.estimators.kmedoids import KMedoids
@@ -19,7 +20,6 @@ from dkmeans.estimators.minibatch import MiniBatchKMeans
 from dkmeans.estimators.mixture import GaussianMixture
 from dkmeans.estimators.pca import PCA
 from dkmeans.estimators.scaler import StandardScaler
-from dkmeans.io.model_values import UnknownName, named, plain, restored
 
 ESTIMATORS: dict[str, Any] = {
     "KMeans": KMeans,
@@ -37,7 +37,7 @@ _NAMES = {kind: name for name, kind in ESTIMATORS.items()}
 _ROUTED = ("fit", "partial_fit", "score")
 
 
-def state_of(model: Any, step: str | None = None) -> dict[str, Any]:
+def state_of(model: Any, step: str | None = None) -> Fields:
     """All that a model needs to work again. `step` is its name in a pipeline."""
     kind = type(model)
     where = kind.__name__ if step is None else f"the step {step!r}"
@@ -49,7 +49,7 @@ def state_of(model: Any, step: str | None = None) -> dict[str, Any]:
         # Options that are off are left out, since an older scikit-learn may not have them.
         params = {name: value for name, value in model.get_params(deep=False).items() if value}
         params.pop("steps", None)
-        return {"type": "Pipeline", "steps": steps, "params": _each_plain(params, where)}
+        return Fields({"type": "Pipeline", "steps": steps, "params": Fields(params, where)})
     if kind not in _NAMES:
         raise TypeError(
             f"Cannot save {'the model' if step is None else where}, a {kind.__module__}."
@@ -66,16 +66,21 @@ def state_of(model: Any, step: str | None = None) -> dict[str, Any]:
     }
     routing = model.get_metadata_routing()
     requests = {method: getattr(routing, method).requests for method in _ROUTED}
-    return {
+    state = {
         "type": _NAMES[kind],
-        "params": _each_plain(params, where),
-        "attributes": _each_plain(attributes, where),
+        "params": Fields(params, where),
+        "attributes": Fields(attributes, where),
         # scikit-learn has no method that returns what set_output chose.
         "output": getattr(model, "_sklearn_output_config", {}).get("transform"),
-        "requests": {
-            method: asked for method, asked in requests.items() if set(asked.values()) - {None}
-        },
+        "requests": Fields(
+            {
+                method: Fields(asked)
+                for method, asked in requests.items()
+                if set(asked.values()) - {None}
+            }
+        ),
     }
+    return Fields(state)
 
 
 def model_of(state: dict[str, Any]) -> Any:
@@ -88,7 +93,7 @@ def model_of(state: dict[str, Any]) -> Any:
     for attribute, value in state["attributes"].items():
         if attribute.startswith("_") or callable(getattr(type(model), attribute, None)):
             raise ValueError(f"{attribute} is no fitted attribute.")
-        setattr(model, attribute, restored(value))
+        setattr(model, attribute, value)
     if state["output"] is not None:
         model.set_output(transform=state["output"])
     for method in _ROUTED:
@@ -102,17 +107,4 @@ def _with_params(model: Any, params: dict[str, Any]) -> Any:
     known = model.get_params(deep=False)
     if unknown := sorted(params.keys() - known.keys()):
         raise UnknownName(f"the parameter {unknown[0]} of {type(model).__name__}")
-    return model.set_params(**{name: restored(value) for name, value in params.items()})
-
-
-def _each_plain(values: dict[str, Any], where: str) -> dict[str, Any]:
-    result = {}
-    for name, value in values.items():
-        try:
-            result[name] = plain(value)
-        except TypeError as error:
-            raise TypeError(
-                f"Cannot save {name} of {where}: {error}. Use numbers, text, dates or arrays of "
-                "them in its place."
-            ) from None
-    return result
+    return model.set_params(**params)

@@ -12,11 +12,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import dkmeans
-from dkmeans.engine.records import read_record, write_record
+from dkmeans.atomic import write_file
+from dkmeans.engine.serialization import UnknownName, dump, restore
 from dkmeans.inputs.files.paths import File, locate
 from dkmeans.io.model_state import model_of, state_of
-from dkmeans.io.model_values import UnknownName
-from dkmeans.io.single_files import write_file
 
 FORMAT = 1
 _SIGNATURE = b"dkmeans model\n"
@@ -56,7 +55,7 @@ def save(
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"Call save(model, path), with a path or URL, not a {type(path).__name__}.")
     record = io.BytesIO()
-    write_record(record, state_of(model))
+    dump(state_of(model), record)
     header = json.dumps({"format": FORMAT, "dkmeans": dkmeans.__version__}).encode()
     body = header + b"\n" + record.getvalue()
     write_file(path, _SIGNATURE + _checksum(body) + b"\n" + body, overwrite, storage_options)
@@ -92,7 +91,7 @@ def load(path: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | N
         release = header["dkmeans"]
         if header["format"] != FORMAT:
             raise UnknownName(f"format {header['format']}")
-        return model_of(read_record(io.BytesIO(record)))
+        return model_of(restore(io.BytesIO(record)))
     except UnknownName as error:
         raise ValueError(
             f"{file} was saved by dkmeans {release}, and has {error}, which is newer than this "

@@ -13,10 +13,10 @@ import dkmeans
 from dkmeans.analysis.evaluation import Evaluation, evaluate
 from dkmeans.analysis.profiles import describe
 from dkmeans.analysis.rows import nearest_rows, outliers
+from dkmeans.atomic import check_place, write_file
 from dkmeans.estimators.pipelines import steps_of, takes_only_numbers
 from dkmeans.formatting import printable, score_lines, written
 from dkmeans.inputs.dispatch import as_blocks, is_paths
-from dkmeans.io.single_files import check_place, write_file
 from dkmeans.reports import tables
 from dkmeans.reports.figures import figures
 

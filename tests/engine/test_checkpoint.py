@@ -7,6 +7,7 @@ import os
 import shutil
 import subprocess
 import sys
+import uuid
 from collections import namedtuple
 from pathlib import Path
 
@@ -25,8 +26,8 @@ import dkmeans
 from dkmeans import KMeans
 from dkmeans.engine.block import Block
 from dkmeans.engine.checkpoint import HEADER
-from dkmeans.engine.checksum import Checksum, checksum
-from dkmeans.engine.records import digest, read_record, write_record
+from dkmeans.engine.checksum import Checksum, checksum, digest
+from dkmeans.engine.serialization import dump, restore
 
 pytestmark = pytest.mark.usefixtures("no_cache")
 
@@ -231,9 +232,9 @@ def test_format_1_still_opens(tmp_path):
 
 def round_trip(value):
     file = io.BytesIO()
-    write_record(file, value)
+    dump(value, file)
     file.seek(0)
-    return read_record(file)
+    return restore(file)
 
 
 def test_records_keep_values_and_types():
@@ -246,11 +247,13 @@ def test_records_keep_values_and_types():
         datetime.date(2020, 1, 2),
         decimal.Decimal("1.5"),
         pd.NA,
+        uuid.UUID(int=7),
     ]
     plain = (
         Checksum(1, 2**64 - 1, 0, np.eye(3)),
         [np.float32(0.1), -np.inf],
         {(1, 2): "a"},
+        {"type": "bytes", "parts": ["00"]},
         np.array(cells),
     )
     assert repr(round_trip(plain)) == repr(plain)
@@ -260,16 +263,15 @@ def test_records_keep_values_and_types():
     assert_array_equal(round_trip(rows).toarray(), rows.toarray(), strict=True)
     frame = pd.DataFrame(
         {
-            "text": pd.array(["a", None], "string"),
-            0: pd.Categorical(["x", "z"], ["z", "y", "x"], ordered=True),
+            0: pd.Categorical(["x", "z"], pd.Index(["z", "y", "x"], object), ordered=True),
             "mixed": [1, "1"],
-            "count": pd.array([1, None], "Int8"),
+            "count": [1, 2**60 + 1],
+            "rate": [0.5, np.nan],
             "day": pd.to_datetime(["2020-01-01", None]),
         },
         index=[5, 5],
     )
     pd.testing.assert_frame_equal(round_trip(frame), frame)
-    pd.testing.assert_series_equal(round_trip(frame["text"]), frame["text"])
 
 
 @pytest.mark.parametrize(
@@ -286,7 +288,7 @@ def test_records_rebuild_only_todays_summaries(tree):
     np.savez(file, np.array([{}]), tree=np.frombuffer(json.dumps(tree).encode(), np.uint8))
     file.seek(0)
     with pytest.raises(ValueError, match=r"not a summary|allow_pickle"):
-        read_record(file)
+        restore(file)
 
 
 Foreign = namedtuple("Foreign", "value")

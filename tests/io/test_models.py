@@ -31,7 +31,7 @@ from sklearn.pipeline import Pipeline, make_pipeline
 
 import dkmeans
 from dkmeans import KMeans, KModes, KPrototypes, MiniBatchKMeans, StandardScaler, load, save
-from dkmeans.engine.records import write_record
+from dkmeans.engine.serialization import Fields, dump
 from dkmeans.io.model_state import ESTIMATORS, state_of
 
 ROWS, NEW = table(260)[:200], table(260)[200:]
@@ -83,10 +83,15 @@ def assert_same(found, expected):
         assert found is expected or found == expected
 
 
+def as_fields(state):
+    is_dict = isinstance(state, dict)
+    return Fields({name: as_fields(value) for name, value in state.items()}) if is_dict else state
+
+
 def sealed(state, format=1):
     """A file with a true checksum, put together as docs/models.md says."""
     record = io.BytesIO()
-    write_record(record, state)
+    dump(as_fields(state), record)
     body = json.dumps({"format": format, "dkmeans": "9.0"}).encode() + b"\n" + record.getvalue()
     return b"dkmeans model\n" + hashlib.sha256(body).hexdigest().encode() + b"\n" + body
 

@@ -1,12 +1,93 @@
-"""Put an output together in a hidden folder, then give it its name without risking the earlier one."""
+"""Outputs that appear whole or not at all, on any fsspec filesystem.
+
+One file is written by `write_file`. Anything that is made in parts is put together in a `staging`
+folder, and `publish` then gives it its name without risking the earlier output.
+"""
 
 import os
 import shutil
+import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
 
-from dkmeans.inputs.files.paths import ZARR_METADATA, File, each_file, writing
+from dkmeans.inputs.files.paths import ZARR_METADATA, File, each_file, locate, writing
+from dkmeans.messages import Message, Option
+
+
+def check_name(output: File, overwrite: bool) -> None:
+    """Refuse a name that is taken, or is in a folder that does not exist."""
+    output.fs.invalidate_cache()
+    if output.is_local and not os.path.isdir(parent := os.path.dirname(output.path)):
+        raise FileNotFoundError(
+            f"The folder {parent} does not exist. Create it, or check the path."
+        )
+    if not overwrite and output.fs.exists(output.path):
+        raise FileExistsError(
+            Message(
+                f"{output} exists. Choose another name, or replace it with ",
+                Option("overwrite", True),
+                ".",
+            )
+        )
+
+
+def check_place(
+    path: Any, overwrite: bool, storage_options: Mapping[str, Any] | None = None
+) -> File:
+    """Raise now what `write_file` would raise about `path`, before any long work."""
+    output = locate(path, storage_options)
+    check_name(output, overwrite)
+    exists = output.fs.exists(output.path)
+    if exists and not output.fs.isfile(output.path):
+        raise FileExistsError(f"{output} is a folder or a device. Give the name of a file.")
+    if output.is_local:
+        if exists and not os.access(output.path, os.W_OK):  # A rename would ignore this.
+            raise PermissionError(f"{output} is read-only. Choose another name, or remove it.")
+        with writing(output):
+            tempfile.TemporaryFile(dir=Path(output.path).resolve().parent).close()
+    return output
+
+
+def write_file(
+    path: Any, content: bytes, overwrite: bool, storage_options: Mapping[str, Any] | None = None
+) -> None:
+    """Write `content` at a path or URL. If that fails, an earlier file stays as it was."""
+    output = check_place(path, overwrite, storage_options)
+    with writing(output):
+        if output.is_local:
+            with replacing(Path(output.path)) as file:
+                file.write(content)
+        else:  # An object store shows an upload only once it is complete.
+            output.fs.pipe_file(output.path, content)
+
+
+@contextmanager
+def replacing(path: Path, prefix: str = ".dkmeans-unfinished-") -> Iterator[IO[bytes]]:
+    """A file that takes the name `path` once it is on the disk. Until then it starts with `prefix`.
+
+    As when a file is written in place, a link is followed, and an earlier file's permissions stay.
+    """
+    path = Path(os.path.realpath(path))
+    unfinished = path.with_name(f"{prefix}{uuid.uuid4().hex}.tmp")
+    try:
+        with unfinished.open("xb") as file:
+            _keep_permissions(path, unfinished)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(unfinished, path)
+    finally:
+        with suppress(OSError):
+            unfinished.unlink()
+
+
+def _keep_permissions(earlier: str | Path, new: str | Path) -> None:
+    with suppress(OSError):  # There is no earlier output, or the filesystem has no modes.
+        if os.path.isdir(earlier) == os.path.isdir(new):
+            shutil.copymode(earlier, new)
 
 
 @contextmanager
@@ -41,9 +122,7 @@ def _hidden_beside(output: File, suffix: str) -> File:
 
 
 def _rename(staged: File, output: File) -> None:
-    if os.path.isdir(staged.path) == os.path.isdir(output.path):
-        with suppress(OSError):  # There is no earlier output, or the filesystem has no modes.
-            shutil.copymode(output.path, staged.path)
+    _keep_permissions(output.path, staged.path)
     earlier = _hidden_beside(output, "earlier")
     try:
         if os.path.isdir(staged.path) or os.path.isdir(output.path):
