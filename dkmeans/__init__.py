@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from dkmeans.estimators.mixture import GaussianMixture as GaussianMixture
     from dkmeans.estimators.pca import PCA as PCA
     from dkmeans.estimators.scaler import StandardScaler as StandardScaler
-    from dkmeans.inputs.sources import read as read
+    from dkmeans.inputs.reading import read as read
     from dkmeans.io.dask_clusters import connect as connect
     from dkmeans.io.labels import check_output as check_output
     from dkmeans.io.labels import write_labels as write_labels
@@ -43,7 +43,7 @@ _HOMES = {
     "GaussianMixture": "estimators.mixture",
     "StandardScaler": "estimators.scaler",
     "PCA": "estimators.pca",
-    "read": "inputs.sources",
+    "read": "inputs.reading",
     "write_labels": "io.labels",
     "save": "io.models",
     "load": "io.models",

@@ -5,52 +5,22 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from dkmeans.engine.blocks import lacking
-
-
-class Request(NamedTuple):
-    """What the user asked of a table. See `read`."""
-
-    columns: Sequence[Any] | None = None
-    id: Any = None
-    weight: Any = None
-    numeric: bool = True
-
-
-class CsvOptions(NamedTuple):
-    """What the user said of a CSV file. See `read`."""
-
-    separator: str | None = None
-    decimal: str | None = None
-    header: bool | None = None
-    skip_rows: int | None = None
-    encoding: str = "utf-8"
-
-    def check(self) -> None:
-        if self.separator is not None and len(self.separator.encode()) != 1:
-            raise ValueError(f"separator is {self.separator!r}. Give one character, such as ';'.")
-        if self.decimal not in (None, ".", ","):
-            raise ValueError(f"decimal is {self.decimal!r}. Give '.' or ','.")
-        if self.header is not None and not isinstance(self.header, bool):
-            raise ValueError(f"header is {self.header!r}. Give True or False, and see skip_rows.")
-        if (self.skip_rows or 0) < 0:
-            raise ValueError(f"skip_rows is {self.skip_rows}. Give the lines above the table.")
-        try:
-            "".encode(self.encoding)
-        except LookupError:
-            raise ValueError(f"encoding is {self.encoding!r}. Give one such as 'cp1252'.") from None
+from dkmeans.inputs.options import Request
+from dkmeans.messages import Message, Option
 
 
 class Choice(NamedTuple):
     """A request in the table's own spelling."""
 
     features: list[Any]
-    id: Any
+    id: list[Any]
     weight: Any
+    kept: list[Any]
     left_out: tuple[Any, ...]
 
     @property
     def used(self) -> list[Any]:
-        names = [*self.features, self.id, self.weight]
+        names = [*self.features, *self.id, self.weight, *self.kept]
         return list(dict.fromkeys(name for name in names if name is not None))
 
 
@@ -92,19 +62,26 @@ def choose(
     names: Sequence[Any], request: Request, usable: Callable[[list[Any]], list[Any]], where: Any
 ) -> Choice:
     """Settle a request. If it names no columns, `usable` picks among those that have no role."""
-    id, weight = (
-        None if name is None else match([name], names, where)[0]
-        for name in (request.id, request.weight)
-    )
+    id = match(request.id, names, where)
+    weight = None if request.weight is None else match([request.weight], names, where)[0]
+    if request.keep == "all":
+        kept = [name for name in names if not is_saved_index(name)]
+    else:
+        kept = match(request.keep, names, where)
     if request.columns is not None:
         features = match(request.columns, names, where)
     else:
-        features = usable([n for n in names if n not in (id, weight) and not is_saved_index(n)])
+        features = usable([n for n in names if n not in (*id, weight) and not is_saved_index(n)])
     if not features:
         kind = "numeric columns" if request.numeric else "columns"
         raise ValueError(
-            f"{where} has no {kind} to cluster among {list(names)[:50]}. "
-            "For categories, use KModes or KPrototypes."
+            Message(
+                f"{where} has no {kind} to cluster among {list(names)[:50]}. For categories, use ",
+                Option("KModes"),
+                " or ",
+                Option("KPrototypes"),
+                ".",
+            )
         )
     chosen = set(features)
-    return Choice(features, id, weight, tuple(name for name in names if name not in chosen))
+    return Choice(features, id, weight, kept, tuple(name for name in names if name not in chosen))

@@ -15,7 +15,17 @@ from dkmeans.engine.block import PIECE_SPAN
 from dkmeans.engine.blocks import Blocks, Recipe, find_columns
 from dkmeans.engine.outputs import RowFunction, row_array
 from dkmeans.inputs.arrays import check_matrix
-from dkmeans.inputs.columns import Request, check_unique, choose
+from dkmeans.inputs.columns import check_unique, choose
+from dkmeans.inputs.options import Options, Request
+from dkmeans.inputs.sources import Source
+
+
+def open_object(frame: Any, options: Options) -> Blocks:
+    request = options.table
+    frame = frame.to_pandas() if hasattr(type(frame), "to_pandas") else frame
+    if request.whole:
+        return from_frame(frame, request.columns, request.numeric)
+    return Source.described(from_request(frame, request), id_names=request.id)
 
 
 def from_frame(frame: Any, columns: Sequence[Any] | None, numeric: bool) -> Blocks:
@@ -56,8 +66,8 @@ def from_request(frame: Any, request: Request) -> Blocks:
     from dkmeans.inputs.written_numbers import refuse_stray_value
 
     check_unique(list(frame.columns), "The frame")
-    if request.id is not None and request.id == frame.index.name and request.id not in frame:
-        frame = frame.assign(**{request.id: frame.index})
+    if frame.index.name in request.id and frame.index.name not in frame:
+        frame = frame.assign(**{frame.index.name: frame.index})
 
     def usable(names: list[Any]) -> list[Any]:
         if not request.numeric:
@@ -75,7 +85,7 @@ def from_request(frame: Any, request: Request) -> Blocks:
         blocks = replace(blocks, recipe=replace(blocks.recipe, names=choice.features))
     if choice.weight is not None:
         common_dtype(frame.dtypes[[choice.weight]])
-    roles = {"id": choice.id, "weights": choice.weight}
+    roles = {"id": next(iter(choice.id), None), "weights": choice.weight}
     roles = {role: name for role, name in roles.items() if name is not None}
     if not roles:
         return replace(blocks, left_out=choice.left_out)

@@ -19,6 +19,7 @@ from dkmeans.engine.outputs import RowFunction, row_array
 from dkmeans.inputs.arrays import check_matrix
 from dkmeans.inputs.columns import loose, match
 from dkmeans.inputs.files.paths import even_ranges, rows_per_piece
+from dkmeans.inputs.options import Options
 
 #: The names of a dimension that holds features without being asked.
 _FEATURE_DIMS = ("feature", "features", "band", "bands", "channel", "variable")
@@ -162,6 +163,10 @@ def from_xarray(
     grid = replace(blocks.present, dims=[d for d in data.dims if d != dim], coords=cells)
     blocks = replace(blocks, recipe=replace(blocks.recipe, names=names), present=grid)
     return blocks if columns is None or names is None else blocks.select(match(columns, names))
+
+
+def open_object(data: Any, options: Options) -> Blocks:
+    return from_xarray(data, options.table.columns, options.feature_dim, options.nodata)
 
 
 def _stacked(dataset: Any, feature_dim: Any) -> tuple[Any, Any]:

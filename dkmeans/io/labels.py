@@ -22,7 +22,7 @@ from dkmeans.estimators.pipelines import assigner, spread_out, steps_of, takes_o
 from dkmeans.inputs.columns import loose
 from dkmeans.inputs.dispatch import is_frame, is_paths
 from dkmeans.inputs.files.paths import ZARR_METADATA, File, locate, writing
-from dkmeans.inputs.sources import read
+from dkmeans.inputs.reading import read
 from dkmeans.io.label_formats import FORMATS, Format, LabelPart
 
 #: Up to this many rows, parts come back to the driver, and workers need not see the output's folder.

@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import check_estimator
 
 from dkmeans import PCA, KMeans, StandardScaler, read
-from dkmeans.inputs import sources
+from dkmeans.inputs import dispatch
 
 EXACT = ["covariance_eigh", "full"]
 PCA_ATTRIBUTES = [
@@ -279,8 +279,8 @@ def test_frames_keep_their_index_and_names_and_skip_rows(lazy):
 def test_a_pipeline_opens_a_path_once_and_stays_lazy(tmp_path, monkeypatch):
     table = pd.DataFrame(correlated(), columns=list("abcdef"))
     table.to_parquet(path := tmp_path / "rows.parquet")
-    opened, open_paths = [], sources.open_paths
-    monkeypatch.setattr(sources, "open_paths", lambda *a: opened.append(a) or open_paths(*a))
+    opened, open_paths = [], dispatch.open_paths
+    monkeypatch.setattr(dispatch, "open_paths", lambda *a: opened.append(a) or open_paths(*a))
     model = pipeline().fit(path)
     assert len(opened) == 1
     assert list(model[0].feature_names_in_) == list("abcdef")

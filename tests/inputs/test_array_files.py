@@ -16,7 +16,7 @@ from reading import rows_of
 from zarr.codecs import BytesCodec, TransposeCodec
 
 from dkmeans import KMeans, read
-from dkmeans.inputs import dispatch
+from dkmeans.inputs import objects
 from dkmeans.inputs.files import paths
 
 X = naive.blobs(1000, 6)[0].astype(np.float32)
@@ -65,7 +65,7 @@ def test_bad_npy_files_are_named(tmp_path):
         read(["a.npy", "narrow.npy"])
     with pytest.raises(ValueError, match=r"objects.npy.*not numbers"):
         read("objects.npy")
-    with pytest.raises(ValueError, match=r"separator does not apply to .*a.npy"):
+    with pytest.raises(ValueError, match=r"`separator` does not apply to .*a.npy"):
         read("a.npy", separator=";")
     source = read("a.npy")
     os.truncate("a.npy", 5000)
@@ -87,7 +87,7 @@ def test_a_npy_file_loads_no_library_for_other_formats():
 
 @pytest.mark.parametrize("mode", ["r", "r+", "c"])
 def test_memory_maps_keep_their_changes(monkeypatch, mode):
-    monkeypatch.setattr(dispatch, "LARGE_MAP_BYTES", 0)
+    monkeypatch.setattr(objects, "LARGE_MAP_BYTES", 0)
     np.save("x.npy", X)
     mapped, expected = np.load("x.npy", mmap_mode=mode), X.copy()
     if mode != "r":

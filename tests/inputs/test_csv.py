@@ -12,7 +12,8 @@ from numpy.testing import assert_array_equal
 from reading import extra_of, rows_of
 
 from dkmeans import KMeans, read
-from dkmeans.inputs.files.csv import cells, spool
+from dkmeans.inputs.files.csv import cells
+from dkmeans.inputs.tables import spool
 
 CLEAN = "no,city,spend,visits\n007,Oslo,1250.5,3\n008,Lima,-80.25,12\n010,Kyoto,42,1007\n"
 VALUES = [[1250.5, 3], [-80.25, 12], [42, 1007]]
@@ -191,7 +192,7 @@ def long_file(last, separator=","):
 @pytest.mark.parametrize(("separator", "last"), [(",", "z,0.5,7,x"), (";", "z;0,5;7;x")])
 def test_what_first_appears_late_is_read(scratch, separator, last):
     source = read(long_file(last, separator), id="no")
-    assert len(source.keys) > 3
+    assert len(list(scratch.glob("*/*"))) > 3
     assert rows_of(source.skipping()).tolist() == [[0.5, 7]]
     assert rows_of(source.select(["x"])).ravel().tolist() == [*range(20_000), 0.5]
 

@@ -14,8 +14,8 @@ from reading import extra_of, rows_of
 
 from dkmeans import KMeans, KModes, read
 from dkmeans.inputs.files import paths
-from dkmeans.inputs.files.parquet import RowGroups
-from dkmeans.inputs.files.tables import Stream
+from dkmeans.inputs.tables import decoding
+from dkmeans.inputs.tables.decoding import Stream
 
 X = naive.blobs(1000, 3)[0]
 TABLE = pd.DataFrame(X, columns=["a", "b.c", "d"]).assign(no=range(1000), city="Oslo")
@@ -95,10 +95,10 @@ def test_every_kind_of_number():
 
 
 def test_files_may_differ_in_order_case_and_width_of_numbers():
-    for folder in ("t/year=9", "t/year=10"):
+    for folder in ("t/9", "t/10"):
         os.makedirs(folder)
-    pd.DataFrame({"a": np.int8([1]), "b": [2]}).to_parquet("t/year=9/p.parquet")
-    pd.DataFrame({"B ": [4.5], "a": [2**30 + 1]}, index=[7]).to_parquet("t/year=10/p.parquet")
+    pd.DataFrame({"a": np.int8([1]), "b": [2]}).to_parquet("t/9/p.parquet")
+    pd.DataFrame({"B ": [4.5], "a": [2**30 + 1]}, index=[7]).to_parquet("t/10/p.parquet")
     pd.DataFrame({"a": []}).to_parquet("t/empty.parquet")
     assert rows_of("t").tolist() == rows_of("t/**/*.parquet").tolist() == [[1, 2], [2**30 + 1, 4.5]]
 
@@ -159,15 +159,6 @@ def test_hidden_folders_are_left_out_and_linked_ones_are_read():
         read("t")
 
 
-def test_a_delta_table_is_not_taken_for_its_files():
-    os.makedirs("t/_delta_log")
-    for name in ("t/p.parquet", "t/_delta_log/0.checkpoint.parquet"):
-        TABLE.to_parquet(name)
-    with pytest.raises(ValueError, match="t is a Delta Lake table"):
-        read("t")
-    assert read("t/*.parquet").n_rows == 1000
-
-
 def test_a_file_that_is_rewritten_at_the_same_size_is_read_afresh():
     for name in "ab":
         pd.DataFrame({name: [1]}).to_parquet("memory://rewritten.parquet")
@@ -218,7 +209,7 @@ def test_a_slice_that_failed_can_be_read_again(monkeypatch):
     piece = source.graph[source.keys[0]]()
     assert_array_equal(piece[:10], X[:10])
     with monkeypatch.context() as patch:
-        patch.setattr(RowGroups, "_checked", Mock(side_effect=OSError("The disk is busy.")))
+        patch.setattr(decoding, "vectors", Mock(side_effect=OSError("The disk is busy.")))
         with pytest.raises(OSError, match="busy"):
             piece[10:500]
     assert_array_equal(piece[10:500], X[10:500])

@@ -12,8 +12,32 @@ from dask.task_spec import Task
 
 from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.arrays import check_matrix
-from dkmeans.inputs.files.paths import even_ranges, rows_per_piece
+from dkmeans.inputs.files.paths import Probe, even_ranges, rows_per_piece
+from dkmeans.inputs.options import Options
 from dkmeans.inputs.rasters import feature_axis, from_raster, piece_chunks
+from dkmeans.inputs.sources import Source
+
+
+def open_arrays(
+    arrays: Sequence[Any], options: Options, dims: Sequence[Any] = (), nodata: Any = None
+) -> Blocks:
+    """Matrices one after another, or one raster. `nodata` is what the file declares."""
+    if options.feature_dim is None:
+        if options.nodata is not None:
+            raise ValueError("nodata does not apply to arrays without feature_dim. Leave it out.")
+        blocks = stacked_rows(arrays)
+    elif len(arrays) > 1:
+        raise ValueError(
+            f"feature_dim is for one raster, and there are {len(arrays)} files. Join them with xarray."
+        )
+    else:
+        blocks = raster(
+            arrays[0],
+            options.feature_dim,
+            dims,
+            nodata if options.nodata is None else options.nodata,
+        )
+    return Source.described(blocks, probe=Probe([arrays[0].file, arrays[-1].file]))
 
 
 def stacked_rows(arrays: Sequence[Any]) -> Blocks:

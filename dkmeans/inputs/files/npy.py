@@ -1,12 +1,20 @@
 """.npy files, read a box at a time, so that no pass holds more than its pieces."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy_format
 
-from dkmeans.inputs.files.paths import Box, File, reading
+from dkmeans.engine.blocks import Blocks
+from dkmeans.inputs.files.arrays import open_arrays
+from dkmeans.inputs.files.paths import Box, File, each_file, reading
+from dkmeans.inputs.options import Options
+
+
+def open_files(files: Sequence[File], options: Options) -> Blocks:
+    return open_arrays(each_file(open_npy, files), options)
 
 
 class NpyArray(NamedTuple):

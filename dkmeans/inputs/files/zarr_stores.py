@@ -10,7 +10,7 @@ import threading
 import uuid
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import product
@@ -19,8 +19,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import zarr
 
+from dkmeans.engine.blocks import Blocks
+from dkmeans.inputs import objects, rasters
+from dkmeans.inputs.files.arrays import open_arrays
 from dkmeans.inputs.files.npy import NpyArray
-from dkmeans.inputs.files.paths import ZARR_METADATA, Box, File, reading
+from dkmeans.inputs.files.paths import ZARR_METADATA, Box, File, Probe, each_file, reading
+from dkmeans.inputs.options import Options
+from dkmeans.inputs.sources import Source
 
 # Two threads inside `catch_warnings` at once could leave all warnings muted for good.
 _muting = threading.Lock()
@@ -230,7 +235,7 @@ def open_zarr(store: File) -> ZarrArray:
             )
         store = store.child(names[0])
     # A store may have been rewritten since it was last opened.
-    store, paths = store._replace(version=uuid.uuid4().hex), _listed(store)
+    store, paths = store._replace(node=(uuid.uuid4().int, 0.0)), _listed(store)
     array = _opened(store)
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     opened = ZarrArray(store, tuple(array.shape), dtype)
@@ -242,3 +247,25 @@ def open_zarr(store: File) -> ZarrArray:
         return opened._replace(absent=frozenset())
     chunks = opened._chunks(tuple(slice(0, size) for size in array.shape))
     return opened._replace(absent=frozenset(i for i, file, _ in chunks if file.path not in paths))
+
+
+def open_files(stores: Sequence[File], options: Options) -> Blocks:
+    group = open_group(stores[0]) if len(stores) == 1 else None
+    if group is not None and any(dimensions_of(array) for _, array in group.arrays()):
+        return Source.described(
+            rasters.open_object(open_dataset(stores[0]), options), probe=Probe(stores)
+        )
+    arrays = each_file(open_zarr, stores)
+    blocks = open_arrays(
+        arrays, options, arrays[0].dimensions, rasters.declared_nodata(arrays[0].attributes)
+    )
+    if options.feature_dim is None and not options.absent_chunks:
+        for array in arrays:
+            array.check_absent_chunks()
+    return blocks
+
+
+def open_object(array: Any, options: Options) -> Blocks:
+    from dask.array import from_zarr
+
+    return objects.open_object(from_zarr(array, chunks=array.shards or array.chunks), options)

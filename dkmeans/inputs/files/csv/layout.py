@@ -9,8 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dkmeans.inputs.columns import CsvOptions, check_unique
+from dkmeans.inputs.columns import check_unique
 from dkmeans.inputs.files.paths import File, reading
+from dkmeans.inputs.options import CsvOptions
 from dkmeans.inputs.written_numbers import as_arrow, classify, decimal_marks
 
 _TOP_RECORDS, _TOP_CHARACTERS = 200, 2**20
@@ -43,7 +44,7 @@ def open_text(file: File, encoding: str) -> Any:
     """The file's text, without a byte-order mark. Every line ends as it was saved."""
     from fsspec.utils import infer_compression
 
-    stream = file.fs.open(file.path, compression=infer_compression(file.path))
+    stream = file.fs.open(file.path, compression=infer_compression(file.name))
     is_utf8 = encoding.lower().replace("-", "") == "utf8"
     return io.TextIOWrapper(stream, "utf-8-sig" if is_utf8 else encoding, newline="")
 

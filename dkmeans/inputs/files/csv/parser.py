@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,12 +11,13 @@ import pyarrow.csv
 
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.executors.threads import thread_count
-from dkmeans.inputs.columns import Choice, CsvOptions, Request, choose, loose, match
+from dkmeans.inputs.columns import Choice, choose, loose, match
 from dkmeans.inputs.files.csv.cells import split_cells
 from dkmeans.inputs.files.csv.layout import CsvLayout, Dialect, find_layout
-from dkmeans.inputs.files.csv.spool import Spool
 from dkmeans.inputs.files.paths import File
-from dkmeans.inputs.files.tables import Table
+from dkmeans.inputs.options import CsvOptions, Options, Request
+from dkmeans.inputs.tables.blocks import open_table
+from dkmeans.inputs.tables.spool import Spool
 from dkmeans.inputs.written_numbers import NumberColumn
 
 
@@ -49,7 +49,7 @@ class _Parser:
         self.texts = [
             name
             for name in candidates.used
-            if name == candidates.id or (not request.numeric and name in candidates.features)
+            if name in candidates.id or (not request.numeric and name in candidates.features)
         ]
         self.with_numbers: set[str] = set()
         self.with_words: set[str] = set()
@@ -115,12 +115,16 @@ class _Parser:
         return [name for name in names if name in self.with_numbers or name in texts]
 
 
+def open_files(files: Sequence[File], options: Options) -> Blocks:
+    return open_csv(files, options.table, options.csv)
+
+
 def open_csv(files: Sequence[File], request: Request, options: CsvOptions) -> Blocks:
     """Parse CSV files that have the same columns, in any order."""
     options.check()
-    spool, parser, first, names = Spool(), None, files[0], []
+    parser, first, names = None, files[0], []
     dialects: dict[str, Dialect] = {}
-    try:
+    with Spool() as spool:
         for file in files:
             if (layout := find_layout(file, options, dialects)) is None:
                 continue
@@ -135,24 +139,17 @@ def open_csv(files: Sequence[File], request: Request, options: CsvOptions) -> Bl
                     f"{file} has the columns {extra}, which {first} lacks. Choose the columns "
                     "that they share with columns (--columns)."
                 )
+            spool.begin(file)
             for table in parser.tables(file, layout):
                 spool.add(table)
         if parser is None or not spool.n_rows:
             raise ValueError(f"{first} has no rows of data. Check that it is the right file.")
-        choice = choose(names, request, parser.usable, first)
-        fragments = spool.finish()
-    except BaseException:
-        spool.discard()
-        raise
 
-    stored = Choice(
-        [(_text if name in parser.with_words else _number)(name) for name in choice.features],
-        None if choice.id is None else _text(choice.id),
-        None if choice.weight is None else _number(choice.weight),
-        choice.left_out,
-    )
     flags = set() if request.numeric else parser.flags
-    kinds = {_number(n): pa.bool_() if n in flags else pa.float64() for n in parser.numbers}
-    kinds |= {_text(name): pa.string() for name in parser.texts}
-    table = Table(fragments, stored, kinds, [1] * len(choice.features), spool.probe is None)
-    return replace(table.blocks(choice.features, request.numeric), probe=spool.probe)
+    kinds = {n: pa.bool_() if n in flags else pa.float64() for n in parser.usable(parser.numbers)}
+    kinds |= {name: pa.string() for name in parser.with_words}
+    schema = pa.schema([(name, kinds.get(name, pa.string())) for name in names])
+    aside = set(names) - set(parser.usable(parser.numbers))
+    parts = spool.parts(schema, aside, {name: _text(name) for name in parser.texts})
+    stored = {name: (_text if name in parser.with_words else _number)(name) for name in names}
+    return open_table([part._replace(stored_as=stored) for part in parts], request)

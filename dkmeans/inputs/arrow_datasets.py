@@ -1,0 +1,53 @@
+"""`pyarrow.dataset` objects. Their Parquet and Arrow files are read where they lie."""
+
+from typing import Any
+
+import pyarrow.dataset as ds
+import pyarrow.fs
+from fsspec.implementations.arrow import ArrowFSWrapper
+from fsspec.implementations.local import LocalFileSystem
+
+from dkmeans.engine.blocks import Blocks
+from dkmeans.inputs.files.arrow import arrow_part
+from dkmeans.inputs.files.parquet import parquet_part
+from dkmeans.inputs.files.paths import File, each_file
+from dkmeans.inputs.options import Options
+from dkmeans.inputs.sources import Source
+from dkmeans.inputs.tables.blocks import open_table
+from dkmeans.inputs.tables.partitions import conformed
+from dkmeans.inputs.tables.streams import BATCH_ROWS, open_stream
+
+
+def open_object(dataset: ds.Dataset, options: Options) -> Blocks:
+    if not (fragments := _whole_files(dataset)):
+
+        def scan(names: list[str]) -> Any:
+            return dataset.to_batches(names, batch_size=BATCH_ROWS, fragment_readahead=1)
+
+        return open_stream("The dataset", dataset.schema, scan, options.table)
+    local = isinstance(dataset.filesystem, pyarrow.fs.LocalFileSystem)
+    fs = LocalFileSystem() if local else ArrowFSWrapper(dataset.filesystem)
+    files = [File.listed(fs, fs.info(fragment.path)) for fragment in fragments]
+    is_parquet = isinstance(dataset.format, ds.ParquetFileFormat)
+    parts = []
+    for part, fragment in zip(
+        each_file(parquet_part if is_parquet else arrow_part, files), fragments, strict=True
+    ):
+        keys = ds.get_partition_keys(fragment.partition_expression)
+        parts.append(conformed(part, dataset.schema, keys))
+    return Source.described(open_table(parts, options.table), files=files)
+
+
+def _whole_files(dataset: ds.Dataset) -> list[ds.FileFragment]:
+    """The fragments, if each is all of a Parquet or Arrow file."""
+    if not isinstance(getattr(dataset, "format", None), ds.ParquetFileFormat | ds.IpcFileFormat):
+        return []
+    try:
+        fragments = list(dataset.get_fragments())
+    except ValueError:  # It has a filter.
+        return []
+    whole = dataset.filesystem is not None and all(
+        not isinstance(f, ds.ParquetFileFragment) or f.num_row_groups == f.metadata.num_row_groups
+        for f in fragments
+    )
+    return fragments if whole else []

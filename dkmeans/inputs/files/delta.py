@@ -1,0 +1,113 @@
+"""Delta Lake tables. deltalake reads the log, which says what files and rows are live."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+from deltalake import DeltaTable
+
+from dkmeans.engine.blocks import Blocks
+from dkmeans.inputs.files.parquet import parquet_part
+from dkmeans.inputs.files.paths import File, each_file, locate, native_options, reading
+from dkmeans.inputs.files.recognition import tables_around
+from dkmeans.inputs.options import Options
+from dkmeans.inputs.sources import Source
+from dkmeans.inputs.tables.blocks import open_table
+from dkmeans.inputs.tables.partitions import conformed
+from dkmeans.inputs.tables.parts import Part, Scan
+
+
+def open_files(files: Sequence[File], options: Options) -> Blocks:
+    """Whole tables, or the live rows of some files inside them."""
+    parts: list[Part] = []
+    chosen: dict[File, list[File]] = {}
+    for file, table in zip(files, tables_around([f.child("_") for f in files]), strict=True):
+        assert table is not None
+        chosen.setdefault(table.file, []).append(file)
+    for root, inside in chosen.items():
+        with reading(root):
+            table = DeltaTable(str(root), storage_options=native_options(root))
+        whole = any(file.path == root.path for file in inside)
+        parts += _parts(table, root, None if whole else [file.path for file in inside])
+    return open_table(parts, options.table)
+
+
+def open_object(table: DeltaTable, options: Options) -> Blocks:
+    uri = table.table_uri
+    root = locate(unquote(uri) if uri.startswith("file:") else uri, options.storage_options)
+    return Source.described(open_table(_parts(table, root, None), options.table), files=[root])
+
+
+def _parts(table: DeltaTable, root: File, paths: Sequence[str] | None) -> list[Part]:
+    """The live files, in deltalake's order or in that of `paths`."""
+
+    def path_of(uri: str) -> str:
+        path = unquote(uri)
+        return str(root.fs._strip_protocol(path)) if "://" in uri else root.child(path).path
+
+    schema = pa.schema(table.schema().to_arrow())
+    actions = pa.table(table.get_add_actions())
+    actions = actions.select(
+        [name for name in ("path", "partition") if name in actions.schema.names]
+    )
+    live = {path_of(action["path"]): action.get("partition") for action in actions.to_pylist()}
+    if not (paths := [path for path in paths or live if path in live]):
+        raise ValueError(
+            f"{root} is a Delta Lake table, and its log lists no live rows in what was given. "
+            "Give the table's own folder, and check that it is not empty."
+        )
+    # The log may spell the table's folder another way, through a link for example.
+    masks = {
+        unquote(batch.column(0)[row].as_py()).rpartition("/")[2]: batch.column(1)[row].values
+        for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors())
+        for row in range(batch.num_rows)
+    }
+    mapped = table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none"
+    stored_as = {
+        field.name: field.metadata["delta.columnMapping.physicalName"]
+        for field in (table.schema().fields if mapped else ())
+    }
+
+    def live_part(file: File) -> Part:
+        with reading(file):
+            file = File.listed(file.fs, file.fs.info(file.path))
+        part = parquet_part(file)._replace(stored_as=stored_as)
+        keys: Mapping[str, Any] = live[file.path] or {}
+        keys = {
+            name: keys[own]
+            for name in table.metadata().partition_columns
+            for own in (name, stored_as.get(name))
+            if own in keys
+        }
+        part = conformed(part, schema, keys)
+        return _without_deleted(part, masks[file.name]) if file.name in masks else part
+
+    return each_file(live_part, [File(root.fs, path) for path in paths])
+
+
+def _without_deleted(part: Part, mask: pa.Array) -> Part:
+    # A mask may stop at the last row that was deleted.
+    deleted = np.flatnonzero(~mask.to_numpy(zero_copy_only=False))
+    edges = np.cumsum([0, *part.group_rows])
+    group_rows = np.diff(edges - np.searchsorted(deleted, edges)).tolist()
+    return part._replace(group_rows=group_rows, scan=partial(_scan, part.scan, edges, deleted))
+
+
+def _scan(
+    scan: Scan,
+    edges: np.ndarray,
+    deleted: np.ndarray,
+    groups: range,
+    columns: Sequence[str],
+    n_rows: int | None,
+) -> Iterator[pa.Table | pa.RecordBatch]:
+    first = edges[groups.start]
+    for batch in scan(groups, columns, n_rows):
+        low, high = np.searchsorted(deleted, [first, first + batch.num_rows])
+        live = np.ones(batch.num_rows, bool)
+        live[deleted[low:high] - first] = False
+        first += batch.num_rows
+        yield batch.filter(live)

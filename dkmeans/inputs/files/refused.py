@@ -1,0 +1,22 @@
+"""Tables that are recognised only so that their dead rows are never read."""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+from dkmeans.inputs.files.paths import File
+from dkmeans.inputs.files.recognition import tables_around
+from dkmeans.inputs.options import Options
+
+_REMEDIES = {
+    "iceberg": "Open it with PyIceberg, and pass table.scan().to_arrow_batch_reader()",
+    "hudi": "Read it with a Hudi client, and pass the Arrow table or save that as Parquet",
+}
+
+
+def open_files(files: Sequence[File], options: Options) -> NoReturn:
+    [table] = tables_around([files[0].child("inside")])
+    assert table is not None
+    raise ValueError(
+        f"{table.file} is an Apache {table.reader.name.title()} table, whose folder keeps replaced "
+        f"and deleted rows too. {_REMEDIES[table.reader.name]}."
+    )

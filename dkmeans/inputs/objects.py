@@ -1,0 +1,49 @@
+"""Arrays that are already open: NumPy, SciPy, Dask, and whatever NumPy can view."""
+
+import mmap
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from dkmeans.engine.blocks import Blocks, Recipe
+from dkmeans.inputs.arrays import from_dask_array, from_memory
+from dkmeans.inputs.mixed_arrays import mixed_dask_array, mixed_memory
+from dkmeans.inputs.options import Options
+from dkmeans.inputs.readers import is_instance
+
+LARGE_MAP_BYTES = 2**28
+
+
+def open_object(X: Any, options: Options) -> Blocks:
+    lazy = is_instance(X, "dask.array", "Array")
+    if options.feature_dim is not None:
+        from dkmeans.inputs.rasters import feature_axis, from_raster
+
+        values = X if lazy else np.asanyarray(X)
+        axis = feature_axis(options.feature_dim, values.ndim, ())
+        return from_raster(values, axis, options.nodata)
+    if options.nodata is not None:
+        options.refuse_all_but((), "an array without feature_dim")
+    if not options.table.numeric:
+        return mixed_dask_array(X) if lazy else mixed_memory(X)
+    if isinstance(X, np.memmap):
+        return _from_memory_map(X)
+    return from_dask_array(X) if lazy else from_memory(X)
+
+
+def _from_memory_map(X: np.memmap) -> Blocks:
+    """A large map gives back its pages as it is read, so that they do not pile up in the process."""
+    blocks = from_memory(X)
+    pages: Any = getattr(X, "_mmap", None)
+    # The pages of a copy-on-write map may hold changes that are in no file.
+    if X.nbytes < LARGE_MAP_BYTES or X.mode == "c" or not hasattr(pages, "madvise"):
+        return blocks
+    return replace(blocks, recipe=Recipe(partial(_copied, pages)))
+
+
+def _copied(pages: mmap.mmap, rows: np.ndarray) -> np.ndarray:
+    rows = np.array(rows, order="C")
+    pages.madvise(mmap.MADV_DONTNEED)
+    return rows

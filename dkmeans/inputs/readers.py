@@ -1,0 +1,100 @@
+"""The table of readers. A format is one row here, and one module.
+
+The module has `open_files(files, options)` if the row has suffixes or markers, and
+`open_object(value, options)` if it has types. Both return `Blocks`. It is imported on first use.
+"""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import NamedTuple
+
+from dkmeans.inputs.files.paths import ZARR_METADATA
+from dkmeans.inputs.options import CsvOptions
+
+
+class Reader(NamedTuple):
+    """How to recognise a kind of input, and what reads it."""
+
+    name: str  # as the option `format` spells it
+    module: str  # under `dkmeans.inputs`
+    options: tuple[str, ...]  # those of `read` that apply
+    suffixes: tuple[str, ...] = ()
+    magic: tuple[bytes, ...] = ()  # how a file starts, for one whose suffix says nothing
+    markers: tuple[str, ...] = ()  # A folder that holds one of these is a single store.
+    types: tuple[str, ...] = ()  # classes of open objects, or a method that they have
+    needs: tuple[str, ...] = ()  # optional libraries, which the extra called `name` installs
+    is_text: bool = False
+    has_log: bool = False  # Its folder keeps dead rows too, in Parquet files.
+
+    def load(self, source: object) -> ModuleType:
+        require(self.needs, self.name, source)
+        return import_module(f"dkmeans.inputs.{self.module}")
+
+
+TABLE = ("id", "weight", "keep")
+RASTER = ("feature_dim", "nodata")
+
+
+def packed(*suffixes: str) -> tuple[str, ...]:
+    """The suffixes of a text format, with and without compression."""
+    return tuple(text + end for text in suffixes for end in ("", ".gz", ".bz2", ".xz"))
+
+
+# fmt: off
+#: The first row that fits is taken.
+READERS = (
+    Reader("parquet", "files.parquet", TABLE, (".parquet", ".parq", ".pq"), (b"PAR1",)),
+    Reader("csv", "files.csv.parser", (*TABLE, *CsvOptions._fields),
+           packed(".csv", ".tsv", ".tab", ".txt", ".data"), is_text=True),
+    Reader("npy", "files.npy", RASTER, (".npy",), (b"\x93NUMPY",)),
+    Reader("zarr", "files.zarr_stores", (*RASTER, "absent_chunks"), markers=ZARR_METADATA,
+           types=("zarr.Array",)),
+    Reader("delta", "files.delta", (*TABLE, "storage_options"), markers=("_delta_log",),
+           types=("deltalake.DeltaTable",), needs=("deltalake",), has_log=True),
+    Reader("iceberg", "files.refused", TABLE, markers=("metadata/*.metadata.json",), has_log=True),
+    Reader("hudi", "files.refused", TABLE, markers=(".hoodie",), has_log=True),
+    Reader("frame", "frames", TABLE, types=("pandas.DataFrame", "dask.dataframe.DataFrame")),
+    Reader("xarray", "rasters", RASTER, types=("xarray.DataArray", "xarray.Dataset")),
+    Reader("arrow", "files.arrow", TABLE, (".arrow", ".arrows", ".feather", ".ipc"), (b"ARROW1",)),
+    Reader("dataset", "arrow_datasets", TABLE, types=("pyarrow.dataset.Dataset",)),
+    Reader("table", "arrow_objects", TABLE,
+           types=("__arrow_c_stream__", "pyarrow.Array", "pyarrow.dataset.Scanner", "polars.LazyFrame")),
+    Reader("foreign frame", "frames", TABLE, types=("to_pandas",)),
+    Reader("array", "objects", RASTER, types=("builtins.object",)),
+)
+# fmt: on
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """`isinstance`, without importing a library that the user has not."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def for_object(value: object) -> Reader:
+    """The reader of anything but a path."""
+
+    def fits(kind: str) -> bool:
+        module, _, name = kind.rpartition(".")
+        return is_instance(value, module, name) if module else hasattr(type(value), name)
+
+    return next(reader for reader in READERS if any(map(fits, reader.types)))
+
+
+def for_suffix(path: str) -> Reader | None:
+    return next((reader for reader in READERS if path.lower().endswith(reader.suffixes)), None)
+
+
+def of_files() -> dict[str, Reader]:
+    """The readers that the option `format` can name."""
+    readers = (reader for reader in READERS if reader.module != "files.refused")
+    return {reader.name: reader for reader in readers if reader.suffixes or reader.markers}
+
+
+def require(libraries: tuple[str, ...], extra: str, source: object) -> None:
+    if absent := [name for name in libraries if find_spec(name) is None]:
+        raise ModuleNotFoundError(
+            f'Reading {source} needs {absent[0]}. Install it: pip install "dkmeans[{extra}]".',
+            name=absent[0],
+        )

@@ -1,0 +1,112 @@
+"""`read`: any source, with its options, as `Blocks`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+from dkmeans.engine.blocks import Blocks
+from dkmeans.inputs.columns import match
+from dkmeans.inputs.dispatch import open_source
+from dkmeans.inputs.options import CsvOptions, Options, Request
+from dkmeans.inputs.sources import Source
+from dkmeans.messages import Message, Option
+
+
+def read(
+    source: Any,
+    columns: Sequence[Any] | None = None,
+    feature_dim: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+    *,
+    id: Any = None,
+    weight: Any = None,
+    numeric: bool = True,
+    format: str | None = None,
+    nodata: float | None = None,
+    absent_chunks: bool = False,
+    separator: str | None = None,
+    decimal: str | None = None,
+    header: bool | None = None,
+    skip_rows: int | None = None,
+    encoding: str = "utf-8",
+) -> Source:
+    """Describe an input that needs options. Pass the result wherever ``X`` is expected.
+
+    Only metadata is read, except from CSV, which is parsed here, once.
+
+    Parameters
+    ----------
+    source : path, list of paths, array, frame or xarray object
+        A path is a file, folder, glob or fsspec URL of Zarr, .npy, Parquet or CSV data.
+    columns : sequence, optional
+        The features, in order: by name, or by position if there are no names. By default, the
+        numeric columns other than ``id`` and ``weight``.
+    feature_dim : str or int, optional
+        The dimension of a raster that holds its features. Each cell is a row, cells with no data
+        are skipped, and ``predict`` gives the raster's shape and coordinates.
+    storage_options : dict, optional
+        For fsspec: credentials, an endpoint.
+    id : str, optional
+        A column that ``write_labels`` copies exactly as it is.
+    weight : str, optional
+        A column of sample weights.
+    numeric : bool, default=True
+        False keeps text columns too, for ``KModes`` and ``KPrototypes``.
+    format : str, optional
+        The format of files whose suffix does not give it, such as "csv" or "parquet".
+    nodata : float, optional
+        The value that stands for no data in a raster, besides NaN. By default, its attribute
+        ``_FillValue``, ``missing_value`` or ``nodata``.
+    absent_chunks : bool, default=False
+        True reads any Zarr chunk without a file as fill values, even where it looks lost.
+    separator, decimal : str, optional
+        For CSV: the character between cells, and "." or ",". Found from the file by default.
+    header : bool, optional
+        For CSV: whether the first row has names. Without, they are "column0", "column1", ...
+    skip_rows : int, optional
+        For CSV: the number of lines above the table.
+    encoding : str, default="utf-8"
+        For CSV.
+
+    Returns
+    -------
+    source : Source
+        It has ``n_rows``, ``n_features``, ``names``, and ``left_out`` for the other columns.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from dkmeans import read
+    >>> table = pd.DataFrame({"no": [7, 8], "city": ["Oslo", "Lima"], "spend": [1.5, 2.0]})
+    >>> source = read(table, id="no")
+    >>> source.names, source.left_out
+    (['spend'], ('no', 'city'))
+    """
+    if columns is not None:
+        columns = [columns] if isinstance(columns, str) else list(columns)
+        if not columns:
+            raise ValueError("columns is empty. Name at least one column, or leave it out.")
+    csv = CsvOptions(separator, decimal, header, skip_rows, encoding)
+    table = Request(columns, () if id is None else (id,), weight, numeric)
+    options = Options(table, csv, feature_dim, nodata, absent_chunks, None, format, storage_options)
+    blocks = open_source(source, options)
+    if columns is not None and blocks.names is None:
+        blocks = _by_position(blocks, columns)
+    return Source.described(blocks)
+
+
+def _by_position(blocks: Blocks, columns: Sequence[Any]) -> Blocks:
+    places = list(range(blocks.n_features))
+    if not all(isinstance(column, Integral) or str(column).isdecimal() for column in columns):
+        raise ValueError(
+            Message(
+                f"The columns {list(columns)} are wanted, but the input's columns have no names. "
+                f"Give their positions, from 0 to {places[-1]}, with ",
+                Option("columns"),
+                ".",
+            )
+        )
+    chosen = match([int(column) for column in columns], places)
+    blocks = replace(blocks, recipe=replace(blocks.recipe, names=places)).select(chosen)
+    return replace(blocks, recipe=replace(blocks.recipe, names=None))

@@ -1,0 +1,164 @@
+"""Arrow columns of numbers or vectors, as NumPy arrays."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+_LISTS = (
+    pa.ListType | pa.LargeListType | pa.FixedSizeListType | pa.ListViewType | pa.LargeListViewType
+)
+#: How Spark ML stores a vector. `type` is 0 for a sparse one, and 1 for a dense one.
+_SPARK_FIELDS = {"type", "size", "indices", "values"}
+
+
+class UnequalVectors(ValueError):
+    """Its argument is the length of a vector that is unlike the first."""
+
+
+def is_number(kind: pa.DataType) -> bool:
+    types = pa.types
+    checks = (types.is_floating, types.is_integer, types.is_boolean, types.is_decimal)
+    return any(check(kind) for check in checks)
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_spark_vector(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.StructType) and {field.name for field in kind} == _SPARK_FIELDS
+
+
+def is_vector(kind: pa.DataType) -> bool:
+    """Whether each value is a list of numbers, a tensor or a Spark ML vector."""
+    element = _element(kind)
+    return element != getattr(kind, "storage_type", kind) and is_number(element)
+
+
+def _element(kind: pa.DataType) -> pa.DataType:
+    kind = getattr(kind, "storage_type", kind)
+    if is_spark_vector(kind):
+        return _element(kind.field("values").type)
+    return _element(kind.value_type) if isinstance(kind, _LISTS) else kind
+
+
+def float_for(kinds: Iterable[pa.DataType]) -> np.dtype:
+    """The narrowest float that suits all of these numbers. Any of them may be null."""
+    widths = [
+        kind.bit_width * (1 if pa.types.is_floating(kind) else 2) if is_number(kind) else 64
+        for kind in map(_element, set(kinds))
+    ]
+    return np.dtype(np.float32 if max(widths, default=0) <= 32 else np.float64)
+
+
+def numbers(values: pa.Array, dtype: np.dtype) -> np.ndarray:
+    """Arrow's numbers in `dtype`, with NaN for null."""
+    if pa.types.is_decimal(values.type):  # Arrow's direct cast may miss the nearest float.
+        values = values.cast(pa.string())
+    if values.type != (kind := pa.from_numpy_dtype(dtype)):
+        values = values.cast(kind, safe=False)
+    # Arrow's own conversion would import pandas, which takes longer than a small fit.
+    if not len(values):
+        return np.empty(0, dtype)
+    valid, data = values.buffers()
+    found = np.frombuffer(data, dtype, len(values), values.offset * dtype.itemsize)
+    if not values.null_count:
+        return found
+    first, skipped = divmod(values.offset, 8)
+    bits = np.frombuffer(valid, np.uint8)[first:]
+    bits = np.unpackbits(bits, count=skipped + len(values), bitorder="little")
+    return np.where(bits[skipped:], found, np.nan)
+
+
+def _counts(values: pa.Array) -> np.ndarray:
+    """Whole numbers, with 0 for null."""
+    return np.nan_to_num(numbers(values, np.dtype(float))).astype(np.int64)
+
+
+def _is_valid(values: pa.Array) -> np.ndarray:
+    return _counts(values.is_valid()) > 0
+
+
+def _lengths(lists: pa.Array) -> np.ndarray:
+    """The length of each list, or 0 for null."""
+    import pyarrow.compute as pc
+
+    return _counts(pc.list_value_length(lists))
+
+
+def _elements(values: pa.Array) -> tuple[pa.Array, np.ndarray]:
+    """The numbers in some lists, however deep, and how many each list that is not null has."""
+    values = getattr(values, "storage", values)
+    if isinstance(values.type, pa.FixedSizeListType):
+        lengths = np.full(len(values) - values.null_count, values.type.list_size)
+    else:
+        lengths = _lengths(values)[_is_valid(values)] if values.null_count else _lengths(values)
+    inner = values.flatten()
+    if is_number(inner.type) or pa.types.is_null(inner.type):
+        return inner, lengths
+    elements, inner_lengths = _elements(inner.drop_null())
+    totals = np.zeros(len(inner) + 1, np.int64)
+    totals[1:][_is_valid(inner)] = inner_lengths
+    return elements, np.diff(totals.cumsum()[np.append(0, lengths.cumsum())])
+
+
+def _spark_fields(values: pa.Array) -> dict[str, pa.Array]:
+    return dict(zip((field.name for field in values.type), values.flatten(), strict=True))
+
+
+def vector_lengths(values: pa.Array) -> np.ndarray:
+    """The length of each vector that is not null."""
+    if not is_spark_vector(values.type):
+        return _elements(values)[1]
+    fields = _spark_fields(values.drop_null())
+    return np.where(_counts(fields["type"]), _lengths(fields["values"]), _counts(fields["size"]))
+
+
+def is_sparse_vector(values: pa.Array) -> bool:
+    """Whether all of these are sparse Spark ML vectors."""
+    return is_spark_vector(values.type) and not _counts(_spark_fields(values)["type"]).any()
+
+
+def _check_lengths(lengths: np.ndarray, width: int) -> None:
+    if len(others := lengths[lengths != width]):
+        raise UnequalVectors(others[0])
+
+
+def vectors(values: pa.Array, width: int, dtype: np.dtype) -> np.ndarray:
+    """A column of vectors as rows. A null vector is a row of NaN."""
+    if values.null_count == len(values):  # Its type may be anything.
+        return np.full((len(values), width), np.nan, dtype)
+    if is_spark_vector(values.type):
+        fields = _spark_fields(values)
+        if not _counts(fields["type"]).all():
+            return np.asarray(sparse_vectors(values, width, dtype).toarray())
+        values = fields["values"]
+    elements, lengths = _elements(values)
+    _check_lengths(lengths, width)
+    rows = numbers(elements, dtype).reshape(-1, width)
+    if not values.null_count:
+        return rows
+    whole = np.full((len(values), width), np.nan, dtype)
+    whole[_is_valid(values)] = rows
+    return whole
+
+
+def sparse_vectors(values: pa.Array, width: int, dtype: np.dtype) -> Any:
+    """A column of vectors as a CSR array. A null vector has a NaN."""
+    from scipy.sparse import csr_array
+
+    if not is_spark_vector(values.type):
+        return csr_array(vectors(values, width, dtype))
+    _check_lengths(vector_lengths(values), width)
+    fields = _spark_fields(values)
+    counts, sparse = _lengths(fields["values"]), _counts(fields["type"]) == 0
+    rows = np.repeat(np.arange(len(values)), counts)
+    columns = np.arange(len(rows)) - (counts.cumsum() - counts)[rows]
+    if sparse[rows].any():
+        columns[sparse[rows]] = _counts(fields["indices"].flatten())
+    data, nulls = numbers(fields["values"].flatten(), dtype), np.flatnonzero(~_is_valid(values))
+    data = np.append(data, np.full(len(nulls), np.nan, dtype))
+    cells = np.append(rows, nulls), np.append(columns, 0 * nulls)
+    return csr_array((data, cells), shape=(len(values), width))

@@ -1,0 +1,75 @@
+"""Folders such as `year=2024`, as columns."""
+
+import re
+from collections.abc import Mapping, Sequence
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from dkmeans.inputs.columns import loose
+from dkmeans.inputs.files.paths import File
+from dkmeans.inputs.options import Request
+from dkmeans.inputs.tables.parts import Part
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def partition_values(file: File | str) -> dict[str, str | None]:
+    """What the folders above a file say of its rows."""
+    folders = file.bare_path.split("/")[:-1] if isinstance(file, File) else []
+    pairs = (folder.split("=", 1) for folder in folders if "=" in folder[1:])
+    return {unquote(name): None if value == _NULL else unquote(value) for name, value in pairs}
+
+
+def with_partition_columns(parts: Sequence[Part], request: Request) -> Sequence[Part]:
+    """They are features only if the user names them. A file's own column wins over a folder's."""
+    found = [{} if part.partitioned else partition_values(part.where) for part in parts]
+    names = list(dict.fromkeys(name for values in found for name in values))
+    counted = {loose(name) for name in (*(request.columns or ()), request.weight)}
+    columns = {
+        name: _typed([values.get(name) for values in found], loose(name) in counted)
+        for name in names
+    }
+    return [
+        _with_constants(part, {name: values[number] for name, values in columns.items()})
+        for number, part in enumerate(parts)
+    ]
+
+
+def _with_constants(part: Part, constants: Mapping[str, pa.Scalar]) -> Part:
+    """Add those of some columns of one value that the part lacks."""
+    own = set(map(loose, part.schema.names)) if constants else ()
+    if not (new := {name: value for name, value in constants.items() if loose(name) not in own}):
+        return part
+    fields = [*part.schema, *(pa.field(name, value.type) for name, value in new.items())]
+    return part._replace(
+        schema=pa.schema(fields, part.schema.metadata),
+        aside={*part.aside, *new},
+        constants={**part.constants, **new},
+    )
+
+
+def conformed(part: Part, schema: pa.Schema, keys: Mapping[str, object]) -> Part:
+    """A file of a table that has its own schema and partition `keys`. Newer columns are null."""
+    own = set(part.schema.names)
+    constants = {
+        field.name: pa.scalar(keys.get(field.name), field.type)
+        for field in schema
+        if field.name in keys or part.stored_as.get(field.name, field.name) not in own
+    }
+    stored_as = {name: own for name, own in part.stored_as.items() if name not in constants}
+    return part._replace(
+        schema=schema, aside=set(keys), constants=constants, stored_as=stored_as, partitioned=True
+    )
+
+
+def _typed(texts: list[str | None], counted: bool) -> pa.Array:
+    """Numbers if they are. "007" stays text, unless it is to be a feature or a weight."""
+    values = pa.array(texts, pa.string())
+    if counted or not any(re.match(r"0\d", text or "") for text in texts):
+        for kind in (pa.int64(), pa.float64())[: 2 if counted else 1]:
+            try:
+                return values.cast(kind)
+            except pa.ArrowInvalid:
+                continue
+    return values
