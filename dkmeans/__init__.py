@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from dkmeans.analysis.rows import outliers as outliers
     from dkmeans.atomic import check_place as check_place
     from dkmeans.estimators.bisecting import BisectingKMeans as BisectingKMeans
-    from dkmeans.estimators.chained import transformed as transformed
+    from dkmeans.estimators.transformer import transformed as transformed
     from dkmeans.estimators.kmeans import KMeans as KMeans
     from dkmeans.estimators.kmedoids import KMedoids as KMedoids
     from dkmeans.estimators.kmodes import KModes as KModes
@@ -53,7 +53,7 @@ _HOMES = {
     "nearest_rows": "analysis.rows",
     "outliers": "analysis.rows",
     "evaluate": "analysis.evaluation",
-    "transformed": "estimators.chained",
+    "transformed": "estimators.transformer",
     "check_output": "io.labels",
     "report": "reports.page",
     "check_place": "atomic",

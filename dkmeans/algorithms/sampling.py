@@ -127,7 +127,7 @@ def draw(
 
 def known_total(blocks: Blocks, size: int) -> float:
     """The `total` for a `draw` by weight, where it is known before any read and makes no difference."""
-    plain = not (blocks.recipe.skip_missing or blocks.recipe.steps or blocks.weighted)
+    plain = not (blocks.drops_rows or blocks.weighted)
     return blocks.n_rows if plain and blocks.n_rows and blocks.n_rows > size else 0.0
 
 

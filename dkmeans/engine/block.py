@@ -12,6 +12,8 @@ from dkmeans.messages import Message, Option
 
 #: Where lengths are unknown, piece i of the input starts at position (i + 1) * PIECE_SPAN.
 PIECE_SPAN = 2**40
+#: The extras that only outputs need. They stay in their own kind, such as Arrow's, and so exact.
+CARRIED = ("id", "kept")
 
 
 class Block(NamedTuple):
@@ -107,6 +109,10 @@ def checked(block: Block, names: Sequence[Any] | None, skip: bool) -> Block:
             raise not_finite(int(block.positions[rows[first]]), column, np.isinf(values[first]))
         block = block.take(np.flatnonzero(np.bincount(rows, minlength=block.n_rows) == 0))
     return checked_weights(block)
+
+
+def unchecked(block: Block, *_: Any) -> Block:
+    return block
 
 
 def checked_weights(block: Block, *_: Any) -> Block:

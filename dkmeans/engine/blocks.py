@@ -1,97 +1,60 @@
-"""The description of an input: a task graph with one key for each piece of rows."""
+"""The description of an input. Other layers change it only through its methods."""
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import accumulate, count
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
-from dask.task_spec import DataNode
+from dask.task_spec import DataNode, Task
 from dask.typing import Key
 
-from dkmeans.engine.block import PIECE_SPAN, Block, checked, checked_weights
+from dkmeans.engine.block import CARRIED, PIECE_SPAN, Block, checked, checked_weights, unchecked
+from dkmeans.engine.recipe import Check, Columns, Step
+from dkmeans.engine.recipe import Recipe as Recipe
 from dkmeans.engine.rows import Rows
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from dkmeans.engine.outputs import Grid
 
 _names = count()
 
 
-def _as_is(piece: Any) -> Rows:
-    return piece
-
-
-def no_columns(piece: Any) -> np.ndarray:
-    """Decodes nothing, for a pass that needs only the count of the rows, or their extras."""
-    return np.empty((piece.shape[0], 0))
-
-
-def _pick_columns(decode: Callable[[Any], Rows], columns: list[int], piece: Any) -> Rows:
-    rows = decode(piece)
-    return rows.iloc[:, columns] if hasattr(rows, "iloc") else rows[:, columns]
-
-
-def _checked_on_failure(function: Callable[[Block], Any], names: Any, block: Block) -> Any:
-    try:
-        return function(block)
-    except ValueError as error:
-        failure = error
-    checked(block, names, skip=False)
-    raise failure
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """How a piece of the input becomes a `Block`. Small, since it travels with every pass."""
-
-    decode: Callable[[Any], Rows] = _as_is
-    names: Sequence[Any] | None = None  # of the columns
-    skip_missing: bool = False
-    steps: tuple[Callable[[Block], Block], ...] = ()  # applied to checked rows; may drop some
-    fewest_values: int | None = None  # smaller blocks are joined; `plan.py` has the default
-    check: Callable[[Block, Sequence[Any] | None, bool], Block] = checked
-
-    def make(self, piece: Any, start: int, extras: Mapping[str, Any], check: bool = True) -> Block:
-        X = self.decode(piece)
-        if isinstance(X, np.ma.MaskedArray):
-            X = np.ma.filled(X.astype(np.result_type(X.dtype, np.float32)), np.nan)
-        extras = dict(extras)
-        for name, values in extras.items():
-            if len(values) != X.shape[0]:
-                raise ValueError(
-                    f"A block of X has {X.shape[0]} rows but {len(values)} {name}. "
-                    "Give one value for each row, in the same partitions or with known chunk sizes."
-                )
-            extras[name] = np.asarray(values, np.float64 if name == "weights" else None)
-        block = Block(X, start, extras)
-        if check:
-            block = self.check(block, self.names, self.skip_missing)
-        for step in self.steps:
-            block = step(block)
-        return block
-
-
 @dataclass(frozen=True, repr=False)
 class Blocks:
-    """Any input, as pieces of rows that can be read again and again. Nothing is read until a pass."""
+    """Any input, as pieces of rows that can be read again and again. Nothing is read until a pass.
+
+    Only the engine and the readers touch `graph`, `keys`, `recipe` and `extras`.
+    """
 
     graph: Mapping[Key, Any]
     keys: Sequence[Key]  # one per piece, in row order
     lengths: Sequence[int] | None  # rows in each piece, where known
     n_features: int
     dtype: np.dtype
-    recipe: Recipe = Recipe()
+    recipe: Recipe = field(default_factory=Recipe)
     in_memory: bool = False
     sparse: bool = False
-    #: For each name in `Block.extras`, one key of `graph` per piece.
+    #: For each name in `Block.extras` that the recipe does not pick, one key of `graph` per piece.
     extras: Mapping[str, Sequence[Key]] = field(default_factory=dict)
-    #: Makes per-row results in the input's own kind, where that is not an array. See `outputs.py`.
-    present: Callable[[Blocks, Any], Any] | None = None
     #: For files: raises a clear error if the process that calls it cannot see them.
     probe: Callable[[], None] | None = None
     #: For tables: the columns that are not among the features.
     left_out: Sequence[Any] = ()
+    #: For a raster: the shape that per-row results take.
+    grid: Grid | None = None
+    #: For a pandas frame: its index.
+    index: pd.Index | None = None
+    #: For a Dask frame: itself. Its partitions are the pieces, and results are built on it.
+    frame: Any = None
+    #: What `extras.attach` was given for a Dask frame, since each Series changes its graph.
+    attached: Mapping[str, tuple[Any, str]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, rows: Rows, weights: np.ndarray | None = None) -> Blocks:
@@ -109,9 +72,17 @@ class Blocks:
             extras={} if weights is None else {"weights": [f"{name}-weights"]},
         )
 
+    @classmethod
+    def from_readers(
+        cls, readers: Sequence[Callable[[], Any]], *fields: Any, in_memory: bool = False, **more: Any
+    ) -> Self:
+        """One piece for each reader, read now if `in_memory`. `fields` start with `lengths`."""
+        graph = _reading("rows", readers, in_memory)
+        return cls(graph, list(graph), *fields, **more | {"in_memory": in_memory})
+
     def __repr__(self) -> str:
         rows = "an unknown number of" if self.n_rows is None else f"{self.n_rows:,}"
-        return f"<Blocks: {rows} rows of {self.n_features} {self.dtype} features, in {len(self.keys)} pieces>"
+        return f"<Blocks: {rows} rows of {self.n_features} {self.dtype} features, in {self.n_pieces} pieces>"
 
     @property
     def names(self) -> Sequence[Any] | None:
@@ -124,8 +95,21 @@ class Blocks:
         return None if self.lengths is None else sum(self.lengths)
 
     @property
+    def n_pieces(self) -> int:
+        return len(self.keys)
+
+    @property
     def weighted(self) -> bool:
-        return "weights" in self.extras
+        return self.has("weights")
+
+    @property
+    def skips_missing(self) -> bool:
+        return self.recipe.skip_missing
+
+    @property
+    def drops_rows(self) -> bool:
+        """Whether a pass may see fewer than `n_rows`."""
+        return self.recipe.drops_rows
 
     @property
     def row_size(self) -> int:
@@ -139,43 +123,146 @@ class Blocks:
             return [PIECE_SPAN * (i + 1) for i in range(len(self.keys))]
         return [0, *accumulate(self.lengths)][:-1]
 
-    def skipping(self, skip: bool = True) -> Blocks:
+    def has(self, extra: str) -> bool:
+        """Whether `Block.extras` will have this name."""
+        return extra in self.extras or extra in self.recipe.picks
+
+    def _with(self, **changes: Any) -> Self:
+        return replace(self, recipe=replace(self.recipe, **changes))
+
+    def decoded(self, decode: Callable[[Rows], Rows], dtype: np.dtype) -> Self:
+        """The same rows in another form, before they are checked."""
+        return replace(self._with(decode=partial(_both, self.recipe.decode, decode)), dtype=dtype)
+
+    def renamed(self, names: Sequence[Any] | None) -> Self:
+        return self._with(names=names)
+
+    def select(self, names: Sequence[Any]) -> Self:
+        """The named columns, in that order. Unnamed columns are left as they are."""
+        if self.names is None or list(names) == list(self.names):
+            return self
+        chosen = self.decoded(partial(_columns, find_columns(names, self.names)), self.dtype)
+        return replace(chosen.renamed(list(names)), n_features=len(names))
+
+    def skipping(self, skip: bool = True) -> Self:
         """Leave out rows with NaN, or refuse them."""
-        if skip == self.recipe.skip_missing:
-            return self
-        return replace(self, recipe=replace(self.recipe, skip_missing=skip))
+        return self if skip == self.skips_missing else self._with(skip_missing=skip)
 
-    def without_ids(self) -> Blocks:
-        """Ids matter only to outputs, so other passes need not read or cache them."""
-        if "id" not in self.extras:
-            return self
-        return replace(self, extras={k: keys for k, keys in self.extras.items() if k != "id"})
+    def checking(self, check: Check) -> Self:
+        """Check the rows with another function than `block.checked`."""
+        return self._with(check=check)
 
-    def then(self, step: Callable[[Block], Block]) -> Blocks:
-        """Pass every block through `step`, inside the task that reads it."""
-        return replace(self, recipe=replace(self.recipe, steps=(*self.recipe.steps, step)))
-
-    def checked_by(self, function: Callable[..., Any]) -> tuple[Blocks, Callable[..., Any]]:
+    def checked_by(self, function: Callable[..., Any]) -> tuple[Self, Callable[..., Any]]:
         """Spare a read of each block, for a `function` that raises ValueError on NaN and infinity.
 
         Returns the blocks and the function to use together. Only a block that fails is searched.
         """
-        recipe = self.recipe
-        if recipe.skip_missing or recipe.steps or recipe.check is not checked:
+        if self.skips_missing or self.recipe.steps or self.recipe.check is not checked:
             return self, function
-        trusting = replace(self, recipe=replace(recipe, check=checked_weights))
-        return trusting, partial(_checked_on_failure, function, recipe.names)
+        return self.checking(checked_weights), partial(_checked_on_failure, function, self.names)
 
-    def select(self, names: Sequence[Any]) -> Blocks:
-        """The named columns, in that order. Unnamed columns are left as they are."""
-        if self.names is None or list(names) == list(self.names):
-            return self
-        decode = partial(_pick_columns, self.recipe.decode, find_columns(names, self.names))
+    def then(self, step: Step) -> Self:
+        """Pass every checked block through `step`, which may drop rows but keeps the columns."""
+        return self._with(steps=(*self.recipe.steps, step))
+
+    def map(
+        self, compute: Callable[[Block], Rows], n_features: int, dtype: Any, sparse: bool = False
+    ) -> Self:
+        """Other features, computed inside each read. They have no names, and are checked afresh.
+
+        The rows keep their places, extras, index and raster shape.
+        """
+        before = self.then(partial(_with_rows, compute)).recipe
+        recipe = Recipe(skip_missing=self.skips_missing, before=before, picks=before.picks)
         return replace(
-            self,
-            n_features=len(names),
-            recipe=replace(self.recipe, decode=decode, names=list(names)),
+            self, recipe=recipe, n_features=n_features, dtype=np.dtype(dtype), sparse=sparse
         )
+
+    def branch(self) -> Self:
+        """A start for further steps, which `for_every_row` applies to the blocks of this input."""
+        return replace(self, recipe=Recipe(names=self.names, check=unchecked))
+
+    def for_every_row(self, compute: Columns, blanks: Sequence[np.generic]) -> Callable[..., Any]:
+        """For a `branch`: `compute` after its steps, with `blanks` for the rows that they drop."""
+        return partial(self.recipe.for_every_row, compute, blanks)
+
+    def results(self, compute: Columns, blanks: Mapping[str, np.generic], fewest_values: int) -> Self:
+        """Every row, skipped or not, without features. The results of `compute` join its extras.
+
+        `blanks` names them, with their values for a skipped row.
+        """
+        step = partial(_with_results, self.for_every_row(compute, [*blanks.values()]), [*blanks])
+        return replace(
+            self._keeping(CARRIED.__contains__),
+            recipe=Recipe(
+                steps=(step,),
+                check=unchecked,
+                picks={name: pick for name, pick in self.recipe.picks.items() if name in CARRIED},
+                fewest_values=fewest_values,
+            ),
+        )
+
+    def with_column(self, name: str, pick: Callable[[Any], Any]) -> Self:
+        """Add an extra that `pick` takes from each piece as it is read, such as a frame's index."""
+        return self._keeping(name.__ne__)._with(picks={**self.recipe.picks, name: pick})
+
+    def with_readers(self, name: str, readers: Sequence[Callable[[], Any]]) -> Self:
+        """Add an extra that has a reader of its own for each piece."""
+        graph = _reading(name, readers, self.in_memory)
+        return self.with_nodes(name, graph, list(graph))
+
+    def with_nodes(self, name: str, graph: Mapping[Key, Any], keys: Sequence[Key]) -> Self:
+        """Add an extra that is in a graph, with one key for each piece."""
+        others = self._keeping(name.__ne__)
+        return replace(others, graph={**graph, **self.graph}, extras={**others.extras, name: keys})
+
+    def without_ids(self) -> Self:
+        """Ids and kept columns matter only to outputs, so other passes need not read or cache them."""
+        return self._keeping(lambda name: name not in CARRIED)
+
+    def _keeping(self, wanted: Callable[[str], bool]) -> Self:
+        if all(map(wanted, [*self.extras, *self.recipe.picks])):
+            return self
+        picks = {name: pick for name, pick in self.recipe.picks.items() if wanted(name)}
+        extras = {name: keys for name, keys in self.extras.items() if wanted(name)}
+        return replace(self._with(picks=picks), extras=extras)
+
+
+def _reading(role: str, readers: Sequence[Callable[[], Any]], now: bool) -> dict[Key, Any]:
+    name = f"dkmeans-read-{role}-{uuid.uuid4().hex}"
+    keyed = (((name, number), read) for number, read in enumerate(readers))
+    return {key: DataNode(key, read()) if now else Task(key, read) for key, read in keyed}
+
+
+def no_columns(piece: Any) -> np.ndarray:
+    """Decodes nothing, for a pass that needs only the count of the rows, or their extras."""
+    return np.empty((piece.shape[0], 0))
+
+
+def _both(first: Callable[[Any], Rows], second: Callable[[Rows], Rows], piece: Any) -> Rows:
+    return second(first(piece))
+
+
+def _columns(places: list[int], rows: Rows) -> Rows:
+    return rows.iloc[:, places] if hasattr(rows, "iloc") else rows[:, places]
+
+
+def _with_rows(compute: Callable[[Block], Rows], block: Block) -> Block:
+    return block._replace(X=compute(block))
+
+
+def _with_results(compute: Columns, names: Sequence[str], block: Block) -> Block:
+    results = dict(zip(names, compute(block), strict=True))
+    return Block(no_columns(block.X), block.start, {**block.extras, **results})
+
+
+def _checked_on_failure(function: Callable[[Block], Any], names: Any, block: Block) -> Any:
+    try:
+        return function(block)
+    except ValueError as error:
+        failure = error
+    checked(block, names, skip=False)
+    raise failure
 
 
 def find_columns(wanted: Sequence[Any], names: Sequence[Any]) -> list[int]:

@@ -6,14 +6,20 @@ Passes visit blocks in a cycle, so evicting the oldest would never hit. The firs
 import threading
 from collections import deque
 from collections.abc import Hashable
+from contextvars import ContextVar
 from typing import Any
 
 import dask.config
 import psutil
 from dask.utils import parse_bytes
 
+from dkmeans.engine.block import Block
+
+#: The owner and the budget, while a task summarises a block that is cached.
+current: ContextVar[tuple[str, int | None] | None] = ContextVar("current", default=None)
+
 _lock = threading.Lock()
-_shelves: dict[str, dict[Hashable, tuple[Any, int]]] = {}
+_entries: dict[str, dict[Hashable, tuple[Any, int]]] = {}
 _closed: deque[str] = deque(maxlen=1000)
 _used = 0
 
@@ -53,7 +59,7 @@ def has_room(size: int, budget: int | None) -> bool:
 
 def get(owner: str, number: Hashable) -> Any:
     """What `owner` stored under `number` in this process, or None."""
-    return _shelves.get(owner, {}).get(number, (None,))[0]
+    return _entries.get(owner, {}).get(number, (None,))[0]
 
 
 def put(owner: str, number: Hashable, value: Any, size: int, budget: int | None) -> bool:
@@ -66,12 +72,26 @@ def put(owner: str, number: Hashable, value: Any, size: int, budget: int | None)
     with _lock:
         if get(owner, number) is not None:
             return True
-        _used -= _shelves.get(owner, {}).pop(number, (None, 0))[1]
+        _used -= _entries.get(owner, {}).pop(number, (None, 0))[1]
         if owner in _closed or not has_room(size, budget):
             return False
-        _shelves.setdefault(owner, {})[number] = value, size
+        _entries.setdefault(owner, {})[number] = value, size
         _used += size
         return True
+
+
+def block_state(block: Block, topic: Hashable, size: int) -> list[Any] | None:
+    """A list that outlives the pass, for `size` bytes that make the next one cheaper, if there is room.
+
+    Pop the state before changing it and append it afterwards, so that a task that is interrupted,
+    or runs twice at once, never sees it half changed.
+    """
+    if (place := current.get()) is None:
+        return None
+    (owner, budget), key = place, (block.start, topic)
+    if get(owner, key) is None:
+        put(owner, key, [], size, budget)
+    return get(owner, key)
 
 
 def release(owner: str) -> None:
@@ -79,7 +99,7 @@ def release(owner: str) -> None:
     global _used
     with _lock:
         _closed.append(owner)
-        _used -= sum(size for _, size in _shelves.pop(owner, {}).values())
+        _used -= sum(size for _, size in _entries.pop(owner, {}).values())
 
 
 def is_released(owner: str) -> bool:

@@ -176,8 +176,7 @@ class ResumingRunner(Runner):
                 print(f"Pass {self.n_reads}: {task}: from the checkpoint", file=sys.stderr)
             return found[0]
         answer = super().visit(summarize, task) if self._verified else self._verify(summarize, task)
-        # A pass that wrote into one of its arguments, such as an array of labels, cannot be replayed.
-        if self._checkpoint.header and digest(summarize) == question:
+        if self._checkpoint.header:
             self._checkpoint.save(question, answer)
         return answer
 

@@ -11,18 +11,30 @@ from dask.base import is_dask_collection
 from dask.core import flatten
 from dask.task_spec import DataNode, List, Task, TaskRef
 
-from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.blocks import Blocks, Recipe, no_columns
+from dkmeans.engine.recipe import as_is
 from dkmeans.engine.runner import count_rows
 
 
-def lazy_values(values: Any) -> Blocks:
-    """The pieces of a Dask array or Series that has one value for each row."""
-    # Leaving the graph unfused lets results of the same input share its reads.
-    values = values.optimize(fuse=False) if hasattr(values, "optimize") else values
-    chunks = getattr(values, "chunks", [[np.nan]])[0]
-    lengths = None if np.isnan(chunks).any() else list(chunks)
-    keys = list(flatten(values.__dask_keys__()))
-    return Blocks(dict(values.__dask_graph__()), keys, lengths, 1, np.dtype(float))
+def _is_series(values: Any) -> bool:
+    return is_dask_collection(values) and hasattr(values, "npartitions") and hasattr(values, "index")
+
+
+def column_blocks(name: str, values: Any) -> Blocks:
+    """Rows without features, whose extra `name` is a NumPy array, a Dask array or a Dask Series."""
+    if isinstance(values, np.ndarray):
+        blocks = Blocks.of(values[:, None]).decoded(no_columns, np.dtype(float))
+        return attach(blocks, name, values, name)
+    if _is_series(values):
+        from dkmeans.engine.internals import joint_graph
+
+        (graph, (keys,)), lengths, frame = joint_graph([values]), None, values
+    else:
+        graph, keys = dict(values.__dask_graph__()), list(flatten(values.__dask_keys__()))
+        chunks = values.chunks[0]
+        lengths, frame = None if np.isnan(chunks).any() else list(chunks), None
+    recipe = Recipe(no_columns, picks={name: as_is})
+    return Blocks(graph, keys, lengths, 1, np.dtype(float), recipe, frame=frame)
 
 
 def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
@@ -31,26 +43,40 @@ def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
     Values are matched with rows by position, and may be lazy and chunked in any way. If either
     side has unknown lengths, counting them costs a read, unless both are lazy with as many pieces.
     """
-    if getattr(values, "ndim", 1) > 1 and values.shape == getattr(blocks.present, "shape", None):
-        values = (values.data if hasattr(values, "dims") else values).reshape(
-            -1
-        )  # One per raster cell.
-    lazy = is_dask_collection(values)
-    if lazy and blocks.in_memory:
-        values, lazy = values.compute(), False
-    if not lazy:
+    if blocks.grid and getattr(values, "ndim", 1) > 1 and values.shape == blocks.grid.shape:
+        values = (values.data if hasattr(values, "dims") else values).reshape(-1)  # One per cell.
+    if is_dask_collection(values) and blocks.in_memory:
+        values = values.compute()
+    if not is_dask_collection(values):
         values = np.asarray(values)
     if values.ndim != 1:
         raise ValueError(f"{called} has {values.ndim} dimensions. Give one value for each row.")
-    token = f"dkmeans-{name}-{uuid.uuid4().hex}"
+    if blocks.frame is None:
+        return _aligned(blocks, name, values, called)
+    attached = {**blocks.attached, name: (values, called)}
+    if not _is_series(values):
+        return _aligned(replace(blocks, attached=attached), name, values, called)
 
+    from dkmeans.engine.internals import joint_graph
+
+    series = {name: values for name, (values, _) in attached.items() if _is_series(values)}
+    graph, (keys, *others) = joint_graph([blocks.frame, *series.values()])
+    blocks = replace(blocks, graph=graph, keys=keys, lengths=None, extras={}, attached=attached)
+    for name, keys in zip(series, others, strict=True):
+        series[name] = Blocks(graph, keys, None, 1, np.dtype(float))
+    for name, (values, called) in attached.items():
+        blocks = _aligned(blocks, name, series.get(name, values), called)
+    return blocks
+
+
+def _aligned(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
+    """`values` are a NumPy array, a Dask collection, or the pieces of one."""
+    lazy = not isinstance(values, np.ndarray)
     if lazy:
-        own = lazy_values(values)
+        own = values if isinstance(values, Blocks) else column_blocks(name, values)
         graph, keys = dict(own.graph), own.keys
-        if len(keys) == len(blocks.keys) and own.lengths in (None, list(blocks.lengths or ())):
-            return replace(
-                blocks, graph=graph | dict(blocks.graph), extras={**blocks.extras, name: keys}
-            )
+        if len(keys) == blocks.n_pieces and own.lengths in (None, list(blocks.lengths or ())):
+            return blocks.with_nodes(name, graph, keys)
         lengths = count_rows(own)
     else:
         graph, lengths = {}, [len(values)]
@@ -60,9 +86,9 @@ def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
         raise ValueError(
             f"{called} has {sum(lengths):,} values, but X has {blocks.n_rows:,} rows. Give one for each row."
         )
-    edges = [0, *accumulate(lengths)]
-    for number, (start, length) in enumerate(zip(blocks.starts, blocks.lengths or (), strict=True)):
-        key = (token, number)
+    token, edges = f"dkmeans-{name}-{uuid.uuid4().hex}", [0, *accumulate(lengths)]
+    aligned: list[Any] = [(token, number) for number in range(blocks.n_pieces)]
+    for key, start, length in zip(aligned, blocks.starts, blocks.lengths or (), strict=True):
         if lazy:
             first = min(bisect_right(edges, start), len(keys)) - 1
             last = max(bisect_right(edges, start + length - 1), first + 1)
@@ -70,10 +96,7 @@ def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
             graph[key] = Task(key, _cut, List(*map(TaskRef, keys[first:last])), rows)
         else:
             graph[key] = DataNode(key, values[start : start + length])
-    aligned = [(token, number) for number in range(len(blocks.keys))]
-    return replace(
-        blocks, graph=graph | dict(blocks.graph), extras={**blocks.extras, name: aligned}
-    )
+    return blocks.with_nodes(name, graph, aligned)
 
 
 def _cut(chunks: list[Any], rows: slice) -> np.ndarray:

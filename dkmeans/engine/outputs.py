@@ -1,18 +1,21 @@
 """Per-row results, such as labels: computed now for rows in memory, and lazily for the rest."""
 
+from __future__ import annotations
+
 import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
-from dkmeans.engine.block import Block
+from dkmeans.engine.block import PIECE_SPAN, Block
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.engine.executors.threads import reduce_on_threads, thread_count
-from dkmeans.engine.plan import FEWEST_VALUES, stretches
-from dkmeans.engine.rows import take
+from dkmeans.engine.plan import FEWEST_VALUES, block_slices
+from dkmeans.engine.rows import stack, take
 from dkmeans.engine.runner import Runner, configured_scheduler
 
 #: The fewest rows of a piece that are worth a thread of their own.
@@ -27,21 +30,31 @@ class RowFunction(NamedTuple):
     name: str | Sequence[Any]
     fills: bool = False  # `compute` also takes `out`, a C-ordered array to fill and return
     refuses_nan: bool = False  # `compute` raises ValueError on NaN and infinity
+    sparse: bool = False  # it maps each stored value of sparse rows, so a skipped row keeps its NaN
 
-    def blank(self, n_rows: int) -> np.ndarray:
+    def blank(self, n_rows: int) -> Any:
         """The result for skipped rows: -1 for integers, otherwise NaN."""
+        if self.sparse:
+            from scipy.sparse import csr_array
+
+            return csr_array(self._shape(n_rows), dtype=self.dtype)
         return np.full(
             self._shape(n_rows), -1 if np.dtype(self.dtype).kind == "i" else np.nan, self.dtype
         )
 
-    def on_piece(self, recipe: Recipe, piece: Any, start: int, n_threads: int = 1) -> np.ndarray:
+    def on_piece(self, recipe: Recipe, piece: Any, start: int, n_threads: int = 1) -> Any:
         """The result for every row of one piece of the input."""
         n_rows = piece.shape[0]
+        if self.sparse and n_rows:
+            block = recipe.make(piece, start, {})
+            if block.n_rows < n_rows:
+                block = recipe.make(piece, start, {}, check=False)
+            return self.compute(block).astype(self.dtype, copy=False)
         result = self.room(n_rows, recipe)
         n_shares = max(min(n_threads, n_rows // _SHARE_ROWS), 1)
 
         def fill(share: int) -> None:
-            for rows in stretches(piece, share, n_shares):
+            for rows in block_slices(piece, share, n_shares):
                 some = piece if rows.stop - rows.start == n_rows else take(piece, rows)
                 block = recipe.make(some, start + rows.start, {})
                 if block.n_rows:
@@ -52,7 +65,7 @@ class RowFunction(NamedTuple):
 
     def room(self, n_rows: int, recipe: Recipe) -> np.ndarray:
         """An array to `write` into, filled in beforehand only if rows may be skipped."""
-        if recipe.skip_missing or recipe.steps:
+        if recipe.drops_rows or self.sparse:
             return self.blank(n_rows)
         return np.empty(self._shape(n_rows), self.dtype)
 
@@ -68,22 +81,64 @@ class RowFunction(NamedTuple):
         return (n_rows,) if isinstance(self.name, str) else (n_rows, len(self.name))
 
 
+class Grid(NamedTuple):
+    """The shape of a raster, and its coordinates if it came from xarray."""
+
+    shape: tuple[int, ...]
+    chunks: Sequence[Sequence[int]]  # the pieces, as Dask would describe them
+    dims: Sequence[Any] | None = None
+    coords: Any = None
+
+    def fold(self, rows: Any, name: str | Sequence[Any]) -> Any:
+        """Per-row results in this shape."""
+        in_memory = isinstance(rows, np.ndarray)
+        values = rows.reshape(self.shape + rows.shape[1:]) if in_memory else self._folded(rows)
+        if self.dims is None:
+            return values
+        from xarray import DataArray
+
+        if isinstance(name, str):
+            return DataArray(values, self.coords, self.dims, name)
+        result = DataArray(values, self.coords, (*self.dims, "feature"))
+        return result.assign_coords(feature=list(name)).rename(None)
+
+    def _folded(self, rows: Any) -> Any:
+        from dask.array import Array
+        from dask.core import flatten
+
+        name, graph = f"dkmeans-grid-{uuid.uuid4().hex}", dict(rows.__dask_graph__())
+        chunks = (*map(tuple, self.chunks), *rows.chunks[1:])
+        places = product(*(range(len(sizes)) for sizes in chunks))
+        pieces = flatten(rows.__dask_keys__())
+        for place, shape, piece in zip(places, product(*chunks), pieces, strict=True):
+            key: Any = (name, *place)
+            graph[key] = Task(key, np.reshape, TaskRef(piece), shape)
+        return Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), rows.dtype))
+
+
 def map_rows(blocks: Blocks, function: RowFunction) -> Any:
-    """Apply `function` to every row, giving a result of the input's own kind."""
+    """Apply `function` to every row, as `row_array` does, but a raster keeps its shape."""
     # The check of a few rows costs less than arranging to spare it.
     if function.refuses_nan and (blocks.n_rows or FEWEST_VALUES) * blocks.row_size >= FEWEST_VALUES:
         blocks, compute = blocks.checked_by(function.compute)
         function = function._replace(compute=compute)
-    return (blocks.present or row_array)(blocks, function)
+    rows = row_array(blocks, function)
+    return blocks.grid.fold(rows, function.name) if blocks.grid else rows
 
 
 def row_array(blocks: Blocks, function: RowFunction) -> Any:
-    """Apply `function` to every row, giving a NumPy array for rows in memory, or else a Dask array."""
+    """Apply `function` to every row: now for rows in memory, and otherwise lazily.
+
+    A Dask frame gives a Series or a frame on its index, and any other input gives an array.
+    """
+    if blocks.frame is not None:
+        return _on_partitions(blocks, function)
     if not blocks.in_memory:
         return _lazy_array(blocks, function)
     n_rows = blocks.n_rows or 0
-    if n_rows * blocks.row_size < FEWEST_VALUES and len(blocks.keys) == 1:
-        return function.on_piece(blocks.recipe, blocks.graph[blocks.keys[0]](), 0)
+    if function.sparse or (n_rows * blocks.row_size < FEWEST_VALUES and blocks.n_pieces == 1):
+        pieces = zip(blocks.keys, blocks.starts, strict=True)
+        return stack([function.on_piece(blocks.recipe, blocks.graph[k](), at) for k, at in pieces])
     result = function.room(n_rows, blocks.recipe)
     with Runner(blocks, keep=False) as runner:
         runner.visit(partial(function.write, result, 0))
@@ -108,3 +163,28 @@ def _lazy_array(blocks: Blocks, function: RowFunction) -> Any:
         graph[key] = Task(key, _on_piece, TaskRef(shared), TaskRef(source), start)
     lengths = tuple(blocks.lengths or [np.nan] * len(blocks.keys))
     return Array(graph, name, (lengths, *((width,) for width in meta.shape[1:])), meta=meta)
+
+
+class _OnPartition:
+    """A class rather than arguments, which Dask would search for collections and keys."""
+
+    def __init__(self, recipe: Recipe, function: RowFunction) -> None:
+        self.recipe, self.function = recipe, function
+
+    def __call__(self, partition: Any, partition_info: Any = None) -> Any:
+        import pandas as pd
+
+        start = PIECE_SPAN * (partition_info["number"] + 1) if partition_info else 0
+        values, name = self.function.on_piece(self.recipe, partition, start), self.function.name
+        if isinstance(name, str):
+            return pd.Series(values, partition.index, name=name, copy=False)
+        return pd.DataFrame(values, partition.index, list(name), copy=False)
+
+
+def _on_partitions(blocks: Blocks, function: RowFunction) -> Any:
+    """Built on the user's own frame, so that Dask can pair the result with its other columns."""
+    from dkmeans.engine.internals import empty_like
+
+    apply = _OnPartition(blocks.recipe, function)
+    meta = apply(empty_like(blocks.frame))
+    return blocks.frame.map_partitions(apply, meta=meta, enforce_metadata=False)

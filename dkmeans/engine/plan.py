@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from dask._task_spec import convert_legacy_graph
 from dask.task_spec import DataNode, GraphNode
 from dask.typing import Key
 
@@ -67,14 +66,19 @@ class Plan(NamedTuple):
 
 def make_plan(blocks: Blocks, hold_pieces: bool) -> Plan:
     """Give each piece the nodes that are its alone. With `hold_pieces`, read them all just once."""
-    graph = dict(blocks.graph) if blocks.in_memory else convert_legacy_graph(blocks.graph)
+    if blocks.in_memory:
+        graph = dict(blocks.graph)
+    else:
+        from dkmeans.engine import internals
+
+        graph = internals.as_nodes(blocks.graph)
     outputs = list(zip(blocks.keys, *blocks.extras.values(), strict=True))
     roots = {key for keys in outputs for key in keys}
     held = {key for key, node in graph.items() if isinstance(node, DataNode)}
     owners: dict[Key, int]
     if hold_pieces or blocks.in_memory:
         held, owners = roots, {}
-    elif any(type(node).__module__.startswith("distributed.shuffle") for node in graph.values()):
+    elif internals.has_p2p_shuffle(graph):
         owners = {}  # The scheduler must see every task of a peer-to-peer shuffle.
     else:
         owners = _owners(graph, outputs, held)
@@ -143,7 +147,7 @@ def piece_size(n_rows: int, n_values: int) -> int:
     return n_values + _ROW_OVERHEAD * n_rows
 
 
-def stretches(piece: Any, share: int, n_shares: int, kept: bool = False) -> list[slice]:
+def block_slices(piece: Any, share: int, n_shares: int, kept: bool = False) -> list[slice]:
     """Runs of rows to decode one at a time, in one share of a piece. They bound every per-row array.
 
     A piece that reads its rows on demand may have a smaller `batch_rows`, for runs that are not `kept`.

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-#: A 2-D NumPy array, a SciPy CSR array, or a pandas frame of categories.
+#: A 2-D NumPy array, a SciPy CSR array, or a pandas frame of categories. Extras may be Arrow's.
 Rows: TypeAlias = Any
 
 
@@ -19,7 +19,13 @@ def take(rows: Rows, which: np.ndarray | slice) -> Rows:
         return rows.take(which, axis=0)  # Several times faster than indexing, for short rows.
     if isinstance(which, slice) and is_sparse(rows):
         return _sparse_view(rows.tocsr(), *which.indices(rows.shape[0])[:2])
+    if _is_arrow(rows) and not isinstance(which, slice):
+        return rows.take(which)
     return rows.iloc[which] if hasattr(rows, "iloc") else rows[which]
+
+
+def _is_arrow(rows: Rows) -> bool:
+    return type(rows).__module__.startswith("pyarrow")
 
 
 def _sparse_view(rows: Any, first: int, last: int) -> Any:
@@ -59,6 +65,12 @@ def stack(parts: Sequence[Rows]) -> Rows:
         import scipy.sparse
 
         return scipy.sparse.vstack(parts, format="csr")
+    if _is_arrow(parts[0]):
+        import pyarrow as pa
+
+        if isinstance(parts[0], pa.Table):
+            return pa.concat_tables(parts, promote_options="permissive")
+        return pa.chunked_array([c for part in parts for c in getattr(part, "chunks", [part])])
     import pandas as pd
 
     return pd.concat(parts)
@@ -75,8 +87,8 @@ def n_values(rows: Rows) -> int:
 
 
 def n_bytes(rows: Rows) -> int:
-    if isinstance(rows, np.ndarray) and rows.dtype != object:
-        return rows.nbytes
+    if (isinstance(rows, np.ndarray) and rows.dtype != object) or _is_arrow(rows):
+        return int(rows.nbytes)
     from dask.sizeof import sizeof
 
     return int(sizeof(rows))

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask.typing import Key
 
-from dkmeans.engine import cache, notes
+from dkmeans.engine import cache
 from dkmeans.engine.block import Block, join
-from dkmeans.engine.blocks import Recipe
-from dkmeans.engine.plan import FEWEST_VALUES, Part, piece_size, stretches
+from dkmeans.engine.recipe import Recipe, as_is
+from dkmeans.engine.plan import FEWEST_VALUES, Part, piece_size, block_slices
 from dkmeans.engine.rows import n_bytes, n_values, take
 
 
@@ -92,11 +92,11 @@ def run_part(
 
 
 def _summarize(job: Pass, block: Block, cached: bool) -> Any:
-    token = notes.shelf.set((job.owner, job.budget) if job.owner and cached else None)
+    token = cache.current.set((job.owner, job.budget) if job.owner and cached else None)
     try:
         return job.summarize(block)
     finally:
-        notes.shelf.reset(token)
+        cache.current.reset(token)
 
 
 def _read(
@@ -104,16 +104,20 @@ def _read(
 ) -> Iterator[Block]:
     kept = bool(job.owner) and job.budget != 0
     for piece in part.pieces:
-        values = piece.read(inputs)
-        length = lengths[piece.number] = values[0].shape[0]
-        for rows in stretches(values[0], part.share, part.n_shares, kept):
-            # Extras of the wrong length stay whole, for the recipe to refuse.
-            whole = rows.stop - rows.start == length or any(
-                len(extra) != length for extra in values[1:]
-            )
-            some, *extras = values if whole else (take(value, rows) for value in values)
-            named = dict(zip(job.extras, extras, strict=True))
-            block = job.recipe.make(some, piece.start + rows.start, named, job.check)
+        X, *values = piece.read(inputs)
+        extras = dict(zip(job.extras, values, strict=True))
+        extras |= {name: pick(X) for name, pick in job.recipe.picks.items()}
+        length = lengths[piece.number] = X.shape[0]
+        for name, values in extras.items():
+            if len(values) != length:
+                raise ValueError(
+                    f"A block of X has {length} rows but {len(values)} {name}. "
+                    "Give one value for each row, in the same partitions or with known chunk sizes."
+                )
+        for rows in block_slices(X, part.share, part.n_shares, kept):
+            cut = as_is if rows.stop - rows.start == length else partial(take, which=rows)
+            some = {name: cut(values) for name, values in extras.items()}
+            block = job.recipe.make(cut(X), piece.start + rows.start, some, job.check)
             if block.n_rows:
                 yield block
 

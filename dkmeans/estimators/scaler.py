@@ -85,7 +85,7 @@ class StandardScaler(OneToOneFeatureMixin, Transformer):
             self._check_sparsity(runner.blocks.sparse)
             moments = runner.reduce(block_moments, "Moments")
             assert moments is not None
-            self._set_moments(moments, whole="weights" not in runner.blocks.extras)
+            self._set_moments(moments, whole=not runner.blocks.weighted)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -101,7 +101,7 @@ class StandardScaler(OneToOneFeatureMixin, Transformer):
             mean, variance = (
                 zeros if known is None else known for known in (self.mean_, self.var_)
             )
-            whole = "weights" not in blocks.extras and isinstance(seen, int | np.integer)
+            whole = not blocks.weighted and isinstance(seen, int | np.integer)
             self._set_moments(Moments(0, seen, mean, variance * seen).merge(moments), whole)
         return self
 
@@ -131,15 +131,10 @@ class StandardScaler(OneToOneFeatureMixin, Transformer):
         affine = Affine(len(scale), factor=scale, offset=mean)
         return RowFunction(partial(_rescale, affine), np.float64, self._input_names(), fills=True)
 
-    def _map(self, blocks: Blocks, function: RowFunction) -> Any:
+    def _suited(self, blocks: Blocks, function: RowFunction) -> RowFunction:
         self._check_sparsity(blocks.sparse)
-        if not blocks.sparse:
-            return super()._map(blocks, function._replace(name=blocks.names or function.name))
-        sparse = _SparseRowFunction(function.compute, result_dtype(blocks.dtype), function.name)
-        if not blocks.in_memory:
-            return row_array(blocks, sparse)
-        pieces = zip(blocks.keys, blocks.starts, strict=True)
-        return stack([sparse.on_piece(blocks.recipe, blocks.graph[k](), at) for k, at in pieces])
+        function = function._replace(name=blocks.names or function.name, sparse=blocks.sparse)
+        return super()._suited(blocks, function)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -155,18 +150,3 @@ def _rescale(affine: Affine, block: Block, out: np.ndarray | None = None) -> Row
         raise ValueError(_STAY_SPARSE)
     values = scale_stored(X, affine.factor, dtype)
     return type(X)((values, X.indices.copy(), X.indptr.copy()), X.shape)
-
-
-class _SparseRowFunction(RowFunction):
-    """For a function of each stored value. A skipped row keeps its NaN, and is not filled."""
-
-    def blank(self, n_rows: int) -> Any:
-        from scipy.sparse import csr_array
-
-        return csr_array((n_rows, len(self.name)), dtype=self.dtype)
-
-    def on_piece(self, recipe: Recipe, piece: Any, start: int, n_threads: int = 1) -> Any:
-        block = recipe.make(piece, start, {})
-        if block.n_rows < piece.shape[0]:
-            block = recipe.make(piece, start, {}, check=False)
-        return self.compute(block).astype(self.dtype, copy=False)

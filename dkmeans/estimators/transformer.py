@@ -1,4 +1,4 @@
-"""What `StandardScaler` and `PCA` share: lazy maps from rows to rows."""
+"""Estimators that map rows to rows: lazily, as frames if asked, or as the next step's input."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +10,33 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction, map_rows
 from dkmeans.estimators.base import Estimator, result_dtype
-from dkmeans.estimators.chained import chained
-from dkmeans.inputs.dispatch import as_blocks
+from dkmeans.estimators.set_output import Transforms
+
+
+def transformed(transformer: Any, X: Any) -> Blocks:
+    """As `transformer.transform(X)`, but the result is like that of `read`.
+
+    It keeps the weights, ids, index and raster shape of `X`, and is computed inside each later read.
+
+    Parameters
+    ----------
+    transformer : a fitted StandardScaler or PCA
+    X : array, frame, path or the result of `read`
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from dkmeans import KMeans, StandardScaler, read
+    >>> X = read(pd.DataFrame({"kg": [1.0, 2.0, 90.0], "n": [5, 5, 1]}), weight="n")
+    >>> KMeans(2).fit(transformed(StandardScaler().fit(X), X)).cluster_sizes_.tolist()
+    [10.0, 1.0]
+    """
+    blocks = transformer._fitted_blocks(X)
+    return _mapped(blocks, transformer._suited(blocks, transformer._transformer()))
+
+
+def _mapped(blocks: Blocks, function: RowFunction) -> Blocks:
+    return blocks.map(function.compute, len(function.name), function.dtype, function.sparse)
 
 
 def room(block: Block, n_columns: int, out: np.ndarray | None) -> np.ndarray:
@@ -19,7 +44,7 @@ def room(block: Block, n_columns: int, out: np.ndarray | None) -> np.ndarray:
     return np.empty((block.n_rows, n_columns), result_dtype(block.X.dtype)) if out is None else out
 
 
-class Transformer(TransformerMixin, Estimator):
+class Transformer(Transforms, TransformerMixin, Estimator):
     """An estimator whose result for a row is another row."""
 
     def _transformer(self) -> RowFunction:
@@ -30,30 +55,20 @@ class Transformer(TransformerMixin, Estimator):
         """The way back from a transformed block."""
         raise NotImplementedError
 
+    def _suited(self, blocks: Blocks, function: RowFunction) -> RowFunction:
+        """`function`, with the kind of result that it gives for these rows."""
+        return function._replace(dtype=result_dtype(blocks.dtype))
+
     def _map(self, blocks: Blocks, function: RowFunction) -> Any:
-        if blocks.weighted:  # They came from `read`, and an array would lose them.
-            return chained(blocks, function)
-        return map_rows(blocks, function._replace(dtype=result_dtype(blocks.dtype)))
+        function = self._suited(blocks, function)
+        # Weights came from `read`, and an array would lose them.
+        return (_mapped if blocks.weighted else map_rows)(blocks, function)
+
+    def _transform(self, blocks: Blocks) -> Any:
+        return self._map(blocks, self._transformer())
 
     def _input_names(self) -> Sequence[Any]:
         return list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
-
-    def transform(self, X: Any) -> Any:
-        """Transform each row. A skipped row becomes NaN.
-
-        Returns
-        -------
-        rows : array or frame
-            Lazy if `X` is lazy or a path, and then computed inside each later read. A frame keeps
-            its index. float32 stays float32. A `read` with weights gives a result like its own,
-            which keeps them.
-        """
-        return self._map(self._fitted_blocks(X), self._transformer())
-
-    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """Fit, then `transform`."""
-        blocks = as_blocks(X)
-        return self.fit(blocks, sample_weight=sample_weight).transform(blocks)
 
     def inverse_transform(self, X: Any) -> Any:
         """Take transformed rows back to the input's units and columns, as lazily as `transform`."""

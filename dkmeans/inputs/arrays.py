@@ -98,6 +98,8 @@ def from_memory(X: Any) -> Blocks:
 
 def from_dask_array(X: Any) -> Blocks:
     """One piece for each row of chunks."""
+    from dkmeans.engine.internals import empty_like
+
     check_matrix(X.shape, X.dtype)
     if np.isnan(X.shape[1]):
         raise ValueError(
@@ -106,7 +108,7 @@ def from_dask_array(X: Any) -> Blocks:
     chunk_rows = X.__dask_keys__()
     graph = dict(X.__dask_optimize__(X.__dask_graph__(), chunk_rows))
     keys = [row[0] for row in chunk_rows]
-    sparse = holds_sparse(X._meta)
+    sparse = holds_sparse(empty_like(X))
     if sparse or X.numblocks[1] > 1:
         keys = [(f"dkmeans-whole-rows-{X.name}", number) for number in range(len(keys))]
         for key, row in zip(keys, chunk_rows, strict=True):

@@ -1,4 +1,4 @@
-"""pandas and Dask frames as `Blocks`, and per-row results on their index."""
+"""pandas and Dask frames as `Blocks`."""
 
 import uuid
 from collections.abc import Sequence
@@ -43,20 +43,25 @@ def from_frame(frame: Any, columns: Sequence[Any] | None, numeric: bool) -> Bloc
     if named and columns is not None and list(columns) != list(frame.columns):
         find_columns(columns, list(frame.columns))
         frame = frame[list(columns)]
-    dtype = common_dtype(frame.dtypes) if numeric else np.dtype(object)
-    recipe = Recipe(names=list(frame.columns) if named else None)
-    if numeric:
-        check_matrix((0, len(frame.columns)), dtype)
-        recipe = replace(recipe, decode=partial(_values, dtype))
+    return _as_features(_partitions(frame), frame.dtypes, numeric, named)
+
+
+def _partitions(frame: Any) -> Blocks:
     if isinstance(frame, pd.DataFrame):
-        return replace(
-            Blocks.of(frame), dtype=dtype, recipe=recipe, present=partial(_on_index, frame.index)
-        )
-    optimized = frame.optimize(fuse=False)
-    graph, keys = dict(optimized.__dask_graph__()), optimized.__dask_keys__()
-    return Blocks(
-        graph, keys, None, len(frame.columns), dtype, recipe, present=partial(_on_partitions, frame)
-    )
+        return replace(Blocks.of(frame), index=frame.index)
+    from dkmeans.engine.internals import joint_graph
+
+    graph, (keys,) = joint_graph([frame])
+    return Blocks(graph, keys, None, len(frame.columns), np.dtype(object), frame=frame)
+
+
+def _as_features(blocks: Blocks, dtypes: pd.Series, numeric: bool, named: bool) -> Blocks:
+    blocks = blocks.renamed(list(dtypes.index) if named else None)
+    if not numeric:
+        return blocks
+    dtype = common_dtype(dtypes)
+    check_matrix((0, len(dtypes)), dtype)
+    return blocks.decoded(partial(_values, dtype), dtype)
 
 
 def from_request(frame: Any, request: Request) -> Blocks:
@@ -80,29 +85,18 @@ def from_request(frame: Any, request: Request) -> Blocks:
         return [name for name in names if frame[name].dtype.kind in "biuf"]
 
     choice = choose(list(frame.columns), request, usable, "The frame")
-    blocks = from_frame(frame[choice.features], None, request.numeric)
-    if blocks.names is None and request.columns is not None:
-        blocks = replace(blocks, recipe=replace(blocks.recipe, names=choice.features))
+    features, numbers = choice.features, list(range(len(choice.features)))
+    named = request.columns is not None or set(features) != set(numbers)
+    features = features if named else numbers
+    # One read of each partition serves the features, the id and the weight.
+    blocks = _partitions(frame[choice.used]).renamed(choice.used).select(features)
+    blocks = _as_features(blocks, frame.dtypes[features], request.numeric, named)
     if choice.weight is not None:
         common_dtype(frame.dtypes[[choice.weight]])
-    roles = {"id": next(iter(choice.id), None), "weights": choice.weight}
-    roles = {role: name for role, name in roles.items() if name is not None}
-    if not roles:
-        return replace(blocks, left_out=choice.left_out)
-
-    # One read of each partition serves the features, the id and the weight.
-    whole = from_frame(frame[choice.used], None, numeric=False)
-    token, graph, keys = uuid.uuid4().hex, dict(whole.graph), {}
-    for role, name in {"rows": choice.features, **roles}.items():
-        keys[role] = [(f"dkmeans-{role}-{token}", number) for number in range(len(whole.keys))]
-        for key, source in zip(keys[role], whole.keys, strict=True):
-            pick = itemgetter(name)
-            graph[key] = (
-                DataNode(key, pick(frame)) if whole.in_memory else Task(key, pick, TaskRef(source))
-            )
-    return replace(
-        blocks, graph=graph, keys=keys.pop("rows"), extras=keys, left_out=choice.left_out
-    )
+        blocks = blocks.with_column("weights", itemgetter(choice.weight))
+    if choice.id:
+        blocks = blocks.with_column("id", itemgetter(choice.id[0]))
+    return replace(blocks, left_out=choice.left_out)
 
 
 def common_dtype(dtypes: pd.Series) -> np.dtype:
@@ -126,38 +120,3 @@ def _values(dtype: np.dtype, frame: pd.DataFrame) -> np.ndarray:
     if all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in own):
         return frame.to_numpy(np.result_type(dtype, *own))
     return frame.to_numpy(np.result_type(dtype, common_dtype(dtypes)), na_value=np.nan)
-
-
-def _labelled(
-    values: np.ndarray, index: pd.Index, function: RowFunction
-) -> pd.Series | pd.DataFrame:
-    if isinstance(function.name, str):
-        return pd.Series(values, index, name=function.name, copy=False)
-    return pd.DataFrame(values, index, list(function.name), copy=False)
-
-
-def _on_index(index: pd.Index, blocks: Blocks, function: RowFunction) -> pd.Series | pd.DataFrame:
-    return _labelled(row_array(blocks, function), index, function)
-
-
-class _OnPartition:
-    """A class rather than arguments, which Dask would search for collections and keys."""
-
-    def __init__(self, recipe: Recipe, function: RowFunction) -> None:
-        self.recipe, self.function = recipe, function
-
-    def __call__(
-        self, partition: pd.DataFrame, partition_info: Any = None
-    ) -> pd.Series | pd.DataFrame:
-        start = PIECE_SPAN * (partition_info["number"] + 1)
-        return _labelled(
-            self.function.on_piece(self.recipe, partition, start), partition.index, self.function
-        )
-
-
-def _on_partitions(frame: Any, blocks: Blocks, function: RowFunction) -> Any:
-    # Built on the user's own frame, so that assigning the result to it needs no shuffle.
-    meta = _labelled(function.blank(0), frame._meta.index, function)
-    return frame.map_partitions(
-        _OnPartition(blocks.recipe, function), meta=meta, enforce_metadata=False
-    )

@@ -3,7 +3,7 @@
 import math
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from numbers import Integral, Real
@@ -14,8 +14,8 @@ from dask.base import is_dask_collection
 from dask.core import flatten
 from dask.task_spec import Task, TaskRef
 
-from dkmeans.engine.blocks import Blocks, Recipe
-from dkmeans.engine.outputs import RowFunction, row_array
+from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.outputs import Grid
 from dkmeans.inputs.arrays import check_matrix
 from dkmeans.inputs.columns import loose, match
 from dkmeans.inputs.files.paths import even_ranges, rows_per_piece
@@ -23,40 +23,6 @@ from dkmeans.inputs.options import Options
 
 #: The names of a dimension that holds features without being asked.
 _FEATURE_DIMS = ("feature", "features", "band", "bands", "channel", "variable")
-
-
-@dataclass(frozen=True)
-class Grid:
-    """Gives per-row results the shape of a raster, and its coordinates if it came from xarray."""
-
-    shape: tuple[int, ...]
-    chunks: Sequence[Sequence[int]]  # the pieces, as Dask would describe them
-    dims: Sequence[Any] | None = None
-    coords: Any = None
-
-    def __call__(self, blocks: Blocks, function: RowFunction) -> Any:
-        rows = row_array(blocks, function)
-        values = rows.reshape(self.shape + rows.shape[1:]) if blocks.in_memory else self._fold(rows)
-        if self.dims is None:
-            return values
-        from xarray import DataArray
-
-        if isinstance(function.name, str):
-            return DataArray(values, self.coords, self.dims, function.name)
-        result = DataArray(values, self.coords, (*self.dims, "feature"))
-        return result.assign_coords(feature=list(function.name)).rename(None)
-
-    def _fold(self, rows: Any) -> Any:
-        from dask.array import Array
-
-        name, graph = f"dkmeans-grid-{uuid.uuid4().hex}", dict(rows.__dask_graph__())
-        chunks = (*map(tuple, self.chunks), *rows.chunks[1:])
-        places = product(*(range(len(sizes)) for sizes in chunks))
-        pieces = flatten(rows.__dask_keys__())
-        for place, shape, piece in zip(places, product(*chunks), pieces, strict=True):
-            key: Any = (name, *place)
-            graph[key] = Task(key, np.reshape, TaskRef(piece), shape)
-        return Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), rows.dtype))
 
 
 def feature_axis(feature_dim: Any, ndim: int, dims: Sequence[Any]) -> int:
@@ -126,8 +92,8 @@ def from_raster(values: Any, axis: int, nodata: Any = None) -> Blocks:
         dtype = np.result_type(blocks.dtype, np.float32)
         # A Python number is compared in the raster's own precision.
         decode = partial(_masked, np.asarray(nodata).item())
-        blocks = replace(blocks, dtype=dtype, recipe=Recipe(decode))
-    return replace(blocks, present=Grid(shape, chunks)).skipping()
+        blocks = blocks.decoded(decode, dtype)
+    return replace(blocks, grid=Grid(shape, chunks)).skipping()
 
 
 def from_xarray(
@@ -159,9 +125,9 @@ def from_xarray(
             names = None
     cells = data.drop_vars([name for name, coord in data.coords.items() if dim in coord.dims])
     cells = cells.coords.to_dataset().coords
-    assert isinstance(blocks.present, Grid)
-    grid = replace(blocks.present, dims=[d for d in data.dims if d != dim], coords=cells)
-    blocks = replace(blocks, recipe=replace(blocks.recipe, names=names), present=grid)
+    assert blocks.grid
+    grid = blocks.grid._replace(dims=[d for d in data.dims if d != dim], coords=cells)
+    blocks = replace(blocks.renamed(names), grid=grid)
     return blocks if columns is None or names is None else blocks.select(match(columns, names))
 
 

@@ -133,8 +133,8 @@ def _write_zarr(parts: Sequence[LabelPart], store: File, blocks: Blocks) -> None
     from dkmeans.inputs.files.zarr_stores import store_at
 
     edges, schema = [0, *accumulate(part.n_rows for part in parts)], _common_schema(parts)
-    shape = getattr(blocks.present, "shape", (edges[-1],))
-    dims = getattr(blocks.present, "dims", None) or (
+    shape = getattr(blocks.grid, "shape", (edges[-1],))
+    dims = getattr(blocks.grid, "dims", None) or (
         ["row"] if len(shape) == 1 else [f"dim_{axis}" for axis in range(len(shape))]
     )
     # A chunk is a run of cells: a range along one axis, with all of the axes after it.
@@ -159,7 +159,7 @@ def _write_zarr(parts: Sequence[LabelPart], store: File, blocks: Blocks) -> None
                 dimension_names=list(map(str, dims)), config={"write_empty_chunks": True},
             )
         )  # fmt: skip
-    for name, coord in (getattr(blocks.present, "coords", None) or {}).items():
+    for name, coord in (getattr(blocks.grid, "coords", None) or {}).items():
         if name in dims and coord.dtype.kind in "iufMOU":
             coord.coords.to_dataset().drop_encoding().to_zarr(place, mode="a", consolidated=False)
 

@@ -18,7 +18,7 @@ from dkmeans.atomic import check_name, publish, staging
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.engine.runner import Runner
-from dkmeans.estimators.pipelines import assigner, spread_out, steps_of, takes_only_numbers
+from dkmeans.estimators.pipelines import ASSIGNED, assigner, steps_of, takes_only_numbers
 from dkmeans.inputs.columns import loose
 from dkmeans.inputs.dispatch import is_frame, is_paths
 from dkmeans.inputs.files.paths import ZARR_METADATA, File, locate, writing
@@ -86,13 +86,11 @@ def write_labels(
         id_name = getattr(source, "id_name", None)
         blocks, assign = assigner(model, source)
         _refuse_clashes(output, blocks, id_name)
-        labelling = _Labelling(fewest_values=JOINED_VALUES, inner=blocks.recipe, assign=assign)
-        ids = {} if id_name is None else {"id": blocks.extras["id"]}
         returned = (blocks.n_rows or 0) <= RETURNED_ROWS and (
-            blocks.n_rows is not None or len(blocks.keys) <= 16
+            blocks.n_rows is not None or blocks.n_pieces <= 16
         )
         keep = partial(_keep, form, id_name, output, None if returned else folder)
-        with Runner(replace(blocks, recipe=labelling, extras=ids), verbose, keep=False) as runner:
+        with Runner(blocks.results(assign, ASSIGNED, JOINED_VALUES), verbose, keep=False) as runner:
             parts = runner.reduce(keep, "Labelling")
         staged = folder.child("output")
         with writing(output):
@@ -127,7 +125,7 @@ def _checked_output(path: Any, overwrite: bool, storage_options: Any) -> tuple[F
 
 
 def _refuse_clashes(output: File, blocks: Blocks, id_name: Any) -> None:
-    if id_name in ("cluster", "distance"):
+    if id_name in ASSIGNED:
         raise ValueError(f"The output has its own column {id_name!r}. Rename the id column.")
 
     def spelt(file: File) -> str:
@@ -150,23 +148,6 @@ def _with_id(X: Any, id: Any, model: Any) -> Any:
     return X
 
 
-@dataclass(frozen=True)
-class _Labelling(Recipe):
-    """Makes blocks of labels, with distances as an extra, in which skipped rows keep their place and id."""
-
-    inner: Any = None
-    assign: Any = None
-
-    def make(self, piece: Any, start: int, extras: Mapping[str, Any], check: bool = True) -> Block:
-        n_rows = piece.shape[0]
-        block = self.inner.make(piece, start, {})
-        labels, distances = spread_out(self.assign, block, block.offsets, n_rows)
-        results: dict[str, Any] = {"distance": distances}
-        if "id" in extras:
-            results["id"] = pd.Series(pd.arrays.ArrowExtensionArray(_arrow_ids(extras["id"])))
-        return Block(labels[:, None], start, results)
-
-
 def _arrow_ids(ids: Any) -> Any:
     try:
         return ids if isinstance(ids, pa.ChunkedArray) else pa.array(ids, from_pandas=True)
@@ -179,9 +160,9 @@ def _arrow_ids(ids: Any) -> Any:
 def _keep(
     form: Format, id_name: Any, output: File, folder: File | None, block: Block
 ) -> list[LabelPart]:
-    columns = {"cluster": pa.array(block.X[:, 0]), "distance": pa.array(block.extras["distance"])}
+    columns = {name: pa.array(block.extras[name]) for name in ASSIGNED}
     if id_name is not None:
-        columns = {str(id_name): pa.array(block.extras["id"]), **columns}
+        columns = {str(id_name): _arrow_ids(block.extras["id"]), **columns}
     table = pa.table(columns)
     if pa.types.is_dictionary(kind := table.schema.field(0).type):
         table = table.set_column(0, str(id_name), table.column(0).cast(kind.value_type))

@@ -10,7 +10,7 @@ from dask.base import is_dask_collection
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, Recipe, no_columns
-from dkmeans.engine.extras import attach, lazy_values
+from dkmeans.engine.extras import attach, column_blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.metrics.labelled import encode, is_skipped, present_labels, weighty_rows
 
@@ -58,13 +58,7 @@ def _as_blocks(name: str, labels: Any) -> Blocks:
     """Rows without features, in the pieces of `labels`."""
     if labels.ndim != 1:
         raise ValueError(f"{name} has {labels.ndim} dimensions. Give one value for each row.")
-    if isinstance(labels, np.ndarray):
-        blocks = Blocks.of(labels[:, None])
-        blocks = attach(blocks, name, labels, name)
-    else:
-        blocks = lazy_values(labels)
-        blocks = replace(blocks, extras={name: blocks.keys})
-    return replace(blocks, recipe=Recipe(no_columns, steps=(weighty_rows,)))
+    return column_blocks(name, labels).then(weighty_rows)
 
 
 def _skipped(labels: np.ndarray) -> np.ndarray:

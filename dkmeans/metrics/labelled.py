@@ -16,9 +16,8 @@ from dkmeans.inputs.dispatch import as_blocks
 def labelled_blocks(X: Any, labels: Any, sample_weight: Any, metric: str) -> Blocks:
     """`X` with `Block.extras["labels"]`, less the rows that have the label -1 or no weight."""
     blocks = attach(as_blocks(X, sample_weight), "labels", labels, "labels")
-    steps = (weighty_rows, *blocks.recipe.steps)
-    recipe = replace(blocks.recipe, check=_checked_unless_skipped, steps=steps)
-    return in_metric(replace(blocks, recipe=recipe).without_ids(), metric)
+    blocks = blocks.checking(_checked_unless_skipped).then(weighty_rows)
+    return in_metric(blocks.without_ids(), metric)
 
 
 def rows_where(block: Block, kept: np.ndarray) -> Block:

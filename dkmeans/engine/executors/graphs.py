@@ -44,6 +44,8 @@ def run_leaf(job: Pass, number: int, part: Part, keys: Sequence[Key], *values: A
 
 def pass_graph(job: Pass, parts: Sequence[Part], leaf: Callable[..., Any] = run_leaf) -> PassGraph:
     """The graph of one pass, under fresh keys. The parts' inputs are not in it."""
+    from dkmeans.engine.internals import reading_task
+
     token = uuid.uuid4().hex
     shared = f"dkmeans-pass-{token}"
     nodes: dict[Key, Any] = {shared: DataNode(shared, job)}
@@ -51,18 +53,8 @@ def pass_graph(job: Pass, parts: Sequence[Part], leaf: Callable[..., Any] = run_
     inputs = [part.inputs for part in parts]
     common = set(inputs[0]).intersection(*inputs)
     for number, (key, part, keys) in enumerate(zip(leaves, parts, inputs, strict=True)):
-        # Unless told that a task reads its own rows, a scheduler queues it where `job` is.
-        reads = len(keys) == len(common)
-        nodes[key] = Task(
-            key,
-            leaf,
-            TaskRef(shared),
-            number,
-            part,
-            keys,
-            *map(TaskRef, keys),
-            _data_producer=reads,
-        )
+        call = leaf, TaskRef(shared), number, part, keys, *map(TaskRef, keys)
+        nodes[key] = reading_task(key, *call, reads=len(keys) == len(common))
     level = leaves
     while len(level) > 1:
         groups = [level[i : i + FAN_IN] for i in range(0, len(level), FAN_IN)]

@@ -1,0 +1,76 @@
+"""Every use of another library's private parts, so that an upgrade has one place to look.
+
+Import it inside the function that needs it.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from dask.task_spec import GraphNode, Task
+from dask.typing import Key
+
+
+def as_nodes(graph: Mapping[Key, Any]) -> dict[Key, GraphNode]:
+    """A graph whose tasks may be tuples, as one of task objects."""
+    from dask._task_spec import convert_legacy_graph
+
+    return dict(convert_legacy_graph(graph))
+
+
+def reading_task(key: Key, *call: Any, reads: bool) -> Task:
+    """Unless told that a task `reads` its own rows, a scheduler queues it where its inputs are."""
+    return Task(key, *call, _data_producer=reads)
+
+
+def has_p2p_shuffle(graph: Mapping[Key, GraphNode]) -> bool:
+    return any(type(node).__module__.startswith("distributed.shuffle") for node in graph.values())
+
+
+def empty_like(collection: Any) -> Any:
+    """A chunk or partition of a Dask collection, without rows."""
+    return collection._meta
+
+
+def joint_graph(frames: Sequence[Any]) -> tuple[dict[Key, Any], list[list[Key]]]:
+    """One graph for some Dask frames and Series, and the keys of the partitions of each.
+
+    Optimised apart, each would get a shuffle of its own columns, with its own order of rows.
+    The graph is not fused, so that they share their reads too.
+    """
+    from dask._expr import _ExprSequence, optimize_until
+    from dask.dataframe.dask_expr._shuffle import ShuffleBase
+
+    def shuffles(expression: Any) -> frozenset[str]:
+        nodes = expression.walk()
+        kinds = ((node, type(node).__name__) for node in nodes)
+        return frozenset(n._name for n, kind in kinds if isinstance(n, ShuffleBase) or "P2P" in kind)
+
+    together = _ExprSequence(*(frame.expr for frame in frames))
+    plan = optimize_until(together, "simplified-physical")
+    if len(set(map(shuffles, plan.operands))) > 1:
+        # The optimiser has moved something, such as a filter, below a shuffle for only one of them.
+        plan = together.lower_completely()
+    graph: dict[Key, Any] = {}
+    for node in plan.walk():
+        if node is not plan:
+            graph |= node._layer()
+    return graph, [each.__dask_keys__() for each in plan.operands]
+
+
+def disk_shuffles(graph: Mapping[Key, Any]) -> set[Key]:
+    """The shuffles in a graph that order their rows by the timing of threads."""
+    return {key for key in graph if isinstance(key, tuple) and str(key[0]).startswith("zpartd-")}
+
+
+def wants_frames(transformer: Any) -> bool:
+    """Whether `set_output` or scikit-learn's configuration asks a transformer for frames."""
+    from sklearn.utils._set_output import _get_output_config
+
+    return bool(_get_output_config("transform", transformer)["dense"] != "default")
+
+
+def as_set_output(transformer: Any, rows: Any, like: Any) -> Any:
+    """Rows in the kind of frame that `set_output` asks for, on the index of `like`."""
+    from sklearn.utils._set_output import _wrap_data_with_container
+
+    return _wrap_data_with_container("transform", rows, like, transformer)
