@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from dkmeans.analysis.rows import outliers as outliers
     from dkmeans.atomic import check_place as check_place
     from dkmeans.estimators.bisecting import BisectingKMeans as BisectingKMeans
-    from dkmeans.estimators.transformer import transformed as transformed
     from dkmeans.estimators.kmeans import KMeans as KMeans
     from dkmeans.estimators.kmedoids import KMedoids as KMedoids
     from dkmeans.estimators.kmodes import KModes as KModes
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from dkmeans.estimators.mixture import GaussianMixture as GaussianMixture
     from dkmeans.estimators.pca import PCA as PCA
     from dkmeans.estimators.scaler import StandardScaler as StandardScaler
+    from dkmeans.estimators.transformer import transformed as transformed
     from dkmeans.inputs.reading import read as read
     from dkmeans.io.dask_clusters import connect as connect
     from dkmeans.io.labels import check_output as check_output

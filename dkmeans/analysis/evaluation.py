@@ -15,10 +15,8 @@ from dkmeans.analysis.assigned import assigned, some
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign, Estimator
-from dkmeans.estimators.chained import transformed
 from dkmeans.estimators.params import check_integer, draw_seed, is_auto
-from dkmeans.estimators.pipelines import assigner, inner_assigner, steps_of
-from dkmeans.inputs.dispatch import as_blocks
+from dkmeans.estimators.pipelines import inner_assigner, steps_of
 from dkmeans.metrics.cluster_moments import ClusterMoments, can_be_scored, cluster_moments
 from dkmeans.metrics.dispersion import calinski_harabasz, davies_bouldin, sums_of_distances
 from dkmeans.metrics.labelled import codes_among
@@ -86,10 +84,8 @@ def evaluate(
     """
     check_integer("sample_size", sample_size, least=0, auto=True)
     *transformers, last = steps_of(model)
-    if ours := all(isinstance(step, Estimator) for step in transformers):
-        blocks, assign = assigner(last, _through(transformers, X), sample_weight)
-    else:
-        blocks, assign = inner_assigner(model, X, sample_weight)
+    ours = all(isinstance(step, Estimator) for step in transformers)
+    blocks, assign = inner_assigner(model, X, sample_weight)
     blocks = blocks.without_ids()
     metric, numeric = getattr(last, "metric", "euclidean"), last._numeric
     prepare = partial(_prepare, assign, metric)
@@ -121,13 +117,6 @@ def evaluate(
         calinski_harabasz=calinski_harabasz(moments),
         davies_bouldin=davies_bouldin(moments, sums),
     )
-
-
-def _through(transformers: list[Any], X: Any) -> Any:
-    for step in transformers:
-        X = as_blocks(X, columns=getattr(step, "feature_names_in_", None))
-        X = step.transform(X) if X.sparse else transformed(step, X)
-    return X
 
 
 def _n_clusters(model: Any) -> int:

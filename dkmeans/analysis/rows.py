@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import uuid
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from dask.task_spec import Task, TaskRef
 
 from dkmeans.analysis.assigned import assigned, column_names, some
 from dkmeans.engine.block import Block, join
-from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign
 from dkmeans.estimators.params import check_integer
@@ -110,21 +106,12 @@ def _index_of(partition: pd.DataFrame) -> pd.Series:
     return partition.index.to_series()
 
 
-def _with_index(blocks: Blocks) -> Blocks:
-    """Make the index of a Dask frame's partitions their "id"."""
-    name = f"dkmeans-index-{uuid.uuid4().hex}"
-    tasks: dict[Any, Task] = {
-        (name, i): Task((name, i), _index_of, TaskRef(key)) for i, key in enumerate(blocks.keys)
-    }
-    return replace(
-        blocks, graph={**blocks.graph, **tasks}, extras={**blocks.extras, "id": [*tasks]}
-    )
-
-
 def _select(model: Any, X: Any, rank: Rank) -> pd.DataFrame:
     blocks, assign = assigner(model, X)
     lazy_frame = is_instance(X, "dask.dataframe", "DataFrame")
-    with Runner(_with_index(blocks) if lazy_frame else blocks, keep=False) as runner:
+    with Runner(
+        blocks.with_column("id", _index_of) if lazy_frame else blocks, keep=False
+    ) as runner:
         kept = some(runner.reduce(partial(_keep, assign, rank), "Finding rows"))
     block, extras = kept.block, kept.block.extras
     if "id" in extras:

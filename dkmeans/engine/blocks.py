@@ -74,11 +74,16 @@ class Blocks:
 
     @classmethod
     def from_readers(
-        cls, readers: Sequence[Callable[[], Any]], *fields: Any, in_memory: bool = False, **more: Any
+        cls,
+        readers: Sequence[Callable[[], Any]],
+        *fields: Any,
+        in_memory: bool = False,
+        **more: Any,
     ) -> Self:
         """One piece for each reader, read now if `in_memory`. `fields` start with `lengths`."""
         graph = _reading("rows", readers, in_memory)
-        return cls(graph, list(graph), *fields, **more | {"in_memory": in_memory})
+        more["in_memory"] = in_memory
+        return cls(graph, list(graph), *fields, **more)
 
     def __repr__(self) -> str:
         rows = "an unknown number of" if self.n_rows is None else f"{self.n_rows:,}"
@@ -148,6 +153,10 @@ class Blocks:
         """Leave out rows with NaN, or refuse them."""
         return self if skip == self.skips_missing else self._with(skip_missing=skip)
 
+    def without_rows(self, positions: np.ndarray) -> Self:
+        """For readers: skip the rows at these sorted positions, whatever `missing` says."""
+        return self._with(absent=positions) if len(positions) else self
+
     def checking(self, check: Check) -> Self:
         """Check the rows with another function than `block.checked`."""
         return self._with(check=check)
@@ -186,7 +195,9 @@ class Blocks:
         """For a `branch`: `compute` after its steps, with `blanks` for the rows that they drop."""
         return partial(self.recipe.for_every_row, compute, blanks)
 
-    def results(self, compute: Columns, blanks: Mapping[str, np.generic], fewest_values: int) -> Self:
+    def results(
+        self, compute: Columns, blanks: Mapping[str, np.generic], fewest_values: int
+    ) -> Self:
         """Every row, skipped or not, without features. The results of `compute` join its extras.
 
         `blanks` names them, with their values for a skipped row.

@@ -17,7 +17,9 @@ from dkmeans.engine.runner import count_rows
 
 
 def _is_series(values: Any) -> bool:
-    return is_dask_collection(values) and hasattr(values, "npartitions") and hasattr(values, "index")
+    return (
+        is_dask_collection(values) and hasattr(values, "npartitions") and hasattr(values, "index")
+    )
 
 
 def column_blocks(name: str, values: Any) -> Blocks:

@@ -43,7 +43,9 @@ def joint_graph(frames: Sequence[Any]) -> tuple[dict[Key, Any], list[list[Key]]]
     def shuffles(expression: Any) -> frozenset[str]:
         nodes = expression.walk()
         kinds = ((node, type(node).__name__) for node in nodes)
-        return frozenset(n._name for n, kind in kinds if isinstance(n, ShuffleBase) or "P2P" in kind)
+        return frozenset(
+            n._name for n, kind in kinds if isinstance(n, ShuffleBase) or "P2P" in kind
+        )
 
     together = _ExprSequence(*(frame.expr for frame in frames))
     plan = optimize_until(together, "simplified-physical")

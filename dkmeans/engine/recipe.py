@@ -30,6 +30,7 @@ class Recipe:
     skip_missing: bool = False
     steps: tuple[Step, ...] = ()  # they may drop rows
     check: Check = checked
+    absent: np.ndarray | None = None  # the sorted positions of rows to leave out unchecked
     before: Recipe | None = None  # makes the rows that this one decodes
     picks: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # extras of a piece
     fewest_values: int | None = None  # smaller blocks are joined; `plan.py` has the default
@@ -37,7 +38,7 @@ class Recipe:
     @property
     def drops_rows(self) -> bool:
         """Whether a block may have fewer rows than it was made from."""
-        return self.skip_missing or bool(self.steps) or self.before is not None
+        return bool(self.skip_missing or self.steps or self.before) or self.absent is not None
 
     def make(self, piece: Any, start: int, extras: Mapping[str, Any], check: bool = True) -> Block:
         """The block of some rows of a piece, and of their extras."""
@@ -59,6 +60,12 @@ class Recipe:
         if isinstance(X, np.ma.MaskedArray):
             X = np.ma.filled(X.astype(np.result_type(X.dtype, np.float32)), np.nan)
         block = Block(X, *block[1:])
+        if self.absent is not None:
+            low, high = self.absent.searchsorted([block.start, block.start + block.n_rows])
+            if high > low:
+                block = block.take(
+                    np.delete(np.arange(block.n_rows), self.absent[low:high] - block.start)
+                )
         if check:
             block = self.check(block, self.names, self.skip_missing)
         for step in self.steps:
@@ -74,7 +81,9 @@ class Recipe:
         if made.n_rows == block.n_rows:
             return tuple(np.asarray(v, blank.dtype) for v, blank in zip(found, blanks, strict=True))
         columns = tuple(np.full(block.n_rows, blank) for blank in blanks)
-        kept = made.offsets if block.offsets is None else block.positions.searchsorted(made.positions)
+        kept = (
+            made.offsets if block.offsets is None else block.positions.searchsorted(made.positions)
+        )
         for column, values in zip(columns, found, strict=True):
             column[kept] = values
         return columns

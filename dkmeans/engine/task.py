@@ -12,8 +12,8 @@ from dask.typing import Key
 
 from dkmeans.engine import cache
 from dkmeans.engine.block import Block, join
+from dkmeans.engine.plan import FEWEST_VALUES, Part, block_slices, piece_size
 from dkmeans.engine.recipe import Recipe, as_is
-from dkmeans.engine.plan import FEWEST_VALUES, Part, piece_size, block_slices
 from dkmeans.engine.rows import n_bytes, n_values, take
 
 

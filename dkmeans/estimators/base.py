@@ -22,6 +22,7 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction, map_rows, row_array
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice, draw_seed
+from dkmeans.estimators.set_output import Transforms
 from dkmeans.inputs.dispatch import as_blocks
 from dkmeans.kernels.arrays import working_dtype
 from dkmeans.messages import Message, Option
@@ -140,10 +141,6 @@ def label_function(assigner: Assigner) -> RowFunction:
     return RowFunction(assigner.labels, np.int32, "cluster", refuses_nan=assigner.refuses_nan)
 
 
-def _stored_labels(labels: np.ndarray, block: Block) -> np.ndarray:
-    return labels[block.place]
-
-
 class Labeller(Estimator):
     """An estimator that gives each row a label."""
 
@@ -167,8 +164,8 @@ class Labeller(Estimator):
 
         Returns
         -------
-        labels : array or Series of shape (n_samples,)
-            Lazy if `X` is lazy or a path. A frame keeps its index.
+        labels : array of shape (n_samples,)
+            Lazy if `X` is lazy or a path. A Dask frame gives a Series on its index.
         """
         return map_rows(self._fitted_blocks(X), label_function(self._assigner()))
 
@@ -178,10 +175,7 @@ class Labeller(Estimator):
         self.fit(blocks, sample_weight=sample_weight)
         if not blocks.in_memory:
             return self.predict(blocks)
-        if blocks.present is None:
-            return self.labels_
-        stored = RowFunction(partial(_stored_labels, self.labels_), np.int32, "cluster")
-        return map_rows(blocks.skipping(), stored)
+        return blocks.grid.fold(self.labels_, "cluster") if blocks.grid else self.labels_
 
 
 class Clusterer(ClusterMixin, Labeller):
@@ -201,7 +195,7 @@ def _distances(
     return assigner.distances(block, np.empty((block.n_rows, k), dtype) if out is None else out)
 
 
-class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clusterer):
+class CenterClusterer(Transforms, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clusterer):
     """A clusterer whose label is the nearest of `cluster_centers_`."""
 
     cluster_centers_: np.ndarray
@@ -237,22 +231,10 @@ class CenterClusterer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Cluster
     def _assigner(self) -> CenterAssigner:
         return Euclidean(self.cluster_centers_)
 
-    def transform(self, X: Any) -> Any:
-        """The distance from each row to each centre in the model's measure, or NaN if it is skipped.
-
-        Returns
-        -------
-        distances : array or frame of shape (n_samples, n_clusters)
-            Lazy if `X` is lazy or a path.
-        """
-        blocks = self._fitted_blocks(X)
+    def _transform(self, blocks: Blocks) -> Any:
         dtype, names = result_dtype(blocks.dtype), list(self.get_feature_names_out())
         compute = partial(_distances, self._assigner(), len(names), dtype)
         return map_rows(blocks, RowFunction(compute, dtype, names, fills=True))
-
-    def fit_transform(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
-        """Fit, then `transform`."""
-        return self.fit(X, sample_weight=sample_weight).transform(X)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the inertia of these rows, in the measure of `inertia_`. One read."""

@@ -1,8 +1,6 @@
 """The `KModes` and `KPrototypes` estimators."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any, Self
 
@@ -21,8 +19,7 @@ from dkmeans.inputs.dispatch import as_blocks
 from dkmeans.kernels.prototypes import Coded, nearest
 
 
-def _as_frame(decode: Callable[[Any], Any], piece: Any) -> pd.DataFrame:
-    rows = decode(piece)
+def _as_frame(rows: Any) -> pd.DataFrame:
     return rows if isinstance(rows, pd.DataFrame) else pd.DataFrame(rows, copy=False)
 
 
@@ -86,10 +83,9 @@ class _TableClusterer(CenterClusterer):
         fitted = columns is not None and len(columns) == blocks.n_features
         names = list(blocks.names or (columns if fitted else range(blocks.n_features)))
         chosen = self._chosen_columns(names) if fitted or columns is None else None
-        recipe = replace(blocks.recipe, decode=partial(_as_frame, blocks.recipe.decode))
-        blocks = replace(blocks, recipe=recipe, dtype=np.dtype(object))
+        blocks = blocks.decoded(_as_frame, np.dtype(object))
         # An input that is already set to skip, such as a raster with no-data cells, still does.
-        missing = "skip" if recipe.skip_missing else self.missing
+        missing = "skip" if blocks.skips_missing else self.missing
         return blocks.skipping(missing == "skip").then(Compaction(names, chosen, missing))
 
     def _assigner(self) -> CenterAssigner:

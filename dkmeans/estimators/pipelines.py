@@ -16,7 +16,7 @@ from dkmeans.estimators.transformer import transformed
 from dkmeans.inputs.dispatch import as_blocks, is_instance
 
 #: What a model gives each row, with the values for a row that it skips.
-ASSIGNED = {"cluster": np.int32(-1), "distance": np.float64(np.nan)}
+ASSIGNED: dict[str, np.generic] = {"cluster": np.int32(-1), "distance": np.float64(np.nan)}
 
 
 def steps_of(model: Any) -> list[Any]:
@@ -79,10 +79,11 @@ def _opened(model: Any, X: Any, sample_weight: Any) -> Blocks:
     text = opaque and getattr(getattr(X, "dtype", None), "kind", "f") in "OUS"
     columns = getattr(steps[0], "feature_names_in_", None)
     blocks = as_blocks(X, sample_weight, columns, takes_only_numbers(model) and not text)
-    if opaque:  # A step of another library judges the values itself.
-        return blocks.checking(checked_weights)
     judge = steps[0] if isinstance(steps[0], Estimator) else steps[-1]
-    return blocks.skipping(blocks.skips_missing or getattr(judge, "missing", None) == "skip")
+    if not opaque and (blocks.skips_missing or getattr(judge, "missing", None) == "skip"):
+        return blocks.skipping()
+    # An imputer, or a model of categories, judges the values itself.
+    return blocks.checking(checked_weights) if opaque or not judge._numeric else blocks
 
 
 def _through(steps: list[Any], blocks: Blocks) -> Blocks:

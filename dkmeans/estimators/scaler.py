@@ -8,9 +8,9 @@ from sklearn.base import OneToOneFeatureMixin
 
 from dkmeans.algorithms.moments import Moments, block_moments
 from dkmeans.engine.block import Block
-from dkmeans.engine.blocks import Blocks, Recipe
-from dkmeans.engine.outputs import RowFunction, row_array
-from dkmeans.engine.rows import Rows, is_sparse, stack
+from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.outputs import RowFunction
+from dkmeans.engine.rows import Rows, is_sparse
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import result_dtype
 from dkmeans.estimators.params import check_flag

@@ -37,7 +37,9 @@ class Transforms:
             like = None if blocks.index is None else pd.DataFrame(index=blocks.index)
             return as_set_output(self, rows, like)
         if is_sparse(empty_like(rows)):
-            raise ValueError('A frame cannot hold sparse rows. Use set_output(transform="default").')
+            raise ValueError(
+                'A frame cannot hold sparse rows. Use set_output(transform="default").'
+            )
         from dask.dataframe import from_dask_array
 
         names = list(self.get_feature_names_out())

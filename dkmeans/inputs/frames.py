@@ -1,6 +1,5 @@
 """pandas and Dask frames as `Blocks`."""
 
-import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -9,11 +8,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from dask.task_spec import DataNode, Task, TaskRef
 
-from dkmeans.engine.block import PIECE_SPAN
-from dkmeans.engine.blocks import Blocks, Recipe, find_columns
-from dkmeans.engine.outputs import RowFunction, row_array
+from dkmeans.engine.blocks import Blocks, find_columns
 from dkmeans.inputs.arrays import check_matrix
 from dkmeans.inputs.columns import check_unique, choose
 from dkmeans.inputs.options import Options, Request

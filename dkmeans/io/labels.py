@@ -7,16 +7,14 @@ output is then put together. It takes its name last.
 import os
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import pandas as pd
 import pyarrow as pa
 
 from dkmeans.atomic import check_name, publish, staging
 from dkmeans.engine.block import Block
-from dkmeans.engine.blocks import Blocks, Recipe
+from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.pipelines import ASSIGNED, assigner, steps_of, takes_only_numbers
 from dkmeans.inputs.columns import loose

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask.base import is_dask_collection
 
 from dkmeans.engine.block import Block
-from dkmeans.engine.blocks import Blocks, Recipe, no_columns
+from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.extras import attach, column_blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.metrics.labelled import encode, is_skipped, present_labels, weighty_rows

@@ -1,6 +1,5 @@
 """An input together with its labels, as every score reads it."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np

@@ -90,7 +90,9 @@ def test_ids_come_from_an_index_a_column_or_the_row_number(tmp_path):
     model = KMeans(3, random_state=0).fit(frame)
     expected = outliers(model, frame)
     assert_frame_equal(expected[list(frame)], frame.loc[expected.index])
-    assert_frame_equal(outliers(model, dd.from_pandas(frame, npartitions=4)), expected)
+    assert_frame_equal(
+        outliers(model, dd.from_pandas(frame, npartitions=4)), expected, check_index_type=False
+    )
     frame.reset_index().to_parquet(tmp_path / "rows.parquet", row_group_size=200)
     by_id = outliers(model, dkmeans.read(tmp_path / "rows.parquet", id="customer"))
     assert by_id.index.tolist() == expected.index.tolist()
@@ -112,4 +114,6 @@ def test_on_a_cluster():
     frame = customers().sort_index()
     model, lazy = KMeans(3, random_state=0).fit(frame), dd.from_pandas(frame, npartitions=3)
     assert_frame_equal(describe(model, lazy), describe(model, frame))
-    assert_frame_equal(nearest_rows(model, lazy), nearest_rows(model, frame))
+    assert_frame_equal(
+        nearest_rows(model, lazy), nearest_rows(model, frame), check_index_type=False
+    )

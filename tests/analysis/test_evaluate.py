@@ -11,7 +11,6 @@ from sklearn.pipeline import make_pipeline
 
 import dkmeans
 from dkmeans import PCA, GaussianMixture, KMeans, KMedoids, StandardScaler, evaluate, read
-from dkmeans.estimators import chained
 
 X, _ = naive.blobs(spread=2)
 
@@ -67,12 +66,12 @@ def test_reads(no_cache, sample_size, reads):
 
 @pytest.mark.parametrize("most_values", [2**24, 10])
 def test_transformed_rows_keep_their_weights_and_ids(monkeypatch, most_values):
-    monkeypatch.setattr(chained, "_MOST_VALUES", most_values)
+    monkeypatch.setattr("dkmeans.engine.plan.MOST_VALUES", most_values)
     table = pd.DataFrame(X, columns=list("abcd")).assign(w=np.arange(600.0), no=np.arange(600) * 2)
     table.loc[5, "b"] = np.nan
     source = read(table, id="no", weight="w")
     pca = PCA(2, missing="skip").fit(source)
-    rows = chained.transformed(pca, source)
+    rows = dkmeans.transformed(pca, source)
     assert_allclose(rows_of(rows), pca.transform(np.delete(X, 5, axis=0)))
     assert extra_of(rows, "weights") == table["w"].drop(5).tolist()
     assert extra_of(rows, "id") == table["no"].drop(5).tolist()

@@ -116,13 +116,13 @@ def test_numbered_columns_and_arrow_tables_are_matched_too():
     )
 
 
-def test_a_frame_keeps_its_index_and_is_matched_by_name():
+def test_a_frame_is_matched_by_name_and_a_dask_frame_keeps_its_index():
     model = fit(FRAME)
     assert isinstance(model.labels_, np.ndarray)
     expected = pd.Series(model.labels_, FRAME.index, name="cluster")
     shuffled = FRAME[list("dbca")].assign(note="text")
-    pd.testing.assert_series_equal(model.predict(shuffled), expected)
-    pd.testing.assert_series_equal(model.fit_predict(FRAME), expected)
+    for labels in model.predict(shuffled), model.fit_predict(FRAME):
+        assert_array_equal(labels, model.labels_, strict=True)
     lazy = dd.from_pandas(shuffled, npartitions=3, sort=False).clear_divisions()
     pd.testing.assert_series_equal(
         lazy.assign(cluster=model.predict(lazy)).compute().cluster, expected

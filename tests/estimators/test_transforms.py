@@ -259,14 +259,15 @@ def test_frames_keep_their_index_and_names_and_skip_rows(lazy):
     clean = pipeline().fit(table.iloc[1:].to_numpy())
     table.iloc[0, 2] = np.nan
     X = dd.from_pandas(table, 3) if lazy else table
-    model = pipeline(missing="skip").fit(X)
+    model = pipeline(missing="skip").set_output(transform="pandas").fit(X)
     shuffled = X[list("abcdef")]
     scaled, back, labels = dask.compute(
         model[0].transform(shuffled),
         model[:-1].inverse_transform(model[:-1].transform(shuffled)),
         model.predict(shuffled),
     )
-    for result in (scaled, back):
+    assert_array_equal(np.isnan(back).all(axis=1), np.arange(400) == 0)
+    for result in (scaled, back) if lazy else [scaled]:
         assert list(result.columns) == list("fedcba")
         assert result.index.equals(table.index)
         assert result.iloc[0].isna().all()

@@ -4,7 +4,7 @@ import numpy as np
 
 from dkmeans.algorithms.assignment import Search
 from dkmeans.engine.block import Block
-from dkmeans.engine.notes import notes_on
+from dkmeans.engine.cache import block_state
 from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.kernels.nearest.grouping import may_group
 from dkmeans.kernels.nearest.ledger import Ledger
@@ -33,13 +33,13 @@ def tracked_totals(
     """
     if not isinstance(centers, Centers):
         return block_totals(centers, labels, block)
-    notes = None
+    state = None
     if isinstance(block.X, np.ndarray) and (block.n_rows > 2**10 or block.X.size > 2**14):
-        notes = notes_on(block, (run, len(centers.values)), Ledger.size(block.n_rows, centers))
-    if notes is None:
+        state = block_state(block, (run, len(centers.values)), Ledger.size(block.n_rows, centers))
+    if state is None:
         return block_totals(centers, labels, block)
     try:
-        ledger = notes.pop()
+        ledger = state.pop()
     except IndexError:
         ledger = None
     if fresh or ledger is None:
@@ -51,13 +51,13 @@ def tracked_totals(
     if labels is not None:
         labels[block.place] = ledger.labels
     totals = ledger.totals()
-    notes[:] = [ledger]
+    state[:] = [ledger]
     return totals
 
 
 def _room_to_group(block: Block, n_clusters: int) -> bool:
     size = block.X.nbytes + 20 * block.n_rows
-    return may_group(block.X.shape, n_clusters) and notes_on(block, "grouped", size) is not None
+    return may_group(block.X.shape, n_clusters) and block_state(block, "grouped", size) is not None
 
 
 def _rounded_rows(block: Block, n_clusters: int) -> RoundedRows | None:
@@ -66,11 +66,11 @@ def _rounded_rows(block: Block, n_clusters: int) -> RoundedRows | None:
     if n_features < 128 or ladder(n_clusters, n_features)[0][0] != 8:
         return None
     # Keeping them costs about a pass, so wait until the block has proved to be in demand.
-    visits = notes_on(block, "visits", 0)
+    visits = block_state(block, "visits", 0)
     if visits is not None and len(visits) < 2:
         visits.append(None)
         return None
-    notes = notes_on(block, "rounded", RoundedRows.size(n_rows, n_features))
-    if notes == []:
-        notes.append(RoundedRows())
-    return notes[0] if notes else None
+    state = block_state(block, "rounded", RoundedRows.size(n_rows, n_features))
+    if state == []:
+        state.append(RoundedRows())
+    return state[0] if state else None
