@@ -125,3 +125,9 @@ def _sparse_products(block: Block, moments: Moments) -> np.ndarray:
     weighted = rows if block.weights is None else rows * block.weights[:, None]
     rest = moments.mean - shift
     return (rows.T @ weighted).toarray() - moments.weight * np.outer(rest, rest)
+
+
+def standard_scales(means: np.ndarray, variances: np.ndarray) -> np.ndarray:
+    """Each column's standard deviation, or 1 where its values differ only by rounding."""
+    spreads = np.sqrt(variances)
+    return np.where(spreads > 4 * np.finfo(np.float64).eps * np.abs(means), spreads, 1.0)

@@ -37,6 +37,8 @@ class Evaluation:
     inertia : float
         As the model's `inertia_`. For a mixture, the sum of squared distances from the rows to the
         means of their components.
+    means : ndarray of shape (n_clusters, n_features) or None
+        The mean of each cluster's rows, with NaN where it has none. None for categories.
     silhouette : metrics.Silhouette or None
     calinski_harabasz, davies_bouldin : float or None
         These three are None for categories, for one cluster, and for one row in each cluster.
@@ -49,6 +51,7 @@ class Evaluation:
     silhouette: Silhouette | None = None
     calinski_harabasz: float | None = None
     davies_bouldin: float | None = None
+    means: np.ndarray | None = None
 
 
 def evaluate(
@@ -99,6 +102,8 @@ def evaluate(
             n_rows - n_scored,
             pd.Series(sizes, distances.labels, name="size").reindex(clusters, fill_value=0),
             _inertia(last, distances, moments),
+            means=moments
+            and pd.DataFrame(moments.means, moments.labels).reindex(clusters).to_numpy(),
         )
         if sample_size == 0 or not numeric or not can_be_scored(moments):
             return found

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from dkmeans.analysis.assigned import assigned, column_names, some
+from dkmeans.analysis.category_counts import CategoryCounts
 from dkmeans.analysis.gappy_moments import GappyMoments, holds_numbers
+from dkmeans.analysis.tiny import tiny_clusters
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign
@@ -44,6 +46,7 @@ def describe(model: Any, X: Any, *, sample_weight: Any = None) -> pd.DataFrame:
         mean in the input's own units, or its most common value if it holds categories.
         Where a pipeline fills gaps, a mean is that of the values present.
         `attrs["moments"]` maps each numeric column to its overall mean and standard deviation.
+        `attrs["tiny"]` lists the clusters that had too few rows in the fit to be a pattern.
 
     Examples
     --------
@@ -75,7 +78,7 @@ def describe(model: Any, X: Any, *, sample_weight: Any = None) -> pd.DataFrame:
     if isinstance(numbers, GappyMoments):
         seen = np.asarray(numbers.weights.any(axis=0))
         numeric = np.flatnonzero(seen)
-        counted = {c: n for c, n in enumerate(counts) if not seen[c] and n and n.fits}
+        counted = {c: n for c, n in enumerate(counts) if not seen[c] and n and not n.too_many}
         numbers = GappyMoments(numbers.labels, *(field[:, seen] for field in numbers[1:]))
     if numbers is not None:
         whole = numbers.overall()
@@ -87,7 +90,9 @@ def describe(model: Any, X: Any, *, sample_weight: Any = None) -> pd.DataFrame:
 
     values, marks = pd.DataFrame(means, index, names), {}
     for column, found in counted.items():
-        values[names[column]], marks[column], contrasts[:, column] = found.profile(index, sizes)
+        values[names[column]], marks[column], contrasts[:, column] = _common_and_telling(
+            found, index
+        )
     table = pd.DataFrame(
         {
             "size": sizes if blocks.weighted else spreads.counts,
@@ -102,58 +107,34 @@ def describe(model: Any, X: Any, *, sample_weight: Any = None) -> pd.DataFrame:
     )
     table = pd.concat([table, values], axis=1)
     table.attrs["moments"] = overall
+    tiny = tiny_clusters(steps_of(model)[-1], blocks.n_rows)
+    table.attrs["tiny"] = index[tiny[index]].tolist()
     return table
 
 
-class _Counts(NamedTuple):
-    """The weight of each (cluster, value) in one column of categories."""
-
-    weights: pd.Series
-    most_values: float = np.inf
-    fits: bool = True  # False once there were more values than that, and the weights were dropped
-
-    @classmethod
-    def of(cls, block: Block, column: pd.Series, most_values: float = np.inf) -> _Counts:
-        keys = [block.extras["labels"], column.to_numpy(object)]
-        weights = pd.Series(row_weights(block)).groupby(keys, sort=False, dropna=False).sum()
-        return cls(weights, most_values).bounded()
-
-    def bounded(self) -> _Counts:
-        if self.weights.index.get_level_values(1).nunique() <= self.most_values:
-            return self
-        return self._replace(weights=pd.Series([], dtype=float), fits=False)
-
-    def merge(self, other: _Counts) -> _Counts:
-        if not (self.fits and other.fits):
-            return other if self.fits else self
-        both = pd.concat([self.weights, other.weights])
-        weights = both.groupby(level=[0, 1], sort=False, dropna=False).sum()
-        return self._replace(weights=weights).bounded()
-
-    def profile(self, clusters: pd.Index, sizes: np.ndarray) -> tuple[Any, list[str], np.ndarray]:
-        """Each cluster's most common value, and its most telling one with that one's contrast."""
-        cells = self.weights.rename_axis(["cluster", "value"]).reset_index(name="weight")
-        cells["share"] = cells["weight"] / sizes[clusters.get_indexer(cells["cluster"])]
-        usual = (
-            cells.groupby("value", dropna=False, sort=False)["weight"].transform("sum")
-            / sizes.sum()
-        )
-        deviations = np.sqrt(np.maximum(usual * (1 - usual), 1e-12))
-        cells["contrast"] = (cells["share"] - usual) / deviations
-        common, telling = (
-            cells.loc[cells.groupby("cluster")[by].idxmax()].set_index("cluster").reindex(clusters)
-            for by in ("share", "contrast")
-        )
-        marks = [
-            f"= {value} ({share:.0%})"
-            for value, share in zip(telling["value"], telling["share"], strict=True)
-        ]
-        return common["value"], marks, telling["contrast"].fillna(0).to_numpy()
+def _common_and_telling(
+    counts: CategoryCounts, clusters: pd.Index
+) -> tuple[pd.Series, list[str], np.ndarray]:
+    """Each cluster's most common value, and its most telling one with that one's contrast."""
+    cells = counts.table()
+    deviations = np.sqrt(np.maximum(cells["overall"] * (1 - cells["overall"]), 1e-12))
+    cells["contrast"] = (cells["share"] - cells["overall"]) / deviations
+    common, telling = (
+        cells.loc[cells.groupby("cluster")[by].idxmax()].set_axis(clusters)
+        for by in ("share", "contrast")
+    )
+    marks = [
+        f"= {value} ({share:.0%})"
+        for value, share in zip(telling["value"], telling["share"], strict=True)
+    ]
+    values = common["value"]
+    alike = len(set(map(type, values))) == 1  # Otherwise whole numbers would become floats.
+    return values.infer_objects() if alike else values, marks, telling["contrast"].to_numpy()
 
 
 def _summarize(
     assign: Assign, categorical: np.ndarray, block: Block
-) -> tuple[ClusterMoments, ClusterMoments | None, tuple[_Counts, ...]] | None:
+) -> tuple[ClusterMoments, ClusterMoments | None, tuple[CategoryCounts, ...]] | None:
     """The moments of the distances, those of the numeric columns, and counts of the others."""
     block = assigned(assign, block)
     if not block.n_rows:
@@ -162,26 +143,26 @@ def _summarize(
     if not len(categorical) and not hasattr(block.X, "iloc"):
         return spreads, cluster_moments(block), ()
     frame = pd.DataFrame(block.X)
-    counts = tuple(_Counts.of(block, frame.iloc[:, column]) for column in categorical)
+    counts = tuple(CategoryCounts.of(block, frame.iloc[:, column]) for column in categorical)
     numbers = frame.iloc[:, np.delete(np.arange(frame.shape[1]), categorical)].to_numpy(np.float64)
     return spreads, cluster_moments(block._replace(X=numbers)) if numbers.size else None, counts
 
 
 def _summarize_raw(
     assign: Assign, block: Block
-) -> tuple[ClusterMoments, GappyMoments, tuple[_Counts | None, ...]] | None:
+) -> tuple[ClusterMoments, GappyMoments, tuple[CategoryCounts | None, ...]] | None:
     """As `_summarize`, for columns of any type and with gaps. Every column has a place in both."""
     block = assigned(assign, block)
     if not block.n_rows:
         return None
     spreads = cluster_moments(block._replace(X=block.extras["distances"][:, None]))
     numbers = np.full(block.X.shape, np.nan)
-    counts: list[_Counts | None] = [None] * numbers.shape[1]
+    counts: list[CategoryCounts | None] = [None] * numbers.shape[1]
     for place, (_, column) in enumerate(pd.DataFrame(block.X, copy=False).items()):
         if holds_numbers(column):
             numbers[:, place] = column.to_numpy(np.float64, na_value=np.nan)
         else:
-            counts[place] = _Counts.of(block, column, _MOST_VALUES)
+            counts[place] = CategoryCounts.of(block, column, _MOST_VALUES)
     moments = GappyMoments.of(numbers, block.extras["labels"], row_weights(block))
     return spreads, moments, tuple(counts)
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from dkmeans.analysis.assigned import assigned, column_names, some
+from dkmeans.analysis.tiny import remoteness
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign
@@ -50,7 +51,8 @@ def nearest_rows(model: Any, X: Any, n: int = 5) -> pd.DataFrame:
 def outliers(model: Any, X: Any, n: int = 20) -> pd.DataFrame:
     """The `n` rows farthest from their centres, farthest first, as in `nearest_rows`. One read.
 
-    A row so remote that the fit gave it a cluster of its own is at its centre: see `describe`.
+    A fit gives very remote rows a tiny cluster of their own. Their `distance` is therefore to the
+    nearest cluster that is not tiny.
 
     Examples
     --------
@@ -60,7 +62,7 @@ def outliers(model: Any, X: Any, n: int = 20) -> pd.DataFrame:
     {2: {'cluster': 0, 'distance': 3.0, 'x0': 5.0}}
     """
     check_integer("n", n)
-    return _select(model, X, partial(_farthest, n))
+    return _select(model, X, partial(_farthest, n), remoteness)
 
 
 def _nearest(n: int, labels: np.ndarray, distances: np.ndarray) -> np.ndarray:
@@ -106,8 +108,8 @@ def _index_of(partition: pd.DataFrame) -> pd.Series:
     return partition.index.to_series()
 
 
-def _select(model: Any, X: Any, rank: Rank) -> pd.DataFrame:
-    blocks, assign = assigner(model, X)
+def _select(model: Any, X: Any, rank: Rank, last: Any = None) -> pd.DataFrame:
+    blocks, assign = assigner(model, X, last=last)
     lazy_frame = is_instance(X, "dask.dataframe", "DataFrame")
     with Runner(
         blocks.with_column("id", _index_of) if lazy_frame else blocks, keep=False

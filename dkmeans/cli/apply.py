@@ -66,16 +66,20 @@ def describe(options: Options) -> Result:
     model = models.load(options)
     with on_cluster(options):
         source = _read_for(options, model)
-        result = _profiles(dkmeans.describe(model, source), models.column_names(options, source))
+        profile = dkmeans.describe(model, source)
+        result = _profiles(profile, models.column_names(options, source))
         for key, title, find in (
             ("typical", "Typical rows", dkmeans.nearest_rows),
             ("outliers", "Remote rows", dkmeans.outliers),
         ):
             if count := getattr(options, key):
-                fields, lines = _rows(find(model, source, count), result.fields["columns"])
+                rows = find(model, source, count)
+                if key == "typical":
+                    rows = rows[~rows["cluster"].isin(profile.attrs["tiny"])]
+                fields, lines = _rows(rows, result.fields["columns"])
                 result.fields[key] = fields
                 result.lines.extend(["", title, *lines])
-        files.write_report(options, model, source)
+        files.write_report(options, model, source, profile=profile)
     return result
 
 

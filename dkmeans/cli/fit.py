@@ -2,6 +2,7 @@
 
 import click
 
+import dkmeans
 from dkmeans.cli import files, models, summary
 from dkmeans.cli import options as shared
 from dkmeans.cli.running import Options, Result, on_cluster, runs
@@ -16,7 +17,7 @@ from dkmeans.cli.running import Options, Result, on_cluster, runs
 @shared.together(shared.checkpoint, shared.sample_size, shared.running, shared.formats)
 @runs
 def fit(options: Options) -> Result:
-    """Find k clusters, and print their sizes, centres, inertia and silhouette.
+    """Find k clusters, and print their sizes, means, inertia and silhouette.
 
     INPUT is a file, folder, glob or URL of Parquet, CSV, Zarr or .npy data. Without --columns, every
     numeric column counts but the id and the weight.
@@ -30,5 +31,9 @@ def fit(options: Options) -> Result:
         model = models.finished(options, steps, source)
         files.write_model_and_labels(options, model, source)
         found = summary.evaluate(options, model, source)
-        files.write_report(options, model, source, evaluation=found)
-        return summary.summarize(options, model, source, found, models.input_centers(model, source))
+        # The scores have the means too, unless they saw transformed rows or categories.
+        plain = len(steps) == 1 and options.metric != "cosine" and found.means is not None
+        profile = None if plain else dkmeans.describe(model, source)
+        files.write_report(options, model, source, evaluation=found, profile=profile)
+        means = found.means if profile is None else models.means_in(profile, options.k)
+        return summary.summarize(options, model, source, found, means)

@@ -32,7 +32,7 @@ def check_method(options: Options) -> None:
     """Refuse an option that the algorithm cannot honour."""
     name, algorithm = options.algorithm, ALGORITHMS[options.algorithm]
     refused = {
-        "--standardize": options.standardize and not algorithm.numeric,
+        "--standardize": options.standardize and name == "kmodes",
         "--pca": options.pca is not None and not algorithm.numeric,
         f"--metric {options.metric}": options.metric not in (None, *algorithm.metrics),
         "--covariance": options.covariance is not None and name != "gmm",
@@ -52,7 +52,8 @@ def given(**parameters: Any) -> dict[str, Any]:
 def fit_transformers(options: Options, source: Any) -> tuple[list[Any], Any]:
     """The steps that --standardize and --pca ask for, and the rows that come out of them."""
     shared = given(missing=options.missing, verbose=int(options.progress))
-    steps = [dkmeans.StandardScaler(**shared)] if options.standardize else []
+    scaled = options.standardize and options.algorithm != "kprototypes"  # It scales by itself.
+    steps = [dkmeans.StandardScaler(**shared)] if scaled else []
     if options.pca is not None:
         if options.pca > source.n_features:
             raise ValueError(
@@ -74,6 +75,7 @@ def clusterer(options: Options, k: int, source: Any) -> Any:
         covariance_type=options.covariance,
         categorical=options.categorical and _categorical(options, source),
         gamma=options.gamma,
+        standardize=options.standardize if options.algorithm == "kprototypes" else None,
         checkpoint=getattr(options, "checkpoint", None),
     )
     make = getattr(dkmeans, ALGORITHMS[options.algorithm].estimator)
@@ -141,15 +143,18 @@ def load(options: Options) -> Any:
     return model
 
 
-def input_centers(model: Any, source: Any) -> Any:
+def means_in(profile: Any, k: int) -> Any:
+    """The input's columns of a `describe` table, with a row for every cluster."""
+    return profile.iloc[:, 4:].astype(object).reindex(range(k)).to_numpy()
+
+
+def input_centers(model: Any, means: Any) -> Any:
     """The centres in the input's own units and columns."""
     *transformers, last = steps_of(model)
     centers = fitted_centers(last)
     scaled_only = all(isinstance(step, dkmeans.StandardScaler) for step in transformers)
     if transformers and (not scaled_only or getattr(last, "metric", None) == "cosine"):
-        # There is no way back from a projection or a direction, so the clusters' means stand in.
-        means = dkmeans.describe(model, source).iloc[:, -source.n_features :]
-        return means.reindex(range(len(centers))).to_numpy(float)
+        return means  # There is no way back from a projection or a direction.
     for step in reversed(transformers):
         centers = step.inverse_transform(centers)
     return centers

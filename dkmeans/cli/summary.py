@@ -21,8 +21,8 @@ def evaluate(options: Options, model: Any, source: Any) -> Any:
     )
 
 
-def summarize(options: Options, model: Any, source: Any, found: Any, centers: Any = None) -> Result:
-    """`centers`, if given, are in the input's units."""
+def summarize(options: Options, model: Any, source: Any, found: Any, means: Any = None) -> Result:
+    """`means`, if given, are in the input's units."""
     *transformers, last = models.steps_of(model)
     names, steps = models.column_names(options, source), [type(t).__name__ for t in transformers]
     silhouette, sizes = found.silhouette, found.sizes
@@ -49,13 +49,13 @@ def summarize(options: Options, model: Any, source: Any, found: Any, centers: An
     if silhouette is not None:
         heads.append("silhouette")
         columns.append(widths.map("{:.3f}".format, na_action="ignore"))
-    if centers is not None:
-        fields["centers"] = centers
+    if means is not None:
+        fields |= {"means": means, "centers": models.input_centers(model, means)}
         heads += [str(name) if source.names else f"[{name}]" for name in names[:_MOST_COLUMNS]]
-        columns += list(centers.T[:_MOST_COLUMNS])
+        columns += list(means.T[:_MOST_COLUMNS])
         if steps:
             fields["transformed_centers"] = models.fitted_centers(last)
-            notes.append("Centres are in the input's units.")
+            notes.append("Means are in the input's units.")
         if len(names) > _MOST_COLUMNS:
             notes.append(f"--json has all {len(names):,} columns.")
     if len(sizes) > _MOST_CLUSTERS:

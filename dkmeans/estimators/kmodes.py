@@ -13,7 +13,7 @@ from dkmeans.algorithms.modes.fit import Settings, fit_prototypes
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, find_columns
 from dkmeans.estimators.base import CenterClusterer
-from dkmeans.estimators.params import check_choice, check_integer, check_number, is_auto
+from dkmeans.estimators.params import check_choice, check_flag, check_integer, check_number, is_auto
 from dkmeans.inputs.arrays import check_matrix
 from dkmeans.inputs.dispatch import as_blocks
 from dkmeans.kernels.prototypes import Coded, nearest
@@ -51,23 +51,27 @@ class _TableClusterer(CenterClusterer):
         """Which columns are categorical, or None to tell by their dtypes."""
         raise NotImplementedError
 
-    def _set_measure(self, categorical: np.ndarray, gamma: float) -> None:
+    def _set_measure(self, coding: Coding, gamma: float) -> None:
         """Keep whatever `_fitted_measure` needs."""
 
     def _fitted_measure(self) -> tuple[np.ndarray, float]:
         """The mask of categorical columns, and what a differing category costs."""
         raise NotImplementedError
 
-    def _fit(self, X: Any, sample_weight: Any, gamma: float | None) -> Self:
+    def _fit(
+        self, X: Any, sample_weight: Any, gamma: float | None, standardize: bool = False
+    ) -> Self:
         for name in ("n_clusters", "n_init", "max_iter", "max_categories"):
             check_integer(name, getattr(self, name))
-        settings = Settings(self.n_clusters, self.n_init, self.max_iter, self.max_categories, gamma)
+        settings = Settings(
+            self.n_clusters, self.n_init, self.max_iter, self.max_categories, gamma, standardize
+        )
         with self._fitting(X, sample_weight) as (runner, rng):
             labels = self._room_for_labels(runner.blocks)
             fit, method = fit_prototypes(runner, settings, labels, rng)
         self.cluster_centers_ = method.coding.decode(fit.centers)
         self.n_iter_ = min(fit.n_passes, self.max_iter)
-        self._set_measure(method.coding.categorical, method.gamma)
+        self._set_measure(method.coding, method.gamma)
         self._set_clusters(runner.blocks, fit.weights, fit.inertia, labels, depth=2)
         return self
 
@@ -91,7 +95,8 @@ class _TableClusterer(CenterClusterer):
     def _assigner(self) -> CenterAssigner:
         names = list(getattr(self, "feature_names_in_", range(self.n_features_in_)))
         categorical, gamma = self._fitted_measure()
-        return _Prototypes(*Coding.of_centers(names, categorical, self.cluster_centers_), gamma)
+        centers, scales = self.cluster_centers_, getattr(self, "scale_", None)
+        return _Prototypes(*Coding.of_centers(names, categorical, centers, scales), gamma)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -202,7 +207,7 @@ class KPrototypes(_TableClusterer):
 
     The distance between two rows is the squared Euclidean distance between their numbers, plus
     `gamma` for each category in which they differ. A centre holds its cluster's means and modes.
-    Numbers count in their own units, so bring them to one scale first.
+    Unless you `standardize`, numbers count in their own units, and the largest column decides.
 
     Parameters
     ----------
@@ -213,7 +218,9 @@ class KPrototypes(_TableClusterer):
         of integers or floats: text, booleans, dates and pandas categoricals.
     gamma : float or "auto", default="auto"
         The cost of one differing category. "auto" is half the mean standard deviation of the
-        numeric columns.
+        numeric columns, and so 0.5 with `standardize`.
+    standardize : bool, default=False
+        Measure each numeric column in its standard deviations. Centres stay in the input's units.
     n_init : int, default=4
         Searches on the sample in memory. They cost no reads.
     max_iter : int, default=100
@@ -239,6 +246,8 @@ class KPrototypes(_TableClusterer):
         Which columns were taken as categorical.
     gamma_ : float
         The cost of one differing category.
+    scale_ : ndarray of shape (n_numeric_features,)
+        With `standardize`, what each numeric column is divided by.
     cluster_sizes_ : ndarray of shape (n_clusters,)
         The number of rows in each cluster, or their total weight if weights were given.
     labels_ : array of shape (n_samples,)
@@ -263,6 +272,7 @@ class KPrototypes(_TableClusterer):
         *,
         categorical: Any = None,
         gamma: Any = "auto",
+        standardize: bool = False,
         n_init: int = 4,
         max_iter: int = 100,
         max_categories: int = 10_000,
@@ -274,6 +284,7 @@ class KPrototypes(_TableClusterer):
         self.n_clusters = n_clusters
         self.categorical = categorical
         self.gamma = gamma
+        self.standardize = standardize
         self.n_init = n_init
         self.max_iter = max_iter
         self.max_categories = max_categories
@@ -294,10 +305,15 @@ class KPrototypes(_TableClusterer):
             Not negative. May be lazy, and chunked differently from `X`.
         """
         check_number("gamma", self.gamma, most=1e300, auto=True)
-        return self._fit(X, sample_weight, None if is_auto(self.gamma) else float(self.gamma))
+        check_flag("standardize", self.standardize)
+        gamma = None if is_auto(self.gamma) else float(self.gamma)
+        return self._fit(X, sample_weight, gamma, self.standardize)
 
-    def _set_measure(self, categorical: np.ndarray, gamma: float) -> None:
-        self.is_categorical_, self.gamma_ = categorical, gamma
+    def _set_measure(self, coding: Coding, gamma: float) -> None:
+        self.is_categorical_, self.gamma_ = coding.categorical, gamma
+        self.__dict__.pop("scale_", None)
+        if coding.scales is not None:
+            self.scale_ = coding.scales
 
     def _chosen_columns(self, names: Sequence[Any]) -> list[bool] | None:
         if self.categorical is None:

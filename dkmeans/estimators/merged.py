@@ -80,7 +80,7 @@ def merge_clusters(
     return merged._merge(model)
 
 
-class _Regrouped(Assigner):
+class Regrouped(Assigner):
     """Sends a row to a part, and labels it with that part's entry in `numbers`."""
 
     squared = True
@@ -119,8 +119,8 @@ class MergedClusters(Clusterer):
         Labels do not depend on these centres.
     part_centers_ : ndarray of shape (n_parts, n_features)
         The centres before merging. A row's distance is to the centre of its part.
-    part_labels_ : ndarray of shape (n_parts,)
-        The cluster of each part.
+    part_labels_, part_sizes_ : ndarray of shape (n_parts,)
+        The cluster of each part, and its size.
     linkage_matrix_ : ndarray of shape (n_parts - 1, 4)
         Every merge, in SciPy's form. Its third column is what `threshold` is compared with.
     labels_ : array of shape (n_samples,)
@@ -179,7 +179,7 @@ class MergedClusters(Clusterer):
         centers, sizes = model.cluster_centers_, model.cluster_sizes_
         self.linkage_matrix_ = matrix = link(centers, sizes, self.linkage)
         self.n_clusters_ = int(self.n_clusters or 1 + np.sum(matrix[:, 2] >= self.threshold))
-        self.part_centers_ = centers.copy()
+        self.part_centers_, self.part_sizes_ = centers.copy(), sizes.copy()
         self.part_labels_ = labels = groups(matrix, len(centers) - self.n_clusters_, sizes)
         self.cluster_sizes_ = np.bincount(labels, sizes).astype(sizes.dtype)
         weights = np.where(self.cluster_sizes_[labels] > 0, sizes, 1)
@@ -206,7 +206,7 @@ class MergedClusters(Clusterer):
         centers, search = self.part_centers_, None
         if hasattr(self, "splits_"):
             search = Descent(self.splits_, self.node_guides_, self.part_nodes_, centers)
-        return _Regrouped(Euclidean(centers, search), self.part_labels_)
+        return Regrouped(Euclidean(centers, search), self.part_labels_)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

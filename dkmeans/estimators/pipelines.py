@@ -1,5 +1,6 @@
 """Label blocks in the input's own units, through a clusterer or a pipeline that ends in one."""
 
+from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -57,15 +58,22 @@ def takes_only_numbers(model: Any) -> bool:
     return bool(getattr(first, "_numeric", True))
 
 
-def assigner(model: Any, X: Any, sample_weight: Any = None) -> tuple[Blocks, Assign]:
+def assigner(
+    model: Any,
+    X: Any,
+    sample_weight: Any = None,
+    last: Callable[[Any, int | None], Assign] | None = None,
+) -> tuple[Blocks, Assign]:
     """Open `X` for a fitted model. Returns its blocks, and what gives a block's labels and distances.
 
     Rows with NaN are already left out of the blocks if the model skips them, unless it `is_opaque`.
     Any other row that the model skips gets the label -1 and the distance NaN.
+    `last` takes the clusterer and the number of rows, and gives an assigner to use in its place.
     """
     blocks, steps = _opened(model, X, sample_weight), steps_of(model)
     inner = _through(steps, blocks.branch())
-    return blocks, inner.for_every_row(steps[-1]._assigner(), list(ASSIGNED.values()))
+    assign = steps[-1]._assigner() if last is None else last(steps[-1], blocks.n_rows)
+    return blocks, inner.for_every_row(assign, list(ASSIGNED.values()))
 
 
 def inner_assigner(model: Any, X: Any, sample_weight: Any = None) -> tuple[Blocks, Assign]:

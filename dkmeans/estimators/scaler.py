@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from sklearn.base import OneToOneFeatureMixin
 
-from dkmeans.algorithms.moments import Moments, block_moments
+from dkmeans.algorithms.moments import Moments, block_moments, standard_scales
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction
@@ -17,8 +17,6 @@ from dkmeans.estimators.params import check_flag
 from dkmeans.estimators.transformer import Transformer, room
 from dkmeans.kernels.columns import Affine, scale_stored
 
-#: A column whose spread is below this share of its mean differs only by rounding.
-_ROUNDING = 4 * np.finfo(np.float64).eps
 _STAY_SPARSE = "Cannot center sparse input: it would become dense. Pass with_mean=False."
 
 
@@ -106,8 +104,7 @@ class StandardScaler(OneToOneFeatureMixin, Transformer):
         return self
 
     def _set_moments(self, moments: Moments, whole: bool) -> None:
-        spread = np.sqrt(moments.checked().variance)
-        scale = np.where(spread > _ROUNDING * np.abs(moments.mean), spread, 1.0)
+        scale = standard_scales(moments.mean, moments.checked().variance)
         self.mean_: Any = moments.mean if self.with_mean or self.with_std else None
         self.var_: Any = moments.variance if self.with_std else None
         self.scale_: Any = scale if self.with_std else None

@@ -6,6 +6,7 @@ format: see docs/models.md before changing one.
 
 from typing import Any
 
+import numpy as np
 from sklearn import config_context
 from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import Pipeline
@@ -94,6 +95,9 @@ def model_of(state: dict[str, Any]) -> Any:
         if attribute.startswith("_") or callable(getattr(type(model), attribute, None)):
             raise ValueError(f"{attribute} is no fitted attribute.")
         setattr(model, attribute, value)
+    if name == "MergedClusters" and not hasattr(model, "part_sizes_"):  # Saved by 0.1.0.
+        labels = model.part_labels_
+        model.part_sizes_ = (model.cluster_sizes_ / np.bincount(labels))[labels]
     if state["output"] is not None:
         model.set_output(transform=state["output"])
     for method in _ROUTED:

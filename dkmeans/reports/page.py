@@ -8,6 +8,7 @@ from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
 import jinja2
+import pandas as pd
 
 import dkmeans
 from dkmeans.analysis.evaluation import Evaluation, evaluate
@@ -33,6 +34,7 @@ def report(
     *,
     title: str = "Clusters",
     evaluation: Evaluation | None = None,
+    profile: pd.DataFrame | None = None,
     choice: Choice | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -50,6 +52,8 @@ def report(
     title : str, default="Clusters"
     evaluation : the result of ``evaluate(model, X)``, optional
         Saves two reads.
+    profile : the result of ``describe(model, X)``, optional
+        Saves one.
     choice : a result of ``choose_k``, optional
         Adds the reason for k, and its plots.
     overwrite : bool, default=False
@@ -73,9 +77,9 @@ def report(
         names = getattr(steps[0], "feature_names_in_", None)
         X = as_blocks(X, columns=names, numeric=takes_only_numbers(model))
     found = evaluation or evaluate(model, X, random_state=0)
-    profile = describe(model, X)
+    profile = describe(model, X) if profile is None else profile
     view = tables.View.of(profile)
-    typical = nearest_rows(model, X, _N_TYPICAL)
+    typical, tiny = nearest_rows(model, X, _N_TYPICAL), profile.attrs["tiny"]
     page = _template().render(
         title=title,
         version=dkmeans.__version__,
@@ -87,7 +91,10 @@ def report(
         left_out=getattr(X, "left_out", ()),
         clusters=tables.overview(view, found),
         profiles=tables.profiles(view),
-        typical=tables.rows(view, typical[typical["cluster"].isin(view.clusters.index)]),
+        typical=tables.rows(
+            view, typical[typical["cluster"].isin(view.clusters.index.difference(tiny))]
+        ),
+        tiny=[cluster for cluster in view.clusters.index if cluster in tiny],
         remote=tables.rows(view, outliers(model, X, _N_REMOTE)),
         choice=choice,
         figures=figures(model, X, found, choice),

@@ -117,3 +117,47 @@ def test_on_a_cluster():
     assert_frame_equal(
         nearest_rows(model, lazy), nearest_rows(model, frame), check_index_type=False
     )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: KMeans(4, random_state=0),
+        lambda: make_pipeline(dkmeans.StandardScaler(), KMeans(4, random_state=0)),
+        lambda: dkmeans.BisectingKMeans(4, random_state=0),
+        lambda: dkmeans.KMedoids(4, metric="manhattan", random_state=0),
+        lambda: dkmeans.KPrototypes(4, random_state=0),
+        lambda: dkmeans.GaussianMixture(4, random_state=0),
+        lambda: dkmeans.GaussianMixture(4, covariance_type="tied", random_state=0),
+    ],
+)
+def test_rows_of_a_tiny_remote_cluster_are_outliers(make):
+    X = np.vstack([naive.blobs(400, 2, k=3)[0], [[9000.0, 9000.0], [9001.0, 9001.0]]])
+    model = make().fit(X)
+    far, labels = outliers(model, X, 3), model.predict(X)
+    assert far.index[:2].tolist() == [401, 400]
+    assert far["cluster"].tolist() == labels[far.index].tolist()
+    assert describe(model, X).attrs["tiny"] == [labels[400]]
+    if hasattr(model, "transform"):
+        others = np.delete(model.transform(X[400:]), labels[400], axis=1)
+        assert_allclose(far["distance"].iloc[:2], others.min(axis=1)[::-1])
+
+
+def test_a_tiny_part_of_a_merged_cluster_is_remote_and_a_niche_is_not():
+    X = np.vstack([naive.blobs(400, 2, k=3)[0], [[60.0, 60.0]]])
+    merged = dkmeans.merge_clusters(KMeans(8, random_state=0).fit(X), 2)
+    assert merged.cluster_sizes_.min() > 1
+    assert outliers(merged, X, 1).index[0] == 400
+
+    X = np.random.default_rng(0).normal(size=(20_000, 1))
+    X[:200] += 100
+    assert describe(KMeans(2, random_state=0).fit(X), X).attrs["tiny"] == []
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "int64[pyarrow]", object])
+def test_large_codes_beside_a_missing_one_are_exact(dtype):
+    codes = [2**60 + 1] * 5 + [2**60 + 2] * 3 + [None] * 2
+    frame = pd.DataFrame({"code": pd.Series(codes, dtype=dtype)})
+    model = dkmeans.KModes(3, random_state=0).fit(frame)
+    assert describe(model, frame)["code"].tolist() == [2**60 + 1, 2**60 + 2, None]
+    assert nearest_rows(model, frame, 1)["code"].tolist()[:2] == [2**60 + 1, 2**60 + 2]

@@ -95,6 +95,7 @@ def test_centres_are_weighted_means_in_the_inputs_units(steps):
         "kmedoids --standardize --metric manhattan",
         "kmodes --columns city",
         "kprototypes --columns age,City --categorical CITY --gamma 100",
+        "kprototypes --standardize",
     ],
 )
 def test_each_algorithm_fits_labels_and_scores(method):
@@ -111,6 +112,19 @@ def test_each_algorithm_fits_labels_and_scores(method):
     pd.testing.assert_frame_equal(labels_in("later.csv"), labels_in("fit.csv"))
     assert labels_in("later.csv")["no"].tolist() == TABLE["no"].tolist()
     assert fields("score m.dkm later.parquet")["sizes"] == found["sizes"]
+
+
+@pytest.mark.parametrize("method", ["", "--standardize", "--algorithm kprototypes"])
+def test_fit_and_describe_print_the_same_means(method):
+    def figures(result):
+        lines = re.findall(r"^ +\d +.*", result.stdout, re.MULTILINE)
+        return [line.split()[-2:] for line in lines[-4:]]
+
+    # Without clusters to find, a fit stops before its centres reach the means.
+    np.save("x.npy", np.random.default_rng(0).normal(size=(3000, 2)))
+    fitted = run(f"fit x.npy -k 4 --algorithm minibatch {method} --model m.dkm --sample-size 0")
+    assert len(figures(fitted)) == 4
+    assert figures(fitted) == figures(run("describe m.dkm x.npy"))
 
 
 def test_label_follows_the_models_rule_for_missing_values():

@@ -301,3 +301,18 @@ def test_many_categories(n_categories):
 def test_more_columns_than_a_byte_can_count():
     X = np.repeat([[0], [0], [1]], 256, axis=1)
     assert KModes(2, random_state=0).fit(X).transform(X)[2].tolist() == [256, 0]
+
+
+def test_standardize_is_the_fit_of_scaled_numbers_in_the_inputs_units():
+    rng, kinds = np.random.default_rng(0), np.arange(300) % 3
+    numbers = pd.DataFrame({"pay": rng.normal(5e4, 1e4, 300), "rate": rng.normal(kinds, 0.05)})
+    scaled = (numbers / numbers.std(ddof=0)).assign(plan=kinds, same=1.0)
+    options = {"categorical": ["plan"], "random_state": 0}
+    frame = numbers.assign(plan=kinds, same=1.0)
+    model = KPrototypes(3, standardize=True, **options).fit(frame)
+    expected = KPrototypes(3, **options).fit(scaled)
+    assert model.labels_.tolist() == expected.labels_.tolist() == model.predict(frame).tolist()
+    assert model.inertia_ == pytest.approx(expected.inertia_) == -model.score(frame)
+    means = numbers.groupby(model.labels_).mean().to_numpy()
+    assert model.cluster_centers_[:, :2] == pytest.approx(means)
+    assert not hasattr(model.set_params(standardize=False).fit(frame), "scale_")

@@ -88,3 +88,10 @@ def test_a_large_model_shows_its_largest_clusters_and_most_telling_columns(tmp_p
     assert "x44" in names
     assert "2 largest clusters" in page.text
     assert "30 of 50 columns" in page.text
+
+
+def test_a_row_with_a_cluster_of_its_own_is_remote_and_not_typical(tmp_path):
+    rows = np.vstack([X, [[900.0, 900.0]]])
+    *_, typical, remote = page_of(tmp_path, KMeans(4, random_state=0).fit(rows), rows).tables
+    assert {row[0] for row in typical[1:]} == {"0", "1", "2"}
+    assert remote[1][:2] == ["3", "200"]

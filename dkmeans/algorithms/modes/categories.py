@@ -111,13 +111,21 @@ class Compaction:
 
 
 class Coding:
-    """Shared codes for the categorical columns. A category that is not listed gets the code -1."""
+    """Shared codes for the categorical columns. A category that is not listed gets the code -1.
+
+    The numeric columns are divided by their `scales`, if any.
+    """
 
     def __init__(
-        self, names: Sequence[Any], categorical: Sequence[bool], values: Iterable[Sequence[Any]]
+        self,
+        names: Sequence[Any],
+        categorical: Sequence[bool],
+        values: Iterable[Sequence[Any]],
+        scales: np.ndarray | None = None,
     ) -> None:
         self.names, self.categorical = list(names), np.array(categorical, bool)
         self.values = [list(column) for column in values]  # None stands for a missing value.
+        self.scales = scales
         self._codes = [{key_of(v): code for code, v in enumerate(vs)} for vs in self.values]
         self.dtype = code_dtype(len(self.values), max(map(len, self.values), default=0))
 
@@ -143,12 +151,17 @@ class Coding:
             row, column = np.argwhere(~finite.T)[0]
             name = self.names[np.flatnonzero(~self.categorical)[column]]
             raise not_finite(int(block.positions[row]), name, np.isinf(numbers[column, row]))
-        return Coded(codes, numbers)
+        return self._scaled(Coded(codes, numbers))
+
+    def _scaled(self, rows: Coded) -> Coded:
+        if self.scales is not None:
+            np.divide(rows.numbers, self.scales[:, None], out=rows.numbers)
+        return rows
 
     def decode(self, rows: Coded) -> np.ndarray:
         """Rows in the input's own values: numbers if that loses nothing, or else objects."""
         cells = np.empty((rows.n_rows, len(self.names)), object)
-        cells[:, ~self.categorical] = rows.numbers.T
+        cells[:, ~self.categorical] = rows.numbers.T * (1 if self.scales is None else self.scales)
         places = np.flatnonzero(self.categorical)
         for place, values, codes in zip(places, self.values, rows.codes, strict=True):
             cells[:, place] = [values[code] for code in codes]
@@ -159,13 +172,19 @@ class Coding:
 
     @classmethod
     def of_centers(
-        cls, names: Sequence[Any], categorical: np.ndarray, centers: np.ndarray
+        cls,
+        names: Sequence[Any],
+        categorical: np.ndarray,
+        centers: np.ndarray,
+        scales: np.ndarray | None,
     ) -> tuple[Coding, Coded]:
         """The coding that a fitted model needs, in which only its modes have codes, and its centres."""
-        coding = cls(names, list(categorical), centers[:, categorical].T.tolist())
+        coding = cls(names, list(categorical), centers[:, categorical].T.tolist(), scales)
         codes = [
             [known[key_of(value)] for value in values]
             for known, values in zip(coding._codes, coding.values, strict=True)
         ]
         numbers = np.array(centers[:, ~categorical].T, np.float64, order="C")
-        return coding, Coded(np.array(codes, coding.dtype).reshape(-1, len(centers)), numbers)
+        return coding, coding._scaled(
+            Coded(np.array(codes, coding.dtype).reshape(-1, len(centers)), numbers)
+        )

@@ -34,6 +34,7 @@ class Settings(NamedTuple):
     max_iter: int
     max_categories: int
     gamma: float | None  # None for `default_gamma`
+    standardize: bool
 
 
 class Prototypes(NamedTuple):
@@ -122,6 +123,7 @@ def fit_prototypes(
     uniform = partial(draw, seed=new_seed(rng), size=size)
     found, drawn = survey(runner, names, settings.max_categories, uniform)
     check_enough_rows(runner.n_rows, n_clusters)
+    found = found.standardized() if settings.standardize else found
     coding, sample = found.coding, drawn.sample()
     if (n_categories := int(coding.starts[-1])) * n_clusters > _MOST_COUNTS:
         raise ValueError(

@@ -10,7 +10,7 @@ import numpy as np
 
 from dkmeans.algorithms.iteration import summarize_each
 from dkmeans.algorithms.modes.categories import Coding, factorize, holds_numbers, key_of, plain
-from dkmeans.algorithms.moments import block_moments
+from dkmeans.algorithms.moments import block_moments, standard_scales
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
 
@@ -42,6 +42,12 @@ class Survey(NamedTuple):
     coding: Coding
     means: np.ndarray
     variances: np.ndarray
+
+    def standardized(self) -> Survey:
+        """With each numeric column divided by its standard deviation."""
+        coding, scales = self.coding, standard_scales(self.means, self.variances)
+        scaled = Coding(coding.names, list(coding.categorical), coding.values, scales)
+        return Survey(scaled, self.means / scales, self.variances / scales**2)
 
 
 def _survey(

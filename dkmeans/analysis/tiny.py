@@ -1,0 +1,59 @@
+"""Clusters with too few rows to be a pattern. A fit gives one to any row that is remote enough."""
+
+from copy import copy
+from typing import Any
+
+import numpy as np
+
+from dkmeans.algorithms.assignment import Assigner, Euclidean
+from dkmeans.engine.block import Block
+from dkmeans.estimators.merged import Regrouped
+
+#: A tiny cluster has at most this share of the average cluster's rows, and at most their square
+#: root. The second limit spares a niche in large data, which is small only beside the others.
+_TINY_SHARE = 0.2
+#: The number of rows to assume where neither the model nor the input tells.
+_USUAL_ROWS = 10_000
+
+
+def _is_tiny(sizes: np.ndarray, n_rows: int | None) -> np.ndarray:
+    if sizes.dtype.kind == "f":  # Weights and shares do not say how many rows there were.
+        sizes = sizes / sizes.sum() * (n_rows or _USUAL_ROWS)
+    return np.asarray(sizes <= min(_TINY_SHARE * sizes.mean(), np.sqrt(sizes.mean())))
+
+
+def tiny_clusters(clusterer: Any, n_rows: int | None) -> np.ndarray:
+    """Whether each cluster was tiny in the fit. `n_rows` is that of the input at hand."""
+    is_mixture = hasattr(clusterer, "means_")
+    return _is_tiny(clusterer.weights_ if is_mixture else clusterer.cluster_sizes_, n_rows)
+
+
+def remoteness(clusterer: Any, n_rows: int | None) -> Assigner:
+    """The clusterer's labels, but a row at a tiny cluster is measured to the nearest other one."""
+    assigner: Assigner = clusterer._assigner()
+    if isinstance(assigner, Regrouped):  # Merged clusters measure rows from their parts.
+        tiny = _is_tiny(clusterer.part_sizes_, n_rows)
+        parts = _PastTiny(assigner.parts, tiny, Euclidean(clusterer.part_centers_[~tiny]))
+        return Regrouped(parts, assigner.numbers)
+    if not (tiny := tiny_clusters(clusterer, n_rows)).any():
+        return assigner
+    if assigner.squared:
+        return _PastTiny(assigner, tiny, Euclidean(clusterer.cluster_centers_[~tiny]))
+    others, names = copy(clusterer), ["cluster_centers_"]
+    if hasattr(clusterer, "means_"):
+        own_shapes = clusterer.covariance_type != "tied"
+        names = ["weights_", "means_", *["precisions_cholesky_"] * own_shapes]
+    for name in names:
+        setattr(others, name, getattr(clusterer, name)[~tiny])
+    return _PastTiny(assigner, tiny, others._assigner())
+
+
+class _PastTiny(Assigner):
+    def __init__(self, assigner: Assigner, tiny: np.ndarray, others: Assigner) -> None:
+        self.assigner, self.tiny, self.others = assigner, tiny, others
+
+    def __call__(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        labels, distances = self.assigner(block)
+        if len(rows := np.flatnonzero(self.tiny[labels])):
+            distances[rows] = self.others(block.take(rows))[1]
+        return labels, distances
