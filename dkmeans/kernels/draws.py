@@ -8,7 +8,7 @@ from dkmeans.kernels.jit import inner, jit
 
 
 @inner(inline="always")
-def _uniform(seed: int, position: int) -> float:
+def uniform(seed: int, position: int) -> float:
     """Output number `position` of SplitMix64 (Steele, Lea and Flood, 2014), in (0, 1)."""
     z = np.uint64(seed) + np.uint64(position) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -22,8 +22,8 @@ def uniforms(seed: int, start: int, offsets: Any, n_rows: int) -> Any:
     draws = np.empty(n_rows)
     if len(offsets):
         for i in range(n_rows):
-            draws[i] = _uniform(seed, start + offsets[i])
+            draws[i] = uniform(seed, start + offsets[i])
     else:
         for i in range(n_rows):
-            draws[i] = _uniform(seed, start + i)
+            draws[i] = uniform(seed, start + i)
     return draws

@@ -7,7 +7,8 @@ Layouts
 -------
 strip      (n_features, LANES) float32, or (n_words, LANES) with 2 or 4 integers in each word
 tile       VECTORS strips, `strip_size` apart
-centers    (n_centers + 1, n_words) words. The last centre pads shortlists, and never wins.
+centers    (n_centers + 1, width) words, with the offsets of `products.py` in int8. The
+           last centre pads shortlists, and never wins.
 terms      (n_centers + 1, N_TERMS) float32: SQUARE, STEP, ... of each centre
 shortlist  the centres to scan, padded to a multiple of PANEL
 stats      TILE float32 values for each of FLOOR, SECOND, ...
@@ -15,13 +16,21 @@ scores     (VECTORS, len(shortlist), LANES) float32: the bounds, less the row's 
 """
 
 import math
-from collections.abc import Callable
 from functools import reduce
 from typing import Any, NamedTuple
 
 from numba import types
 
 from dkmeans.kernels.codegen.cpu import INTEGER_BITS, LANES, PANEL, TILE, VECTORS, VNNI
+from dkmeans.kernels.codegen.products import (
+    MOST_LENGTH,
+    SEGMENT,
+    UNSIGNED,
+    Sums,
+    accumulate,
+    add_int16_products,
+    int8_products,
+)
 from dkmeans.kernels.codegen.vectors import (
     F32,
     F64,
@@ -36,7 +45,7 @@ from dkmeans.kernels.codegen.vectors import (
     vector_code,
 )
 
-SQUARE, STEP, LENGTH, ERROR, OFFSET, N_TERMS = range(6)
+SQUARE, STEP, LENGTH, ERROR, N_TERMS = range(5)
 FLOOR, ROW_SQUARE, ROW_STEP, ROW_ERROR, ROW_SLACK, LOWEST, SECOND, LIMIT, N_STATS = range(
     0, 9 * TILE, TILE
 )
@@ -76,6 +85,23 @@ def pack(
     stats[FLOOR] = (square < math.inf).where(square * keep - TINY_SQUARE, -math.inf)
 
 
+def _int8_steps(code: Code, strip: Memory, n_words: Value) -> Value:
+    """The least step for each row that `products.int8_products` allows."""
+    zero = code.constant(F32, [0] * LANES)
+    peaks, longest = [Variable(zero.like(TINY_LENGTH)) for _ in range(4)], Variable(zero)
+    with code.loop(n_words, SEGMENT) as first:
+        squares = [Variable(zero) for _ in range(4)]
+        with code.loop((n_words - first).min(SEGMENT)) as word:
+            for part, (peak, square) in enumerate(zip(peaks, squares, strict=True)):
+                value = strip[((first + word) * 4 + part) * LANES, LANES]
+                peak.value = value.math("fabs").max(peak.value)
+                square.value = value.mul_add(value, square.value)
+        for half in squares[:2], squares[2:]:
+            longest.value = (half[0].value + half[1].value).max(longest.value)
+    step = reduce(Value.max, [peak.value for peak in peaks]) / 127
+    return step if VNNI else (longest.value.math("sqrt") / MOST_LENGTH).max(step)
+
+
 def _quantizer(bits: int) -> Any:
     per_word = 32 // bits
 
@@ -83,16 +109,7 @@ def _quantizer(bits: int) -> Any:
     def quantize(code: Code, strip: Memory, n_words: Value, words: Memory, stats: Memory) -> None:
         """Round each row of `strip` to whole steps, and record the step and the rounding error."""
         length = stats[ROW_SQUARE, LANES].math("sqrt") + TINY_LENGTH
-        if bits == 8:
-            peaks = [Variable(length.like(TINY_LENGTH)) for _ in range(per_word)]
-            with code.loop(n_words) as word:
-                for part, peak in enumerate(peaks):
-                    peak.value = (
-                        strip[(word * per_word + part) * LANES, LANES].math("fabs").max(peak.value)
-                    )
-            step = reduce(Value.max, [peak.value for peak in peaks]) / 127
-        else:
-            step = length / INT16_LENGTH
+        step = _int8_steps(code, strip, n_words) if bits == 8 else length / INT16_LENGTH
         inverse = step.like(1) / step
         errors = [Variable(step.like(0)) for _ in range(per_word)]
         with code.loop(n_words) as word:
@@ -103,8 +120,7 @@ def _quantizer(bits: int) -> Any:
                 rest = value - (rounded - _ROUNDER)
                 error.value = rest.mul_add(rest, error.value)
                 packed |= (rounded.view(I32) & (2**bits - 1)) << (bits * part)
-            # The int8 instruction wants one side unsigned: add 128, which OFFSET takes back.
-            words[word * LANES] = packed ^ -0x7F7F7F80 if bits == 8 else packed
+            words[word * LANES] = packed ^ UNSIGNED if bits == 8 else packed
         stats[ROW_STEP] = step * -2
         stats[ROW_ERROR] = (
             reduce(Value.__add__, [e.value for e in errors]).math("sqrt") * step * -2.02
@@ -191,51 +207,65 @@ class _TwoLowest:
 
 
 class _Precision(NamedTuple):
-    """How a score starts from a centre's terms, takes in each word, and ends."""
+    """How a panel's scores are found, from the arguments of `products.accumulate`."""
 
-    start: Callable[[Memory], Value]
-    multiply: Callable[[Value, Value, Value], Value]
-    finish: Callable[[Value, Memory, Memory], Value]
+    bits: int
     short: tuple[int, ...] = ()  # lengths of row that get unrolled code of their own
+
+    def scores(
+        self, tile: Memory, strip_size: Value, n_words: Value, centers: list[Memory],
+        terms: list[Memory], stats: Memory, ahead: tuple[Memory, Value],
+    ) -> Sums:  # fmt: skip
+        if self.bits == 32:
+            starts = [own[SQUARE] for own in terms]
+            return accumulate(tile, strip_size, n_words, centers, starts, _add_product, ahead)
+        if self.bits == 16:
+            starts = [n_words.like(0).to(I32)] * PANEL
+            dots = accumulate(tile, strip_size, n_words, centers, starts, add_int16_products, ahead)
+        else:
+            dots = int8_products(tile, strip_size, n_words, centers, ahead)
+        return [
+            [
+                _integer_bound(dot, own, stats + v * LANES)
+                for dot, own in zip(row, terms, strict=True)
+            ]
+            for v, row in enumerate(dots)
+        ]
+
+
+def _add_product(total: Value, rows: Value, center: Value) -> Value:
+    return rows.mul_add(center.view(F32), total)
+
+
+def _integer_bound(dot: Value, terms: Memory, stats: Memory) -> Value:
+    errors = stats[ROW_SLACK, LANES].mul_add(terms[ERROR], terms[SQUARE])
+    errors = stats[ROW_ERROR, LANES].mul_add(terms[LENGTH], errors)
+    return (dot.to(F32) * stats[ROW_STEP, LANES]).mul_add(terms[STEP], errors)
 
 
 def _scanner(precision: _Precision, by_panel: bool = False) -> Any:
     """A scan that scores each listed centre, or only the lowest of each panel, which is cheaper."""
-    start, multiply, finish, short = precision
 
     @vector_code()
     def scan(
-        code: Code, tile: Memory, strip_size: Value, n_words: Value, centers: Memory, terms: Memory,
-        shortlist: Memory, n_listed: Value, scores: Memory, found: Memory, stats: Memory,
-        upcoming: Memory, n_upcoming: Value,
+        code: Code, tile: Memory, strip_size: Value, n_words: Value, centers: Memory, width: Value,
+        terms: Memory, shortlist: Memory, n_listed: Value, scores: Memory, found: Memory,
+        stats: Memory, upcoming: Memory, n_upcoming: Value,
     ) -> None:  # fmt: skip
         """Fill `scores`, `found`, LOWEST and SECOND. Meanwhile, prefetch `n_upcoming` values."""
         lowest = [_TwoLowest(code) for _ in range(VECTORS)]
         stride = (n_upcoming * PANEL / (n_listed * n_words) + 1).min(16)
 
-        def score_panel(entry: Value, length: Value) -> list[list[Value]]:
+        def score_panel(entry: Value, length: Value) -> Sums:
             panel = [shortlist[entry + j].widen() for j in range(PANEL)]
-            values, own_terms = (
-                [centers + c * length for c in panel],
-                [terms + c * N_TERMS for c in panel],
-            )
-            sums = [
-                [Variable(start(own).splat(LANES)) for own in own_terms] for _ in range(VECTORS)
-            ]
-            ahead = upcoming + entry / PANEL * length * stride
-            with code.loop(length) as word:
-                (ahead + word * stride).prefetch()
-                rows = [tile[strip_size * v + word * LANES, LANES] for v in range(VECTORS)]
-                for j in range(PANEL):
-                    value = values[j][word].splat(LANES)
-                    for v in range(VECTORS):
-                        sums[v][j].value = multiply(sums[v][j].value, rows[v], value)
-            return [
-                [finish(sums[v][j].value, own_terms[j], stats + v * LANES) for j in range(PANEL)]
-                for v in range(VECTORS)
-            ]
+            return precision.scores(
+                tile, strip_size, length,
+                [centers + c * (width if precision.bits == 8 else length) for c in panel],
+                [terms + c * N_TERMS for c in panel], stats,
+                (upcoming + entry / PANEL * length * stride, stride),
+            )  # fmt: skip
 
-        for length in code.cases(n_words, short):
+        for length in code.cases(n_words, precision.short):
             with code.loop(n_listed, PANEL) as entry:
                 for v, panel_scores in enumerate(score_panel(entry, length)):
                     if by_panel:
@@ -252,33 +282,12 @@ def _scanner(precision: _Precision, by_panel: bool = False) -> Any:
     return scan
 
 
-def _integers(bits: int) -> _Precision:
-    def multiply(total: Value, row: Value, center: Value) -> Value:
-        if not VNNI:
-            return total + row.pair_products(center)
-        instruction = "vpdpbusd" if bits == 8 else "vpdpwssd"
-        return total.call(f"llvm.x86.avx512.{instruction}.{32 * LANES}", row, center)
-
-    def finish(dot: Value, terms: Memory, stats: Memory) -> Value:
-        errors = stats[ROW_SLACK, LANES].mul_add(terms[ERROR], terms[SQUARE])
-        errors = stats[ROW_ERROR, LANES].mul_add(terms[LENGTH], errors)
-        return (dot.to(F32) * stats[ROW_STEP, LANES]).mul_add(terms[STEP], errors)
-
-    return _Precision(lambda terms: terms[OFFSET].view(I32), multiply, finish)
-
-
-_FLOATS = _Precision(
-    lambda terms: terms[SQUARE],
-    lambda total, row, center: row.mul_add(center.view(F32), total),
-    lambda total, *_: total,
-    short=(2, 3),
-)
-scan_float, scan_panels = _scanner(_FLOATS), _scanner(_FLOATS._replace(short=()), by_panel=True)
+scan_float, scan_panels = _scanner(_Precision(32, (2, 3))), _scanner(_Precision(32), by_panel=True)
 # No screen is built in a precision that the CPU lacks, so those calls are never reached.
 quantize_int8, scan_int8, quantize_int16, scan_int16 = (
     step if bits in INTEGER_BITS else unreachable
     for bits in (8, 16)
-    for step in (_quantizer(bits), _scanner(_integers(bits)))
+    for step in (_quantizer(bits), _scanner(_Precision(bits)))
 )
 
 

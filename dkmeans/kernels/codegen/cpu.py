@@ -18,5 +18,7 @@ TILE = LANES * VECTORS
 
 #: Whether the CPU has one-instruction int8 and int16 dot products.
 VNNI = ("+avx512vnni" if LANES == 16 else "+avxvnni") in _FEATURES
-#: The integer types, in bits, whose dot products beat float32. AVX2 takes two instructions for int16.
-INTEGER_BITS = (16, 8) if VNNI else (16,) if LANES == 8 and "+avx2" in _FEATURES else ()
+#: Whether its vectors are those of AVX2, where each of these takes two instructions.
+AVX2 = LANES == 8 and "+avx2" in _FEATURES
+#: The integer types, in bits, whose dot products beat float32.
+INTEGER_BITS = (16, 8) if VNNI or AVX2 else ()

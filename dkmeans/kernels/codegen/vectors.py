@@ -16,7 +16,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-F32, F64, I32, I64 = ir.FloatType(), ir.DoubleType(), ir.IntType(32), ir.IntType(64)
+F32, F64 = ir.FloatType(), ir.DoubleType()
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
 
 
 class Value:
@@ -67,6 +68,9 @@ class Value:
     def __lshift__(self, other: int) -> Value:
         return self._apply("shl", "", other)
 
+    def __rshift__(self, other: int) -> Value:
+        return self._apply("ashr", "", other)
+
     def __invert__(self) -> Value:
         return self._new(self.builder.not_(self.raw))
 
@@ -87,10 +91,11 @@ class Value:
         """The larger value, or `other` if either is NaN."""
         return (self.like(other) < self).where(self, other)
 
-    def call(self, name: str, *others: Value | float) -> Value:
-        """Call an LLVM intrinsic whose arguments and result all have this type."""
+    def call(self, name: str, *others: Value | float, returns: Any = None) -> Value:
+        """Call an LLVM intrinsic on values of this type. The result has as many bits as each."""
         arguments = [self.raw, *(self.like(other).raw for other in others)]
-        kind = ir.FunctionType(self.raw.type, [self.raw.type] * len(arguments))
+        result = self if returns is None else self.view(returns)
+        kind = ir.FunctionType(result.raw.type, [self.raw.type] * len(arguments))
         function = cgutils.get_or_insert_function(self.builder.module, kind, name)
         return self._new(self.builder.call(function, arguments))
 
@@ -98,19 +103,6 @@ class Value:
         """`sqrt`, `fabs` or another of LLVM's generic operations, lane by lane."""
         width = f"v{self.lanes}" if self.lanes else ""
         return self.call(f"llvm.{name}.{width}{self.element.intrinsic_name}", *others)
-
-    def pair_products(self, other: Value) -> Value:
-        """In each int32 lane, the dot product of its two int16 halves with `other`'s. AVX2 only."""
-        halves = ir.VectorType(ir.IntType(16), 2 * self.lanes)
-        kind = ir.FunctionType(self.raw.type, [halves, halves])
-        function = cgutils.get_or_insert_function(
-            self.builder.module, kind, "llvm.x86.avx2.pmadd.wd"
-        )
-        return self._new(
-            self.builder.call(
-                function, [self.builder.bitcast(v.raw, halves) for v in (self, other)]
-            )
-        )
 
     def mul_add(self, factor: Value | float, addend: Value | float) -> Value:
         return self.math("fmuladd", factor, addend)
@@ -130,7 +122,12 @@ class Value:
         return self._new(self.builder.sext(self.raw, self._type(I64)))
 
     def view(self, element: Any) -> Value:
-        return self._new(self.builder.bitcast(self.raw, self._type(element)))
+        """The same bits as another type, in more or fewer lanes if its size differs."""
+        if self.is_integer and isinstance(element, ir.IntType) and self.lanes:
+            kind = ir.VectorType(element, self.lanes * self.element.width // element.width)
+        else:
+            kind = self._type(element)
+        return self._new(self.builder.bitcast(self.raw, kind))
 
     def bits(self) -> Value:
         """A mask as an int64, lane 0 in the lowest bit."""

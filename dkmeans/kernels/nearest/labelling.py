@@ -53,7 +53,7 @@ def strip_size_for(n_words: int) -> int:
 def pack_tile(rows: Any, n_features: int, screen: Screen, words: Any, work: Scratch) -> None:
     """Transpose a tile into `work.tile`, or for an integer screen, round it into `words`."""
     scale, keep = screen.origin.dtype.type(screen.scale), np.float32(screen.keep)
-    n_words = screen.centers.shape[1]
+    n_words = screen.n_words
     for v in range(VECTORS):
         first = v * strip_size_for(n_words)
         # Integer screens need each float strip only briefly, so all share one.
@@ -70,9 +70,9 @@ def pack_tile(rows: Any, n_features: int, screen: Screen, words: Any, work: Scra
 @inner(forceinline=True)
 def thin_out(screen: Screen, listed: Any, work: Scratch) -> int:
     """Cut a long list of centres to `work.shortlist`, by a float32 scan with less bookkeeping."""
-    n_words = screen.centers.shape[1]
+    n_words = screen.n_words
     bounds.scan_panels(
-        work.tile, strip_size_for(n_words), n_words, screen.centers, screen.terms, listed,
+        work.tile, strip_size_for(n_words), n_words, screen.centers, n_words, screen.terms, listed,
         len(listed), work.scores, work.found, work.stats, work.found, 0,
     )  # fmt: skip
     keep = np.float32(screen.keep)
@@ -84,10 +84,10 @@ def thin_out(screen: Screen, listed: Any, work: Scratch) -> int:
 @inner(forceinline=True)
 def screen_tile(screen: Screen, words: Any, listed: Any, work: Scratch, upcoming: Any) -> None:
     """Bound the distance to each listed centre, and find the one with the lowest bound."""
-    n_words = screen.centers.shape[1]
+    n_words = screen.n_words
     arguments = (
-        strip_size_for(n_words), n_words, screen.centers, screen.terms, listed, len(listed),
-        work.scores, work.found, work.stats, upcoming, len(upcoming),
+        strip_size_for(n_words), n_words, screen.centers, screen.centers.shape[1], screen.terms,
+        listed, len(listed), work.scores, work.found, work.stats, upcoming, len(upcoming),
     )  # fmt: skip
     if screen.bits == 8:
         bounds.scan_int8(words, *arguments)

@@ -27,12 +27,12 @@ from dkmeans.kernels.codegen.bounds import (
     INT16_LENGTH,
     LENGTH,
     N_TERMS,
-    OFFSET,
     SQUARE,
     STEP,
     TINY_LENGTH,
 )
-from dkmeans.kernels.codegen.cpu import INTEGER_BITS, LANES, TILE
+from dkmeans.kernels.codegen.cpu import INTEGER_BITS, LANES, TILE, VNNI
+from dkmeans.kernels.codegen.products import finest_step, n_offsets, write_offsets
 from dkmeans.kernels.jit import REORDER, inner, jit
 from dkmeans.kernels.lengths import squared_distance
 
@@ -47,6 +47,7 @@ class Screen(NamedTuple):
     origin: np.ndarray  # in the rows' dtype, padded to whole vectors
     scale: float
     keep: float
+    n_words: int
     centers: np.ndarray
     terms: np.ndarray
     columns: np.ndarray  # the moved centres transposed, or empty where shortlists cannot pay
@@ -86,13 +87,15 @@ class Frame:
 def build_screen(centers: np.ndarray, frame: Frame, bits: int) -> Screen:
     """Prepare float64 `centers` for rows of the frame's dtype."""
     n_centers, n_features = centers.shape
-    words = np.zeros((n_centers + 1, -(-n_features * bits // 32)), np.int32)
+    n_words = -(-n_features * bits // 32)
+    words = np.zeros((n_centers + 1, n_words + (bits == 8) * n_offsets.py_func(n_words)), np.int32)
     terms = np.zeros((n_centers + 1, N_TERMS), np.float32)
     listed = n_centers >= _FEWEST_SHORTLISTED_CENTERS and n_features <= _MOST_SHORTLISTED_FEATURES
     columns = np.empty((n_features, n_centers + -n_centers % TILE if listed else 0), np.float32)
     keep = 1 - math.expm1((2 * n_features + 32) * 2.0**-24)
-    _fill(centers, frame.origin.astype(np.float64), frame.scale, keep, bits, words, terms, columns)
-    return Screen(bits, frame.origin, frame.scale, keep, words, terms, columns)
+    origin, moved = frame.origin.astype(np.float64), np.zeros(n_features + 8, np.float32)
+    _fill(centers, origin, frame.scale, keep, bits, words, terms, columns, moved)
+    return Screen(bits, frame.origin, frame.scale, keep, n_words, words, terms, columns)
 
 
 @jit(_nrt=False)
@@ -107,7 +110,7 @@ def _scale(centers: Any, origin: Any) -> float:
 @jit(_nrt=False)
 def _fill(
     centers: Any, origin: Any, scale: float, keep: float, bits: int, words: Any, terms: Any,
-    columns: Any,
+    columns: Any, moved: Any,
 ) -> None:  # fmt: skip
     n_centers, n_features = centers.shape
     for t in range(n_features):
@@ -127,17 +130,12 @@ def _fill(
             step = (math.sqrt(square) + TINY_LENGTH) / INT16_LENGTH
             _round(center, origin, scale, step, words[j].view(np.int16), terms[j])
         else:
-            step = (_peak(center, origin) * scale + TINY_LENGTH) / 127
+            for t in range(n_features):
+                moved[t] = (center[t] - origin[t]) * scale
+            step = finest_step(moved, n_features, VNNI) + TINY_LENGTH
             _round(center, origin, scale, step, words[j].view(np.int8), terms[j])
+            write_offsets(words[j], (n_features + 3) // 4)
     terms[n_centers, SQUARE] = np.inf
-
-
-@inner
-def _peak(center: Any, origin: Any) -> float:
-    bits: Any = 0  # Positive floats sort as their bits do, and the compiler vectorises integers.
-    for t in range(len(center)):
-        bits = max(bits, np.float64(abs(center[t] - origin[t])).view(np.int64))
-    return np.int64(bits).view(np.float64)
 
 
 @inner(fastmath=REORDER)
@@ -145,13 +143,11 @@ def _round(center: Any, origin: Any, scale: float, step: float, wholes: Any, ter
     """Write a centre in whole steps, with the terms that bound its rounding."""
     terms[STEP] = step
     factor = scale / terms[STEP]
-    error = square = total = 0.0
+    error = square = 0.0
     for t in range(len(center)):
         steps = (center[t] - origin[t]) * factor
         wholes[t] = whole = np.rint(steps)
         error += (steps - whole) ** 2
         square += whole**2
-        total += whole
     terms[LENGTH] = math.sqrt(square) * terms[STEP]
-    terms.view(np.int32)[OFFSET] = -128 * total if wholes.itemsize == 1 else 0
     terms[ERROR] = math.sqrt(error) * terms[STEP]
