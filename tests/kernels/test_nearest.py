@@ -9,6 +9,7 @@ import sys
 import naive
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
@@ -28,23 +29,23 @@ def every_screen(request, monkeypatch):
     )
 
 
-def check(X, centers, weights=None):
-    expected, search = naive.squared_distances(X, centers), Centers(centers)
-    order, rows = np.argsort(expected, axis=1, kind="stable"), np.arange(len(X))
-    assert_array_equal(search.labels(X), order[:, 0])
-    for rank, found in enumerate(
-        search.two_nearest(X) if len(centers) > 1 else [search.nearest(X)]
-    ):
-        assert_array_equal(found.labels, order[:, rank])
-        assert_allclose(found.distances, expected[rows, order[:, rank]], rtol=1e-12)
-    totals, labels = search.totals(X, weights), order[:, 0]
+def check(X, centers, weights=None, prices=None, form=lambda X: X):
+    expected, search = naive.squared_distances(X, centers), Centers(centers, prices)
+    order = np.argsort(expected + (0 if prices is None else prices), axis=1, kind="stable")
+    expected = np.take_along_axis(expected, order, axis=1)
+    assert_array_equal(search.labels(form(X)), order[:, 0])
+    for n in 1, min(len(centers), 5):
+        found = search.ranked(form(X), n)
+        assert_array_equal(found.labels, order[:, :n])
+        assert_allclose(found.distances, expected[:, :n], rtol=1e-12)
+    totals, labels = search.totals(form(X), weights), order[:, 0]
     weights = np.ones(len(X)) if weights is None else weights
     parts, residuals = (X - centers[labels]) * weights[:, None], np.zeros(centers.shape)
     np.add.at(residuals, labels, parts)
     assert_allclose(totals.residuals, residuals, atol=1e-11 * np.abs(parts).max())
     assert_array_equal(totals.counts, np.bincount(labels, minlength=len(centers)))
     assert_allclose(totals.weights, np.bincount(labels, weights, len(centers)))
-    assert_allclose(totals.inertia, weights @ expected.min(axis=1))
+    assert_allclose(totals.inertia, weights @ expected[:, 0])
 
 
 @seed(0)
@@ -112,6 +113,17 @@ def test_thousands_of_centres(remote):
     assert_array_equal(
         Centers(centers).labels(X), naive.squared_distances(X, centers).argmin(axis=1)
     )
+
+
+@pytest.mark.usefixtures("every_screen")
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("most", [3, 1000, 2**100])
+def test_prices_steer_labels_but_not_distances(form, most):
+    rng = np.random.default_rng(9)
+    for n_rows, n_features, k in (2, 2, 9), (900, 3, 200), (300, 70, 40):
+        X = rng.integers(-1, 2, (n_rows, n_features)).cumsum(0) * 1.0
+        centers = X[rng.integers(n_rows, size=k)] + rng.integers(-2, 3, (k, n_features))
+        check(X, centers, rng.random(n_rows), rng.integers(4, size=k) * float(most), form)
 
 
 def test_a_screen_that_rules_out_little_is_dropped_midway():

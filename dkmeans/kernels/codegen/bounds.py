@@ -144,7 +144,8 @@ def reach_of_tile(
     """Measure from the middle of a tile to every centre. Returns the square beyond which none can win.
 
     If all rows are within r of the middle, and some centre within a, then each row has a centre
-    within a + r, and no centre beyond a + 2r is as near. `columns` holds the centres, transposed.
+    within a + r, and no centre beyond a + 2r is as near. `columns` holds the centres, transposed,
+    and then their prices.
     """
     zero = code.constant(F32, [0] * LANES)
     offset, radius, nearest = Variable(zero), Variable(zero), Variable(zero.like(math.inf))
@@ -163,7 +164,8 @@ def reach_of_tile(
         point[feature] = moved = _moved(middle, feature, n_features, origin, scale)
         offset.value = moved.mul_add(moved, offset.value)
     with code.loop(n_columns, TILE) as first:
-        sums = [Variable(zero) for _ in range(VECTORS)]
+        prices = columns + n_features * n_columns + first
+        sums = [Variable(prices[v * LANES, LANES]) for v in range(VECTORS)]
         with code.loop(n_features) as feature:
             for v, total in enumerate(sums):
                 apart = columns[feature * n_columns + first + v * LANES, LANES] - point[feature]

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from dkmeans.kernels.arrays import (
-    NO_LABELS,
     NO_VALUES,
     frozen,
     frozen_weights,
@@ -84,13 +83,13 @@ class Descent:
             squares, search = self._sparse
             _descend_sparse(Csr.of(X), self._next, self._guides, squares, labels)
             if len(distances) or len(totals):
-                outputs = Outputs(labels, distances, NO_LABELS, NO_VALUES, totals)
+                outputs = Outputs(labels, distances, totals)
                 search.search(X, weights, outputs, given=True)
             return labels
         weights = frozen_weights(weights)
         for slab in slabs(X):
             rows = frozen(X[slab], working_dtype(X.dtype))
-            outputs = Outputs(labels[slab], distances[slab], NO_LABELS, NO_VALUES, totals)
+            outputs = Outputs(labels[slab], distances[slab], totals)
             _descend(rows, weights[slab], self._next, self._guides, self._centers, outputs)
         return labels
 

@@ -25,7 +25,7 @@ def shortlist_tile(
     rows: Any, n_centers: int, screen: Screen, middle: Any, squares: Any, shortlist: Any
 ) -> int:
     """List the centres that could be nearest to some row of the tile. Returns the padded length."""
-    n_features, n_columns = screen.columns.shape
+    n_features, n_columns = len(screen.columns) - 1, screen.columns.shape[1]
     reach = bounds.reach_of_tile(
         rows, n_features, screen.origin, screen.origin.dtype.type(screen.scale),
         np.float32(screen.keep), screen.columns, n_columns, middle, squares,
@@ -97,15 +97,24 @@ def screen_tile(screen: Screen, words: Any, listed: Any, work: Scratch, upcoming
         bounds.scan_float(work.tile, *arguments)
 
 
+@inner
+def _is_taken(center: int, taken: Any, row: int, stride: int) -> bool:
+    """Whether a row's earlier ranks, `stride` apart in `taken`, include `center`."""
+    for place in range(row, len(taken), stride):  # noqa: SIM110
+        if taken[place] == center:
+            return True
+    return False
+
+
 @inner(forceinline=True)
-def pass_over(taken: Any, n_centers: int, work: Scratch) -> None:
-    """Find the lowest bound again, among all centres but the one `taken` by each row."""
+def pass_over(taken: Any, stride: int, size: int, n_centers: int, work: Scratch) -> None:
+    """Find the lowest bound again, among all centres but those `taken` by each row."""
     n_padded, found = len(work.everyone), work.found
     for i in range(TILE):
         work.scores[(i // LANES * n_padded + found[i]) * LANES + i % LANES] = np.inf
     bounds.rescan(work.scores, n_padded, found, work.stats)
-    for i in range(len(taken)):
-        if found[i] == taken[i]:  # No other score was finite.
+    for i in range(size):
+        while _is_taken(found[i], taken, i, stride):  # No other score was finite.
             found[i] = (found[i] + 1) % n_centers
 
 
@@ -124,7 +133,7 @@ def _measure(
 @inner(forceinline=True)
 def settle_tile(
     rows: Any, size: int, n_features: int, centers: Any, screen: Screen, listed: Any, work: Scratch,
-    measure_all: bool, taken: Any,
+    measure_all: bool, taken: Any, stride: int,
 ) -> tuple[int, int, float]:  # fmt: skip
     """Make `work.found` exact. Returns the rivals measured, the ties met, and 0 or else NaN.
 
@@ -160,9 +169,12 @@ def settle_tile(
         for pair in range(count):
             distances[queue[pair]] = work.queue_distances[pair]
 
+    prices, priced = screen.prices, work.priced if len(screen.prices) else distances
+    for i in range(size if len(prices) else 0):
+        priced[i] = distances[i] + prices[found[i]]
     measured, ties, fault = 0, 0, 0.0
     for first in range(0, size, LANES):
-        unsettled = bounds.open_rows(distances, screen.scale, work.stats, first)
+        unsettled = bounds.open_rows(priced, screen.scale, work.stats, first)
         unsettled &= doubtful >> first & first_bits(size - first)
         scores, entry = work.scores[len(listed) * first :], 0
         while unsettled and entry < len(listed):
@@ -175,7 +187,7 @@ def settle_tile(
                     out = (
                         center == found[i]
                         or center == len(centers)
-                        or (len(taken) and center == taken[i])
+                        or (len(taken) and _is_taken(center, taken, i, stride))
                     )
                     count += not out
                 entry += 1
@@ -183,9 +195,10 @@ def settle_tile(
             measured += count
             for pair in range(count):
                 i, center, distance = queue[pair], queue[QUEUE + pair], work.queue_distances[pair]
-                ties += distance == distances[i]
-                if distance < distances[i] or (distance == distances[i] and center < found[i]):
-                    found[i], distances[i] = center, distance
+                cost = distance + prices[center] if len(prices) else distance
+                ties += cost == priced[i]
+                if cost < priced[i] or (cost == priced[i] and center < found[i]):
+                    found[i], distances[i], priced[i] = center, distance, cost
         while unsettled:
             fault += 0 * distances[first + lowest_bit(unsettled)]
             unsettled &= unsettled - 1

@@ -25,6 +25,7 @@ class Scratch(NamedTuple):
     stats: np.ndarray
     found: np.ndarray
     distances: np.ndarray
+    priced: np.ndarray  # the distances plus the prices
     counting: np.ndarray  # 0, 1, 2, ...
     everyone: np.ndarray  # the shortlist of all centres
     shortlist: np.ndarray
@@ -49,6 +50,7 @@ def new_scratch(n_features: int, n_padded: int, n_totals: int, window: int) -> S
         aligned((n_padded * TILE + n_features + TILE + LANES) // 2).view(np.float32),
         aligned(bounds.N_STATS // 2).view(np.float32),
         aligned(TILE // 2).view(np.int32),
+        aligned(TILE),
         aligned(TILE),
         aligned(TILE // 2).view(np.int32),
         aligned(n_padded // 2).view(np.int32),

@@ -14,6 +14,8 @@ get 1% extra, which covers their own rounding up to `_MOST_INTEGER_FEATURES`.
 The same terms bound a distance from above. With g = 1 - keep, it exceeds its bound b by at most
 2g (|x|² + |c|²), and |c|² <= 2 |x|² + 2 |x - c|², so by under 8g (b + |x|²), plus twice the
 integer terms. A row whose second bound lies beyond that needs no measuring.
+
+A price counts as the square of one more coordinate of its centre, which is zero in every row.
 """
 
 import math
@@ -50,7 +52,8 @@ class Screen(NamedTuple):
     n_words: int
     centers: np.ndarray
     terms: np.ndarray
-    columns: np.ndarray  # the moved centres transposed, or empty where shortlists cannot pay
+    columns: np.ndarray  # the moved centres transposed, then their prices; or empty
+    prices: np.ndarray  # unscaled, or empty
 
 
 @lru_cache(maxsize=256)
@@ -84,18 +87,18 @@ class Frame:
         self.scale = _scale(centers, self.origin.astype(np.float64))
 
 
-def build_screen(centers: np.ndarray, frame: Frame, bits: int) -> Screen:
+def build_screen(centers: np.ndarray, prices: np.ndarray, frame: Frame, bits: int) -> Screen:
     """Prepare float64 `centers` for rows of the frame's dtype."""
     n_centers, n_features = centers.shape
     n_words = -(-n_features * bits // 32)
     words = np.zeros((n_centers + 1, n_words + (bits == 8) * n_offsets.py_func(n_words)), np.int32)
     terms = np.zeros((n_centers + 1, N_TERMS), np.float32)
     listed = n_centers >= _FEWEST_SHORTLISTED_CENTERS and n_features <= _MOST_SHORTLISTED_FEATURES
-    columns = np.empty((n_features, n_centers + -n_centers % TILE if listed else 0), np.float32)
+    columns = np.zeros((n_features + 1, n_centers + -n_centers % TILE if listed else 0), np.float32)
     keep = 1 - math.expm1((2 * n_features + 32) * 2.0**-24)
     origin, moved = frame.origin.astype(np.float64), np.zeros(n_features + 8, np.float32)
-    _fill(centers, origin, frame.scale, keep, bits, words, terms, columns, moved)
-    return Screen(bits, frame.origin, frame.scale, keep, n_words, words, terms, columns)
+    _fill(centers, prices, origin, frame.scale, keep, bits, words, terms, columns, moved)
+    return Screen(bits, frame.origin, frame.scale, keep, n_words, words, terms, columns, prices)
 
 
 @jit(_nrt=False)
@@ -109,8 +112,8 @@ def _scale(centers: Any, origin: Any) -> float:
 
 @jit(_nrt=False)
 def _fill(
-    centers: Any, origin: Any, scale: float, keep: float, bits: int, words: Any, terms: Any,
-    columns: Any, moved: Any,
+    centers: Any, prices: Any, origin: Any, scale: float, keep: float, bits: int, words: Any,
+    terms: Any, columns: Any, moved: Any,
 ) -> None:  # fmt: skip
     n_centers, n_features = centers.shape
     for t in range(n_features):
@@ -119,8 +122,11 @@ def _fill(
     for j in range(n_centers):
         center = centers[j]
         square = squared_distance(center, origin) * scale**2
-        terms[j, SQUARE] = square * keep
-        if not square < 1e30:  # Too remote for float32, so never ruled out.
+        price = prices[j] * scale**2 if len(prices) else 0.0
+        terms[j, SQUARE] = (square + price) * keep
+        if columns.size:
+            columns[n_features, j] = price
+        if not square + price < 1e30:  # Too remote for float32, so never ruled out.
             terms[j, SQUARE] = -np.inf
         elif bits == 32:
             floats = words[j].view(np.float32)

@@ -79,7 +79,14 @@ class SparseSearch:
     def __init__(self, values: np.ndarray) -> None:
         self._values, self._columns = values, _columns(values)
 
-    def search(self, X: Any, weights: np.ndarray | None, outputs: Any, given: bool = False) -> int:
+    def search(
+        self,
+        X: Any,
+        weights: np.ndarray | None,
+        outputs: Any,
+        given: bool = False,
+        prices: np.ndarray | None = None,
+    ) -> int:
         """Fill the arrays of `outputs` that are not empty. Returns the number of ties.
 
         With `given`, the rows go to the centres that `outputs.labels` already names.
@@ -88,7 +95,14 @@ class SparseSearch:
         # Only the centres that need their row of this clear it, which is seldom.
         covered = np.empty(self._values.shape if len(outputs.totals) else (0, 0))
         ties, faults = _search(
-            Csr.of(X), weights, self._values, self._columns, covered, outputs, given
+            Csr.of(X),
+            weights,
+            self._values,
+            frozen_weights(prices),
+            self._columns,
+            covered,
+            outputs,
+            given,
         )
         check_overflow(faults)
         return ties
@@ -233,36 +247,41 @@ def _measure(data: Any, indices: Any, columns: Columns, j: int, marks: Any) -> f
 
 @inner
 def _pick(
-    data: Any, indices: Any, columns: Columns, square: float, expanded: Any, taken: int, marks: Any
-) -> tuple[int, float, int]:
-    """The nearest point other than `taken`. Returns (point, squared distance, ties)."""
+    data: Any, indices: Any, columns: Columns, square: float, expanded: Any, prices: Any,
+    taken: Any, marks: Any,
+) -> tuple[int, float, int]:  # fmt: skip
+    """The nearest point that is not `taken`. Returns (point, squared distance, ties)."""
     margin, squares = (len(data) + 8) * 2.0**-51, columns.squares[_HIGH]
-    best, lowest, second, unsure = int(taken == 0), np.inf, np.inf, False
+    best, lowest, second, unsure = 0, np.inf, np.inf, False
     for j in range(columns.n_points):
-        bound = np.inf if j == taken else expanded[j] - margin * (square + squares[j])
+        bound = np.inf if taken[j] else expanded[j] - margin * (square + squares[j]) + prices[j]
         unsure |= bound != bound
         second = min(second, max(bound, lowest))
         best = j if bound < lowest else best
         lowest = min(lowest, bound)
     size = square + squares[best]
-    ceiling = expanded[best] + margin * size
+    ceiling = expanded[best] + margin * size + prices[best] if lowest < np.inf else np.inf
     if second > ceiling and expanded[best] > _CANCELLED * size and not unsure:
         return best, expanded[best], 0
-    best, distance, ties = -1, np.inf, 0
+    best, distance, cost, ties = -1, np.inf, np.inf, 0
     for j in range(columns.n_points):
-        if j != taken and not expanded[j] - margin * (square + squares[j]) > ceiling:
+        if not (taken[j] or expanded[j] - margin * (square + squares[j]) + prices[j] > ceiling):
             measured = _measure(data, indices, columns, j, marks)
-            ties += measured == distance
-            if measured < distance or best < 0:
-                best, distance, ties = j, measured, 0
+            ties += measured + prices[j] == cost
+            if measured + prices[j] < cost or best < 0:
+                best, distance, cost, ties = j, measured, measured + prices[j], 0
     return best, distance, ties
 
 
 @jit
 def _search(
-    X: Csr, weights: Any, centers: Any, columns: Columns, covered: Any, out: Any, given: bool
-) -> tuple[int, float]:
-    n_centers, n_features = centers.shape
+    X: Csr, weights: Any, centers: Any, given_prices: Any, columns: Columns, covered: Any,
+    out: Any, given: bool,
+) -> tuple[int, float]:  # fmt: skip
+    (n_centers, n_features), n_rows = centers.shape, len(X.indptr) - 1
+    prices, taken = np.zeros(n_centers), np.zeros(n_centers, np.bool_)
+    for j in range(len(given_prices)):
+        prices[j] = given_prices[j]
     expanded, marks = np.empty(columns.table.shape[1]), np.zeros(len(columns.table), np.bool_)
     totals = out.totals.reshape(n_centers, len(out.totals) // n_centers)
     tally = totals.shape[1] - TALLIES
@@ -270,7 +289,7 @@ def _search(
     # centre is added as a difference instead, and `covered` has the weight that each feature got so.
     plain_weights, near_weights = np.zeros(n_centers), np.zeros(n_centers)
     is_near, n_ties, faults = np.zeros(n_centers, np.bool_), 0, 0.0
-    for i in range(len(X.indptr) - 1):
+    for i in range(n_rows):
         stored = slice(X.indptr[i], X.indptr[i + 1])
         data, indices = X.data[stored], X.indices[stored]
         if given:
@@ -278,16 +297,22 @@ def _search(
             distance = _measure(data, indices, columns, j, marks)
         else:
             square = _expand(data, indices, columns, expanded)
-            j, distance, ties = _pick(data, indices, columns, square, expanded, np.int64(-1), marks)
+            j, distance, ties = _pick(
+                data, indices, columns, square, expanded, prices, taken, marks
+            )
             n_ties += ties
         faults += 0 * distance
         if len(out.labels):
             out.labels[i] = j
         if len(out.distances):
             out.distances[i] = distance
-        if len(out.second_labels):
-            second = _pick(data, indices, columns, square, expanded, j, marks)
-            out.second_labels[i], out.second_distances[i] = second[0], second[1]
+        later = range(i + n_rows, out.n_ranks * n_rows, n_rows)
+        for place in later:
+            taken[out.labels[place - n_rows]] = True
+            picked = _pick(data, indices, columns, square, expanded, prices, taken, marks)
+            out.labels[place], out.distances[place] = picked[0], picked[1]
+        for place in later:
+            taken[out.labels[place - n_rows]] = False
         if not len(out.totals):
             continue
         weight, total = weights[i] if len(weights) else 1.0, totals[j]

@@ -46,7 +46,7 @@ def search_tiles(
 
 
 @jit
-def measure_all(X: Any, centers: Any) -> Any:
+def measure_all(X: Any, centers: Any, prices: Any) -> Any:
     """Label a few rows without a screen, by the same arithmetic that settles close calls."""
     n_centers, width = centers.shape
     labels, row, faults = np.zeros(len(X), np.int32), np.zeros(width), 0.0
@@ -57,6 +57,8 @@ def measure_all(X: Any, centers: Any) -> Any:
         for t in range(X.shape[1]):
             row[t] = X[i, t]
         exact.measure(row, X.shape[1], centers, width, n_centers, pairs[0], pairs[1], distances)
+        for j in range(len(prices)):
+            distances[j] += prices[j]
         for j in range(n_centers):
             if distances[j] < distances[labels[i]]:
                 labels[i] = j
@@ -70,7 +72,8 @@ def _sweep(
     allowance: float, out: Any, store: Any, stored: bool, work: Scratch,
 ) -> tuple[int, int, float]:  # fmt: skip
     n_rows, n_centers = len(flat) // n_features, len(centers)
-    summing, seconds = len(out.totals) > 0 and not out.update, len(out.second_labels) > 0
+    summing, ranking = len(out.totals) > 0 and not out.update, out.n_ranks > 1
+    stride = len(out.labels) // out.n_ranks
     measure_all = summing or len(out.distances) > 0
     spare, middle = work.spare.view(flat.dtype), work.middle.view(flat.dtype)
     raw, row_words = flat.view(np.int32), n_features * flat.itemsize // 4
@@ -94,7 +97,7 @@ def _sweep(
             first, listed = offset + start + done, work.everyone
             # Neighbouring rows are often alike. Where they are not, look again less and less often.
             pause -= 1
-            if pause < 0 and screen.columns.size and not seconds:
+            if pause < 0 and screen.columns.size and not ranking:
                 count = shortlist_tile(rows, n_centers, screen, middle, work.scores, work.shortlist)
                 listed, futile = work.shortlist[:count], 4 * count > 3 * n_centers
                 pause, next_pause = (next_pause, min(2 * next_pause + 1, 31)) if futile else (0, 0)
@@ -111,21 +114,21 @@ def _sweep(
             if (
                 screen.bits == 32
                 and len(listed) >= TILE * PANEL * (n_features + 5) // 3
-                and not seconds
+                and not ranking
             ):
                 listed = work.shortlist[: thin_out(screen, listed, work)]
             screen_tile(screen, words, listed, work, upcoming)
-            for rank in range(1 + seconds):
-                taken = out.labels[first : first + size * rank]
+            for rank in range(out.n_ranks):
+                taken = out.labels[first : stride * rank]
                 if rank:
-                    pass_over(taken, n_centers, work)
+                    pass_over(taken, stride, size, n_centers, work)
                 measured, tied, fault = settle_tile(
-                    rows, size, n_features, centers, screen, listed, work, measure_all, taken
-                )
+                    rows, size, n_features, centers, screen, listed, work, measure_all, taken,
+                    stride,
+                )  # fmt: skip
                 credit = min(credit + TILE * allowance - measured, 64 * TILE * allowance)
                 ties, faults = ties + tied, faults + (0.0 if rank else fault)
-                labels = out.second_labels if rank else out.labels
-                distances = out.second_distances if rank else out.distances
+                labels, distances = out.labels[stride * rank :], out.distances[stride * rank :]
                 if out.update:
                     _move_changed(
                         rows,
