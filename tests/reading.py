@@ -1,7 +1,5 @@
 """See what an input holds, through the engine."""
 
-import numpy as np
-
 from dkmeans.engine.rows import stack
 from dkmeans.engine.runner import Runner
 from dkmeans.inputs.dispatch import as_blocks
@@ -21,4 +19,5 @@ def rows_of(source):
 
 
 def extra_of(source, name):
-    return np.concatenate([block.extras[name] for block in blocks_of(source)]).tolist()
+    values = stack([block.extras[name] for block in blocks_of(source)])
+    return values.column(0).to_pylist() if name == "id" else values.tolist()

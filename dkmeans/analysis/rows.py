@@ -17,6 +17,7 @@ from dkmeans.estimators.base import Assign
 from dkmeans.estimators.params import check_integer
 from dkmeans.estimators.pipelines import assigner
 from dkmeans.inputs.dispatch import is_instance
+from dkmeans.inputs.tables.decoding import as_index
 
 #: From labels and distances, the indices of the rows to keep, best first. Ties go to the earlier row.
 Rank = Callable[[np.ndarray, np.ndarray], np.ndarray]
@@ -117,7 +118,7 @@ def _select(model: Any, X: Any, rank: Rank, last: Any = None) -> pd.DataFrame:
         kept = some(runner.reduce(partial(_keep, assign, rank), "Finding rows"))
     block, extras = kept.block, kept.block.extras
     if "id" in extras:
-        index = pd.Index(extras["id"], name=X.index.name if lazy_frame else "id")
+        index = pd.Index(extras["id"], name=X.index.name) if lazy_frame else as_index(extras["id"])
     elif isinstance(X, pd.DataFrame):
         index = X.index[block.positions]
     else:

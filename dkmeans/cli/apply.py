@@ -1,5 +1,6 @@
 """The commands that apply a saved model: `label`, `score` and `describe`."""
 
+from functools import partial
 from typing import Any
 
 import click
@@ -8,7 +9,7 @@ import dkmeans
 from dkmeans.cli import files, models, summary
 from dkmeans.cli import options as shared
 from dkmeans.cli.running import Options, Result, on_cluster, runs
-from dkmeans.cli.text import table
+from dkmeans.cli.text import listed, log, table
 
 _MOST_COLUMNS = 8
 _model_and_input = shared.together(shared.saved_model, shared.inputs)
@@ -18,7 +19,20 @@ _reading = shared.together(shared.columns, shared.missing, shared.running, share
 def _read_for(options: Options, model: Any) -> Any:
     """The input, with the columns that the model was fitted on."""
     names = getattr(models.steps_of(model)[0], "feature_names_in_", None)
-    return files.read(options, models.is_numeric(model), None if names is None else list(names))
+    read = partial(
+        files.read, options, models.is_numeric(model), None if names is None else list(names)
+    )
+    remembered = getattr(models.steps_of(model)[-1], "id_names_", None)
+    if not remembered or getattr(options, "id", "") is not None:
+        return read()
+    try:
+        options.id = remembered
+        return read()
+    except ValueError:
+        options.id = None
+        source = read()  # If the id was not the cause, this fails too.
+        log(f"The fit's id, {listed(remembered)}, is not usable here, so rows go by their place.")
+        return source
 
 
 @click.command(short_help="Label rows with a saved model.")
@@ -28,7 +42,7 @@ def _read_for(options: Options, model: Any) -> Any:
 def label(options: Options) -> Result:
     """Write each row's cluster and distance, by a saved model.
 
-    The model brings its columns, its scaling and its rule for missing values.
+    The model brings its columns, its id, its scaling and its rule for missing values.
     """
     files.check_outputs(options)
     model = models.load(options)

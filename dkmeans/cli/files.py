@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 import dkmeans
+from dkmeans.cli.models import steps_of
 from dkmeans.cli.options import FORMAT_OPTIONS
 from dkmeans.cli.running import Options
 from dkmeans.cli.text import listed, log, with_flags
@@ -85,7 +86,7 @@ def read(options: Options, numeric: bool, columns: Sequence[Any] | None = None) 
         numeric=numeric,
         **{name: getattr(options, name) for name in FORMAT_OPTIONS},
     )
-    _protect(_outputs(options), source.files, "an input", stores=True)
+    _protect(_outputs(options), [*source.files, *source.id_files], "an input", stores=True)
     if "--labels" in _outputs(options) and source.id_name in ("cluster", "distance"):
         raise _refuse("--id", f"the labels have their own column {source.id_name!r}. Rename it.")
     if source.names is not None:
@@ -98,6 +99,8 @@ def read(options: Options, numeric: bool, columns: Sequence[Any] | None = None) 
 def write_model_and_labels(options: Options, model: Any, source: Any) -> None:
     """The model goes first, so that no later failure costs the fit."""
     if options.model is not None:
+        if source.id_names and not source.id_files:  # Ids in a file of their own fit one input.
+            steps_of(model)[-1].id_names_ = list(source.id_names)
         dkmeans.save(model, options.model, overwrite=options.overwrite)
         log(f"Saved the model to {options.model}")
     if options.labels is not None:

@@ -54,7 +54,11 @@ columns = option(
     metavar="A,B",
     help="The columns to use, by name, or by position from 0 in an array.",
 )
-id = option("--id", metavar="COLUMN", help="A column that names each row. It is copied exactly.")
+id = option(
+    "--id",
+    metavar="COLUMN",
+    help="A column that names each row, or for an array a file of ids. It is copied exactly.",
+)
 weight = option("--weight", metavar="COLUMN", help="A column of row weights.")
 missing = option(
     "--missing",
@@ -128,7 +132,7 @@ def labels(required: bool = False) -> Decorator:
         "--labels",
         metavar="OUT",
         required=required,
-        help="Write each row's id, cluster and distance to .parquet, .csv, .csv.gz or .zarr.",
+        help="Write each row's id, cluster and distance to .parquet, .csv, .csv.gz, .zarr or .tif.",
     )
 
 
@@ -148,6 +152,8 @@ running = together(
 
 #: These go to `dkmeans.read` under their own names.
 FORMAT_OPTIONS = (
+    "format",
+    "key",
     "separator",
     "decimal",
     "header",
@@ -158,6 +164,8 @@ FORMAT_OPTIONS = (
     "absent_chunks",
 )
 formats = together(
+    option("--format", metavar="NAME", help="The format of files whose suffix does not give it."),
+    option("--key", metavar="NAME", help="The sheet, array, variable or obsm entry to read."),
     option("--separator", type=_separator, metavar="CHAR", help="CSV: between cells, or 'tab'."),
     option("--decimal", type=click.Choice([".", ","]), help="CSV: the decimal mark."),
     option("--header/--no-header", default=None, help="CSV: whether the first row has names."),

@@ -58,6 +58,25 @@ def is_saved_index(name: Any) -> bool:
     return bool(re.fullmatch(r"Unnamed: \d+|__index_level_\d+__|__null_dask_index__", str(name)))
 
 
+def whole_vectors(wanted: Sequence[Any], names: Sequence[Any]) -> list[Any]:
+    """Replace "v[0]", "v[1]", ... with "v"."""
+    known = set(names)
+    whole = [name if name in known else re.sub(r"\[\d+\]$", "", str(name)) for name in wanted]
+    same = list(map(str, whole)) == list(map(str, wanted))
+    return list(wanted) if same else list(dict.fromkeys(whole))
+
+
+def only_vector(names: list[Any], where: object) -> list[Any]:
+    """A table's one column of vectors is all its features, unless the user says otherwise."""
+    if len(names) > 1:
+        raise ValueError(
+            Message(
+                f"{where} has vectors in the columns {names}. Choose with ", Option("columns"), "."
+            )
+        )
+    return names
+
+
 def choose(
     names: Sequence[Any], request: Request, usable: Callable[[list[Any]], list[Any]], where: Any
 ) -> Choice:

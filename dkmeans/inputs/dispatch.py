@@ -1,7 +1,7 @@
 """Turn whatever a user passes as `X` into `Blocks`, through the table of readers."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from dkmeans.inputs.arrays import from_memory
 from dkmeans.inputs.columns import match
 from dkmeans.inputs.files.listing import find
 from dkmeans.inputs.options import Options, Request
-from dkmeans.inputs.readers import for_object, is_instance
+from dkmeans.inputs.readers import Reader, for_object, is_instance
 from dkmeans.inputs.sources import Source
 
 
@@ -57,13 +57,31 @@ def open_source(source: Any, options: Options) -> Blocks:
     if is_paths(source):
         return open_paths(source, options)
     reader, called = for_object(source), f"this {type(source).__name__}"
-    options.refuse_all_but(reader.options, called)
-    blocks: Blocks = reader.load(called).open_object(source, options)
-    return blocks
+    options.refuse_all_but((*reader.options, "id"), called)
+    return _opened(reader, source, options, reader.load(called).open_object)
 
 
 def open_paths(source: Any, options: Options) -> Source:
     paths = [source] if isinstance(source, str | os.PathLike) else source
     reader, files = find(paths, options.storage_options, options.format)
-    options.refuse_all_but((*reader.options, "format", "storage_options"), files[0])
-    return Source.described(reader.load(files[0]).open_files(files, options), files=files)
+    options.refuse_all_but((*reader.options, "id", "format", "storage_options"), files[0])
+    return Source.described(
+        _opened(reader, files, options, reader.load(files[0]).open_files), files=files
+    )
+
+
+def _opened(
+    reader: Reader, source: Any, options: Options, open: Callable[[Any, Options], Blocks]
+) -> Blocks:
+    """Ids that are not among the input's own columns come from beside it."""
+    request = options.table
+    are_values = any(
+        hasattr(id, "__len__") and not isinstance(id, str | tuple) for id in request.id
+    )
+    own = request if "id" in reader.options and not are_values else request._replace(id=())
+    blocks = open(source, options._replace(table=own))
+    if not request.id or blocks.has("id"):
+        return blocks
+    from dkmeans.inputs.ids import with_ids
+
+    return with_ids(blocks, options)

@@ -11,7 +11,7 @@ import pandas as pd
 
 from dkmeans.engine.blocks import Blocks, find_columns
 from dkmeans.inputs.arrays import check_matrix
-from dkmeans.inputs.columns import check_unique, choose
+from dkmeans.inputs.columns import check_unique, choose, match, only_vector, whole_vectors
 from dkmeans.inputs.options import Options, Request
 from dkmeans.inputs.sources import Source
 
@@ -21,7 +21,7 @@ def open_object(frame: Any, options: Options) -> Blocks:
     frame = frame.to_pandas() if hasattr(type(frame), "to_pandas") else frame
     if request.whole:
         return from_frame(frame, request.columns, request.numeric)
-    return Source.described(from_request(frame, request), id_names=request.id)
+    return from_request(frame, request)
 
 
 def from_frame(frame: Any, columns: Sequence[Any] | None, numeric: bool) -> Blocks:
@@ -37,9 +37,31 @@ def from_frame(frame: Any, columns: Sequence[Any] | None, numeric: bool) -> Bloc
         frame = frame if list(frame.columns) == order else frame[order]
     named = list(frame.columns) != numbers
     if named and columns is not None and list(columns) != list(frame.columns):
-        find_columns(columns, list(frame.columns))
-        frame = frame[list(columns)]
-    return _as_features(_partitions(frame), frame.dtypes, numeric, named)
+        whole = whole_vectors(columns, list(frame.columns))
+        find_columns(whole, list(frame.columns))
+        frame = frame[whole]
+    samples = _samples(frame, frame.dtypes) if numeric else {}
+    if columns is None and (vector := _only_vector(samples)):
+        frame = frame[vector]
+    blocks = _as_features(_partitions(frame), frame.dtypes, numeric, named, samples)
+    return blocks if columns is None else blocks.select(columns)
+
+
+def _samples(frame: Any, dtypes: pd.Series) -> dict[Any, Any]:
+    """For each of some columns that holds numbers or vectors as objects, its first values."""
+    if not (others := [name for name, dtype in dtypes.items() if dtype.kind not in "biuf"]):
+        return {}
+    from dkmeans.inputs.frame_columns import numeric_samples
+
+    return numeric_samples(frame, others)
+
+
+def _only_vector(samples: dict[Any, Any]) -> list[Any]:
+    if not samples:
+        return []
+    from dkmeans.inputs.tables.numbers import is_vector
+
+    return only_vector([n for n, values in samples.items() if is_vector(values.type)], "The frame")
 
 
 def _partitions(frame: Any) -> Blocks:
@@ -51,10 +73,17 @@ def _partitions(frame: Any) -> Blocks:
     return Blocks(graph, keys, None, len(frame.columns), np.dtype(object), frame=frame)
 
 
-def _as_features(blocks: Blocks, dtypes: pd.Series, numeric: bool, named: bool) -> Blocks:
+def _as_features(
+    blocks: Blocks, dtypes: pd.Series, numeric: bool, named: bool, samples: dict[Any, Any]
+) -> Blocks:
     blocks = blocks.renamed(list(dtypes.index) if named else None)
     if not numeric:
         return blocks
+    if boxed := [name for name in samples if name in dtypes.index]:
+        from dkmeans.inputs.frame_columns import decoded
+
+        common_dtype(dtypes.drop(boxed))
+        return decoded(blocks, dtypes, samples)
     dtype = common_dtype(dtypes)
     check_matrix((0, len(dtypes)), dtype)
     return blocks.decoded(partial(_values, dtype), dtype)
@@ -62,37 +91,59 @@ def _as_features(blocks: Blocks, dtypes: pd.Series, numeric: bool, named: bool) 
 
 def from_request(frame: Any, request: Request) -> Blocks:
     """A frame as `read` takes it: like a file, with an id, a weight and columns left out."""
-    import pyarrow as pa
-
-    from dkmeans.inputs.written_numbers import refuse_stray_value
+    from dkmeans.inputs.frame_columns import as_table
 
     check_unique(list(frame.columns), "The frame")
-    if frame.index.name in request.id and frame.index.name not in frame:
-        frame = frame.assign(**{frame.index.name: frame.index})
+    in_memory = isinstance(frame, pd.DataFrame)
+    for name in frame.index.names if in_memory else [frame.index.name]:
+        if name is not None and name in request.id and name not in frame.columns:
+            frame = frame.copy(deep=False)
+            frame[name] = frame.index.get_level_values(name) if in_memory else frame.index
+    samples: dict[Any, Any] = {}
 
     def usable(names: list[Any]) -> list[Any]:
         if not request.numeric:
             return names
-        for name in names if isinstance(frame, pd.DataFrame) else ():
-            if pd.api.types.is_string_dtype(frame[name].dtype):
-                parts = (frame[name].iloc[row : row + 2**14] for row in range(0, len(frame), 2**14))
-                batches = (pa.array(part.astype("string")) for part in parts)
-                refuse_stray_value(name, [("The frame", batches)])
-        return [name for name in names if frame[name].dtype.kind in "biuf"]
+        dtypes = frame.dtypes[names]
+        samples.update(_samples(frame, dtypes))
+        if vector := _only_vector(samples):
+            return vector
+        for name, dtype in dtypes.items() if in_memory else ():
+            if name not in samples and pd.api.types.is_string_dtype(dtype):
+                _refuse_stray_value(frame[name])
+        return [name for name, dtype in dtypes.items() if dtype.kind in "biuf" or name in samples]
 
-    choice = choose(list(frame.columns), request, usable, "The frame")
+    wanted = request.columns
+    whole = wanted and whole_vectors(wanted, list(frame.columns))
+    choice = choose(list(frame.columns), request._replace(columns=whole), usable, "The frame")
     features, numbers = choice.features, list(range(len(choice.features)))
-    named = request.columns is not None or set(features) != set(numbers)
+    named = wanted is not None or set(features) != set(numbers)
     features = features if named else numbers
-    # One read of each partition serves the features, the id and the weight.
+    if wanted is not None and request.numeric:
+        samples = _samples(frame, frame.dtypes[features])
+    # One read of each partition serves the features and all that travels with them.
     blocks = _partitions(frame[choice.used]).renamed(choice.used).select(features)
-    blocks = _as_features(blocks, frame.dtypes[features], request.numeric, named)
+    blocks = _as_features(blocks, frame.dtypes[features], request.numeric, named, samples)
+    if wanted is not None and whole != list(wanted):
+        blocks = blocks.select(match(wanted, blocks.names or (), "The frame"))
     if choice.weight is not None:
-        common_dtype(frame.dtypes[[choice.weight]])
+        weights = frame.dtypes[[choice.weight]]
+        common_dtype(weights.drop(list(_samples(frame, weights))))
         blocks = blocks.with_column("weights", itemgetter(choice.weight))
-    if choice.id:
-        blocks = blocks.with_column("id", itemgetter(choice.id[0]))
-    return replace(blocks, left_out=choice.left_out)
+    for role, names in (("id", choice.id), ("kept", choice.kept)):
+        blocks = blocks.with_column(role, partial(as_table, names)) if names else blocks
+    return Source.described(
+        blocks, left_out=choice.left_out, id_names=choice.id, kept_names=choice.kept
+    )
+
+
+def _refuse_stray_value(column: pd.Series) -> None:
+    import pyarrow as pa
+
+    from dkmeans.inputs.written_numbers import refuse_stray_value
+
+    parts = (column.iloc[row : row + 2**14] for row in range(0, len(column), 2**14))
+    refuse_stray_value(column.name, [("The frame", (pa.array(p.astype("string")) for p in parts))])
 
 
 def common_dtype(dtypes: pd.Series) -> np.dtype:

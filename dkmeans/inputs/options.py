@@ -17,6 +17,11 @@ class Request(NamedTuple):
     whole: bool = False  # The table is an object that did not come through `read`.
 
 
+def as_names(names: Any) -> tuple[Any, ...]:
+    """None, one name or several."""
+    return () if names is None else tuple(names) if isinstance(names, list | tuple) else (names,)
+
+
 class CsvOptions(NamedTuple):
     """What the user said of a CSV file. See `read`."""
 

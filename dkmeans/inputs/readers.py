@@ -29,7 +29,7 @@ class Reader(NamedTuple):
     has_log: bool = False  # Its folder keeps dead rows too, in Parquet files.
 
     def load(self, source: object) -> ModuleType:
-        require(self.needs, self.name, source)
+        require(self.needs, self.name, f"Reading {source}")
         return import_module(f"dkmeans.inputs.{self.module}")
 
 
@@ -95,6 +95,6 @@ def of_files() -> dict[str, Reader]:
 def require(libraries: tuple[str, ...], extra: str, source: object) -> None:
     if absent := [name for name in libraries if find_spec(name) is None]:
         raise ModuleNotFoundError(
-            f'Reading {source} needs {absent[0]}. Install it: pip install "dkmeans[{extra}]".',
+            f'{source} needs {absent[0]}. Install it: pip install "dkmeans[{extra}]".',
             name=absent[0],
         )

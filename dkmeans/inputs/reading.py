@@ -8,7 +8,7 @@ from typing import Any
 from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.columns import match
 from dkmeans.inputs.dispatch import open_source
-from dkmeans.inputs.options import CsvOptions, Options, Request
+from dkmeans.inputs.options import CsvOptions, Options, Request, as_names
 from dkmeans.inputs.sources import Source
 from dkmeans.messages import Message, Option
 
@@ -22,7 +22,9 @@ def read(
     id: Any = None,
     weight: Any = None,
     numeric: bool = True,
+    keep: Any = None,
     format: str | None = None,
+    key: str | None = None,
     nodata: float | None = None,
     absent_chunks: bool = False,
     separator: str | None = None,
@@ -33,12 +35,12 @@ def read(
 ) -> Source:
     """Describe an input that needs options. Pass the result wherever ``X`` is expected.
 
-    Only metadata is read, except from CSV, which is parsed here, once.
+    Only metadata is read, except from text, sheets, queries and streams, which are copied here, once.
 
     Parameters
     ----------
-    source : path, list of paths, array, frame or xarray object
-        A path is a file, folder, glob or fsspec URL of Zarr, .npy, Parquet or CSV data.
+    source : path, list of paths, array, table or raster
+        A path is a file, folder, glob or fsspec URL. docs/inputs.md lists the formats.
     columns : sequence, optional
         The features, in order: by name, or by position if there are no names. By default, the
         numeric columns other than ``id`` and ``weight``.
@@ -47,12 +49,18 @@ def read(
         are skipped, and ``predict`` gives the raster's shape and coordinates.
     storage_options : dict, optional
         For fsspec: credentials, an endpoint.
-    id : str, optional
-        A column that ``write_labels`` copies exactly as it is.
+    id : str, list of str, array or path, optional
+        Columns that ``write_labels`` copies exactly as they are. For an array: another array, or a
+        file, with an id for each row.
     weight : str, optional
         A column of sample weights.
     numeric : bool, default=True
         False keeps text columns too, for ``KModes`` and ``KPrototypes``.
+    keep : "all" or list of str, optional
+        Columns of a table, of any type, that travel beside the features to written outputs.
+    key : str, optional
+        The part to read of a file that has several: a sheet, an array or variable, or an entry of
+        AnnData's ``obsm``.
     format : str, optional
         The format of files whose suffix does not give it, such as "csv" or "parquet".
     nodata : float, optional
@@ -88,8 +96,10 @@ def read(
         if not columns:
             raise ValueError("columns is empty. Name at least one column, or leave it out.")
     csv = CsvOptions(separator, decimal, header, skip_rows, encoding)
-    table = Request(columns, () if id is None else (id,), weight, numeric)
-    options = Options(table, csv, feature_dim, nodata, absent_chunks, None, format, storage_options)
+    table = Request(
+        columns, as_names(id), weight, numeric, "all" if keep == "all" else as_names(keep)
+    )
+    options = Options(table, csv, feature_dim, nodata, absent_chunks, key, format, storage_options)
     blocks = open_source(source, options)
     if columns is not None and blocks.names is None:
         blocks = _by_position(blocks, columns)

@@ -15,6 +15,7 @@ class Source(Blocks):
     id_names: Sequence[Any] = ()  # the columns of the extra "id"
     kept_names: Sequence[Any] = ()  # the columns of the extra "kept"
     files: Sequence[File] = ()
+    id_files: Sequence[File] = ()  # where the ids of an array came from
     file_rows: Sequence[tuple[File, int]] = ()  # each file that gave rows, with how many
 
     @classmethod

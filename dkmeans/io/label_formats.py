@@ -22,6 +22,7 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.executors.threads import thread_count
 from dkmeans.engine.runner import configured_scheduler
 from dkmeans.inputs.files.paths import File, even_ranges
+from dkmeans.io import geotiff
 
 #: Rows in a Parquet row group, and about as many in a Zarr chunk.
 GROUP_ROWS = 2**19
@@ -32,7 +33,7 @@ class LabelPart(NamedTuple):
 
     n_rows: int
     schema: pa.Schema
-    lacks_ids: bool
+    with_nulls: set[str]  # the columns that have any
     content: Any  # what `Format.encode` gave, or the file that holds it
 
     def load(self) -> Any:
@@ -43,9 +44,14 @@ class LabelPart(NamedTuple):
         return pa.ipc.open_stream(self.load()).read_all().cast(schema)
 
 
+def _any_input(blocks: Blocks) -> None:
+    pass
+
+
 class Format(NamedTuple):
     encode: Callable[[pa.Table], bytes | pa.Buffer]
     assemble: Callable[[Sequence[LabelPart], File, Blocks], None]
+    check: Callable[[Blocks], object] = _any_input  # refuses an input before the long work
 
 
 def _arrow_bytes(table: pa.Table) -> pa.Buffer:
@@ -88,7 +94,7 @@ def _write_parquet(parts: Sequence[LabelPart], file: File, _: Blocks) -> None:
         schema = schema.set(schema.get_field_index(name), schema.field(name).with_nullable(False))
     others = schema.names[:-1]  # Distances do not compress, and span every row group.
     options = {
-        "use_dictionary": ["cluster"],
+        "use_dictionary": ["cluster", "file"],
         "write_statistics": others,
         "compression": dict.fromkeys(others, "snappy") | {"distance": "none"},
     }
@@ -106,9 +112,9 @@ def _csv_bytes(pack: Callable[[bytes], bytes], table: pa.Table) -> bytes:
     # A missing distance is an empty cell, which every reader of CSV understands.
     distance = pa.array(table.column("distance").to_numpy(), from_pandas=True)
     table = table.set_column(table.num_columns - 1, "distance", distance)
-    first = table.field(0)
-    if not (pa.types.is_primitive(first.type) or pa.types.is_decimal(first.type)):
-        table = table.set_column(0, first.name, _as_text(table.column(0)))
+    for place, field in enumerate(table.schema):
+        if not (pa.types.is_primitive(field.type) or pa.types.is_decimal(field.type)):
+            table = table.set_column(place, field.name, _as_text(table.column(place)))
     sink = pa.BufferOutputStream()
     pyarrow.csv.write_csv(table, sink, pyarrow.csv.WriteOptions(include_header=False))
     return pack(bytes(sink.getvalue()))
@@ -150,7 +156,7 @@ def _write_zarr(parts: Sequence[LabelPart], store: File, blocks: Blocks) -> None
             raise ValueError(f"Zarr cannot name an array {field.name!r}. Rename the id column.")
         plain = pa.types.is_floating(field.type) or (
             pa.types.is_integer(field.type)
-            and (field.name == "cluster" or not any(part.lacks_ids for part in parts))
+            and not any(field.name in part.with_nulls for part in parts)
         )
         dtype = field.type.to_pandas_dtype() if plain else str
         arrays.append(
@@ -159,9 +165,8 @@ def _write_zarr(parts: Sequence[LabelPart], store: File, blocks: Blocks) -> None
                 dimension_names=list(map(str, dims)), config={"write_empty_chunks": True},
             )
         )  # fmt: skip
-    for name, coord in (getattr(blocks.grid, "coords", None) or {}).items():
-        if name in dims and coord.dtype.kind in "iufMOU":
-            coord.coords.to_dataset().drop_encoding().to_zarr(place, mode="a", consolidated=False)
+    if blocks.grid and blocks.grid.coords:
+        _storable(blocks.grid.coords).to_zarr(place, mode="a", consolidated=False)
 
     name, first = f"dkmeans-write-{uuid.uuid4().hex}", 0
     graph: dict[Any, Task] = {}
@@ -184,6 +189,19 @@ def _write_zarr(parts: Sequence[LabelPart], store: File, blocks: Blocks) -> None
         get(graph, list(graph), pool=pool)
 
 
+def _storable(coords: Any) -> Any:
+    """xarray's coordinates as a dataset. Those of a stacked dimension become plain ones."""
+    dataset = coords.to_dataset()
+    stacked = [dim for dim in dataset.dims if getattr(dataset.indexes.get(dim), "nlevels", 1) > 1]
+    dataset = dataset.reset_index(stacked).drop_encoding().compute()
+    odd = [
+        name
+        for name, coord in dataset.coords.items()
+        if name in ("cluster", "distance") or coord.dtype.kind not in "biufmMOU"
+    ]
+    return dataset.drop_vars(odd)
+
+
 def _write_chunk(
     arrays: Sequence[Any], box: Any, parts: Sequence[LabelPart], schema: pa.Schema, rows: slice
 ) -> None:
@@ -192,6 +210,11 @@ def _write_chunk(
         if array.dtype.kind not in "iuf":
             column = _as_text(column).fill_null("")
         array[box] = column.to_numpy().reshape(-1, *array.shape[len(box) :])
+
+
+def _write_geotiff(parts: Sequence[LabelPart], file: File, blocks: Blocks) -> None:
+    labels = (part.table(part.schema).column("cluster").to_numpy() for part in parts)
+    geotiff.write(labels, file, blocks)
 
 
 def _packed(content: bytes) -> bytes:
@@ -203,4 +226,6 @@ FORMATS = {
     ".csv": Format(partial(_csv_bytes, bytes), partial(_write_csv, bytes)),
     ".csv.gz": Format(partial(_csv_bytes, _packed), partial(_write_csv, _packed)),
     ".zarr": Format(_arrow_bytes, _write_zarr),
+    ".tif": Format(_arrow_bytes, _write_geotiff, geotiff.check),
+    ".tiff": Format(_arrow_bytes, _write_geotiff, geotiff.check),
 }

@@ -18,9 +18,10 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.pipelines import ASSIGNED, assigner, steps_of, takes_only_numbers
 from dkmeans.inputs.columns import loose
-from dkmeans.inputs.dispatch import is_frame, is_paths
+from dkmeans.inputs.dispatch import open_source
 from dkmeans.inputs.files.paths import ZARR_METADATA, File, locate, writing
-from dkmeans.inputs.reading import read
+from dkmeans.inputs.options import Options, Request, as_names
+from dkmeans.inputs.origins import Origins
 from dkmeans.io.label_formats import FORMATS, Format, LabelPart
 
 #: Up to this many rows, parts come back to the driver, and workers need not see the output's folder.
@@ -49,9 +50,10 @@ def write_labels(
         ``distance`` is its own measure from a row to its centre. A skipped row gets -1 and NaN.
     X : array, frame, path or the result of ``read``
     path : path or fsspec URL
-        It ends in .parquet, .csv, .csv.gz or .zarr.
-    id : str, optional
-        A column of ``X`` to copy exactly as it is. By default, the one given to ``read``.
+        It ends in .parquet, .csv, .csv.gz or .zarr, or .tif for a raster.
+    id : str, list of str, array or path, optional
+        As for ``read``, whose own is the default. Without one, the labels of several files have
+        the columns ``file`` and ``row``.
     overwrite : bool, default=False
         Replace an earlier output, once the new one is complete.
     storage_options : dict, optional
@@ -80,14 +82,13 @@ def write_labels(
     """
     output, form = _checked_output(path, overwrite, storage_options)
     with staging(output) as folder:
-        source = _with_id(X, id, model)
-        id_name = getattr(source, "id_name", None)
-        blocks, assign = assigner(model, source)
-        _refuse_clashes(output, blocks, id_name)
+        blocks, assign = assigner(model, _with_id(X, id, model))
+        _refuse_clashes(output, blocks)
+        form.check(blocks)
         returned = (blocks.n_rows or 0) <= RETURNED_ROWS and (
             blocks.n_rows is not None or blocks.n_pieces <= 16
         )
-        keep = partial(_keep, form, id_name, output, None if returned else folder)
+        keep = partial(_keep, form, Origins.of(blocks), output, None if returned else folder)
         with Runner(blocks.results(assign, ASSIGNED, JOINED_VALUES), verbose, keep=False) as runner:
             parts = runner.reduce(keep, "Labelling")
         staged = folder.child("output")
@@ -122,15 +123,16 @@ def _checked_output(path: Any, overwrite: bool, storage_options: Any) -> tuple[F
     return output, form
 
 
-def _refuse_clashes(output: File, blocks: Blocks, id_name: Any) -> None:
-    if id_name in ASSIGNED:
-        raise ValueError(f"The output has its own column {id_name!r}. Rename the id column.")
+def _refuse_clashes(output: File, blocks: Blocks) -> None:
+    for name in set(ASSIGNED).intersection(getattr(blocks, "id_names", ())):
+        raise ValueError(f"The output has its own column {name!r}. Rename the id column.")
 
     def spelt(file: File) -> str:
         return f"{os.path.realpath(file.path) if file.is_local else file}/"
 
     inside = spelt(output)
-    for file in getattr(blocks, "files", ()) if output.fs.exists(output.path) else ():
+    inputs = [*getattr(blocks, "files", ()), *getattr(blocks, "id_files", ())]
+    for file in inputs if output.fs.exists(output.path) else ():
         if spelt(file).startswith(inside):
             raise ValueError(f"{output} is the input, and would be lost. Choose another name.")
 
@@ -138,34 +140,29 @@ def _refuse_clashes(output: File, blocks: Blocks, id_name: Any) -> None:
 def _with_id(X: Any, id: Any, model: Any) -> Any:
     if id is None:
         return X
-    if is_paths(X) or is_frame(X):
+    if not isinstance(X, Blocks):
         names = getattr(steps_of(model)[0], "feature_names_in_", None)
-        return read(X, names, id=id, numeric=takes_only_numbers(model))
-    if loose(getattr(X, "id_name", None)) != loose(id):
+        wanted = None if names is None else list(names)
+        request = Request(wanted, as_names(id), numeric=takes_only_numbers(model))
+        return open_source(X, Options(request))
+    if list(map(loose, getattr(X, "id_names", ()))) != list(map(loose, as_names(id))):
         raise ValueError(f"X has no id column {id!r}. Give a table, or read(..., id={id!r}).")
     return X
 
 
-def _arrow_ids(ids: Any) -> Any:
-    try:
-        return ids if isinstance(ids, pa.ChunkedArray) else pa.array(ids, from_pandas=True)
-    except (pa.ArrowInvalid, pa.ArrowTypeError) as error:
-        raise ValueError(
-            f"The ids are not of one plain type ({error}). Convert them with astype(str)."
-        ) from None
-
-
 def _keep(
-    form: Format, id_name: Any, output: File, folder: File | None, block: Block
+    form: Format, origins: Origins | None, output: File, folder: File | None, block: Block
 ) -> list[LabelPart]:
-    columns = {name: pa.array(block.extras[name]) for name in ASSIGNED}
-    if id_name is not None:
-        columns = {str(id_name): _arrow_ids(block.extras["id"]), **columns}
-    table = pa.table(columns)
-    if pa.types.is_dictionary(kind := table.schema.field(0).type):
-        table = table.set_column(0, str(id_name), table.column(0).cast(kind.value_type))
+    ids = origins.at(block.positions) if origins else block.extras.get("id", pa.table({}))
+    columns = {
+        name: values.cast(values.type.value_type) if pa.types.is_dictionary(values.type) else values
+        for name, values in zip(ids.column_names, ids.columns, strict=True)
+    }
+    table = pa.table(columns | {name: pa.array(block.extras[name]) for name in ASSIGNED})
     content = form.encode(table)
-    part = LabelPart(len(table), table.schema, table.column(0).null_count > 0, content)
+    part = LabelPart(
+        len(table), table.schema, {n for n in columns if columns[n].null_count}, content
+    )
     if folder is None:
         return [part]
     if not folder.fs.exists(folder.child("open").path):

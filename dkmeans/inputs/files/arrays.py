@@ -37,7 +37,10 @@ def open_arrays(
             dims,
             nodata if options.nodata is None else options.nodata,
         )
-    return Source.described(blocks, probe=Probe([arrays[0].file, arrays[-1].file]))
+    file_rows = [] if blocks.grid else [(array.file, array.shape[0]) for array in arrays]
+    return Source.described(
+        blocks, probe=Probe([arrays[0].file, arrays[-1].file]), file_rows=file_rows
+    )
 
 
 def stacked_rows(arrays: Sequence[Any]) -> Blocks:

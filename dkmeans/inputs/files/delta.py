@@ -24,9 +24,9 @@ def open_files(files: Sequence[File], options: Options) -> Blocks:
     """Whole tables, or the live rows of some files inside them."""
     parts: list[Part] = []
     chosen: dict[File, list[File]] = {}
-    for file, table in zip(files, tables_around([f.child("_") for f in files]), strict=True):
-        assert table is not None
-        chosen.setdefault(table.file, []).append(file)
+    for file, found in zip(files, tables_around([f.child("_") for f in files]), strict=True):
+        assert found is not None
+        chosen.setdefault(found.file, []).append(file)
     for root, inside in chosen.items():
         with reading(root):
             table = DeltaTable(str(root), storage_options=native_options(root))
@@ -79,7 +79,7 @@ def _parts(table: DeltaTable, root: File, paths: Sequence[str] | None) -> list[P
         keys = {
             name: keys[own]
             for name in table.metadata().partition_columns
-            for own in (name, stored_as.get(name))
+            for own in (name, stored_as.get(name, name))
             if own in keys
         }
         part = conformed(part, schema, keys)

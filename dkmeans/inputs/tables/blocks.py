@@ -1,28 +1,24 @@
 """The parts of a table, in any format, as `Blocks`."""
 
-import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from dask.task_spec import DataNode, Task
 
 from dkmeans.engine.blocks import Blocks, Recipe
-from dkmeans.inputs.columns import match
+from dkmeans.inputs.columns import match, whole_vectors
 from dkmeans.inputs.files.paths import File, Probe
 from dkmeans.inputs.options import Request
 from dkmeans.inputs.sources import Source
 from dkmeans.inputs.tables import decoding
 from dkmeans.inputs.tables.decoding import Carried, Categories, Decoder, Matrix, Stream, Weights
-from dkmeans.inputs.tables.numbers import float_for, is_vector
+from dkmeans.inputs.tables.numbers import first_vector, is_vector
 from dkmeans.inputs.tables.partitions import with_partition_columns
 from dkmeans.inputs.tables.parts import Fragment, InMemory, Part
-from dkmeans.inputs.tables.schemas import Columns, first_vector, settle, whole_vectors
-
-#: Sparse vectors this long stay sparse. Shorter ones become dense, which every estimator takes.
-SPARSE_WIDTH = 2**12
+from dkmeans.inputs.tables.schemas import Columns, batches_of, settle
 
 
 def open_table(parts: Sequence[Part], request: Request, in_memory: bool = False) -> Blocks:
@@ -54,39 +50,31 @@ def open_table(parts: Sequence[Part], request: Request, in_memory: bool = False)
         for fragment in part.fragments(most_rows, spelling)
     ]
     held = all(isinstance(part.scan, InMemory) for part in parts)
-    token = uuid.uuid4().hex
-    keys = {
-        role: [(f"dkmeans-read-{role}-{token}", i) for i in range(len(fragments))]
-        for role in decoders
+    limit = 0 if in_memory else most_rows
+    readers = {
+        role: [partial(_piece, fragment, decoder, limit, batch_rows) for fragment in fragments]
+        for role, decoder in decoders.items()
     }
-    graph: dict[Any, Any] = {}
-    for role, decoder in decoders.items():
-        for key, fragment in zip(keys[role], fragments, strict=True):
-            limit = 0 if in_memory else most_rows
-            read = partial(_piece, fragment, decoder, limit, batch_rows)
-            if role == "id":
-                read = partial(_one_id, fragment, decoder)
-            graph[key] = DataNode(key, read()) if held else Task(key, read)
-
     names = feature_names(features)
     files = [(p.where, sum(p.group_rows)) for p in parts if isinstance(p.where, File)]
     probe = parts[-1].probe or (Probe([files[0][0], files[-1][0]]) if files else None)
-    source = Source(
-        graph,
-        keys.pop("rows"),
+    source = Source.from_readers(
+        readers.pop("rows"),
         [fragment.n_rows for fragment in fragments],
         len(names),
         getattr(features, "dtype", np.dtype(object)),
         Recipe(decoding.whole, names),
-        in_memory=in_memory,
+        in_memory=held,
         sparse=getattr(features, "sparse", False),
-        extras=keys,
         probe=None if held else probe,
         left_out=choice.left_out,
         id_names=choice.id,
         kept_names=choice.kept,
         file_rows=files,
     )
+    for role, own in readers.items():
+        source = source.with_readers(role, own)
+    source = replace(source, in_memory=in_memory)  # The results of a small file are lazy too.
     wanted = request.columns
     if wanted is None or whole_vectors(wanted, first.schema.names) == list(wanted):
         return source
@@ -100,11 +88,12 @@ def features_of(parts: Sequence[Part], columns: Columns, numeric: bool) -> Matri
     if not numeric:
         return Categories(names, pa.schema(zip(names, kinds, strict=True)))
     nested = set(filter(is_vector, set(kinds)))
-    firsts = {n: first_vector(parts, columns, n) for n in names if columns.kinds[n] in nested}
-    width, sparse = firsts.get(names[0], (1, False))
-    widths = {name: width for name, (width, _) in firsts.items()}
-    stays_sparse = sparse and len(names) == 1 and width >= SPARSE_WIDTH
-    return Matrix(names, widths, float_for(kinds), stays_sparse)
+    firsts = {
+        n: first_vector(batches_of(parts, columns, n), f"Column {n!r} of {parts[0].where}")
+        for n in names
+        if columns.kinds[n] in nested
+    }
+    return Matrix.of(names, kinds, firsts)
 
 
 def feature_names(features: Matrix | Categories) -> list[str]:
@@ -115,10 +104,6 @@ def feature_names(features: Matrix | Categories) -> list[str]:
         for name in features.columns
         for place in range(widths.get(name, 1))
     ]
-
-
-def _one_id(fragment: Fragment, decoder: Decoder) -> Any:
-    return decoding.decoded(fragment, decoder).column(0)
 
 
 def _piece(fragment: Fragment, decoder: Decoder, most_rows: int, batch_rows: int) -> Any:

@@ -3,18 +3,30 @@
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from dkmeans.engine.rows import Rows, stack
 from dkmeans.inputs.files.paths import rows_per_piece
-from dkmeans.inputs.tables.numbers import UnequalVectors, numbers, sparse_vectors, vectors
+from dkmeans.inputs.tables.numbers import (
+    UnequalVectors,
+    Vector,
+    float_for,
+    numbers,
+    sparse_vectors,
+    vectors,
+)
 from dkmeans.inputs.tables.parts import Fragment
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 #: A guess at the values stored in a sparse row, which sizes pieces.
 _SPARSE_ROW = 128
+#: Sparse vectors this long stay sparse. Shorter ones become dense, which every estimator takes.
+_SPARSE_WIDTH = 2**12
 
 
 class Matrix(NamedTuple):
@@ -24,6 +36,16 @@ class Matrix(NamedTuple):
     vectors: Mapping[str, int]  # the length of the vectors in each column that has them
     dtype: np.dtype
     sparse: bool = False  # for a single column of vectors
+
+    @classmethod
+    def of(
+        cls, columns: Sequence[str], kinds: Iterable[pa.DataType], firsts: Mapping[str, Vector]
+    ) -> "Matrix":
+        """`firsts` has the first vector of each column that has them."""
+        first = firsts.get(columns[0], Vector(1, False))
+        sparse = len(columns) == 1 and first.is_sparse and first.length >= _SPARSE_WIDTH
+        widths = {name: vector.length for name, vector in firsts.items()}
+        return cls(columns, widths, float_for(kinds), sparse)
 
     @property
     def width(self) -> int:
@@ -112,13 +134,28 @@ class Categories(Carried):
     """Columns of any plain type, as a pandas frame."""
 
     def __call__(self, tables: Iterable[pa.Table], n_rows: int, where: object) -> Rows:
-        import pandas as pd
+        return as_frame(super().__call__(tables, n_rows, where))
 
-        table = super().__call__(tables, n_rows, where).replace_schema_metadata()
-        # pandas would turn whole numbers with gaps into floats, which merges those above 2**53.
-        exact = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
-        has_gaps = any(column.null_count for column in table.columns if column.type in exact)
-        return table.to_pandas(types_mapper=exact.get if has_gaps else None)
+
+def as_frame(table: pa.Table) -> "pd.DataFrame":
+    """By itself, Arrow would give floats for whole numbers with gaps, merging those above 2**53."""
+    import pandas as pd
+
+    exact = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
+    has_gaps = any(column.null_count for column in table.columns if column.type in exact)
+    return table.replace_schema_metadata().to_pandas(types_mapper=exact.get if has_gaps else None)
+
+
+def as_index(ids: pa.Table) -> "pd.Index":
+    """The extra "id" as the index of a result. It is called "id", unless it has several columns."""
+    import pandas as pd
+
+    frame = as_frame(ids)
+    return (
+        pd.MultiIndex.from_frame(frame)
+        if ids.num_columns > 1
+        else pd.Index(frame.iloc[:, 0], name="id")
+    )
 
 
 Decoder = Matrix | Weights | Carried

@@ -1,7 +1,7 @@
 """Arrow columns of numbers or vectors, as NumPy arrays."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -55,8 +55,6 @@ def float_for(kinds: Iterable[pa.DataType]) -> np.dtype:
 
 def numbers(values: pa.Array, dtype: np.dtype) -> np.ndarray:
     """Arrow's numbers in `dtype`, with NaN for null."""
-    if pa.types.is_decimal(values.type):  # Arrow's direct cast may miss the nearest float.
-        values = values.cast(pa.string())
     if values.type != (kind := pa.from_numpy_dtype(dtype)):
         values = values.cast(kind, safe=False)
     # Arrow's own conversion would import pandas, which takes longer than a small fit.
@@ -116,9 +114,19 @@ def vector_lengths(values: pa.Array) -> np.ndarray:
     return np.where(_counts(fields["type"]), _lengths(fields["values"]), _counts(fields["size"]))
 
 
-def is_sparse_vector(values: pa.Array) -> bool:
-    """Whether all of these are sparse Spark ML vectors."""
-    return is_spark_vector(values.type) and not _counts(_spark_fields(values)["type"]).any()
+class Vector(NamedTuple):
+    length: int
+    is_sparse: bool
+
+
+def first_vector(columns: Iterable[pa.Array | pa.ChunkedArray], called: str) -> Vector:
+    """The first vector that is not empty, in some batches of a column."""
+    for chunk in (chunk for column in columns for chunk in getattr(column, "chunks", [column])):
+        lengths = vector_lengths(chunk) if is_vector(chunk.type) else np.zeros(0)
+        if lengths.any():
+            sparse = is_spark_vector(chunk.type) and not _counts(_spark_fields(chunk)["type"]).any()
+            return Vector(int(lengths[lengths > 0][0]), sparse)
+    raise ValueError(f"{called} holds no vectors, only empty cells.")
 
 
 def _check_lengths(lengths: np.ndarray, width: int) -> None:
@@ -133,7 +141,9 @@ def vectors(values: pa.Array, width: int, dtype: np.dtype) -> np.ndarray:
     if is_spark_vector(values.type):
         fields = _spark_fields(values)
         if not _counts(fields["type"]).all():
-            return np.asarray(sparse_vectors(values, width, dtype).toarray())
+            rows = np.asarray(sparse_vectors(values, width, dtype).toarray())
+            rows[~_is_valid(values)] = np.nan
+            return rows
         values = fields["values"]
     elements, lengths = _elements(values)
     _check_lengths(lengths, width)

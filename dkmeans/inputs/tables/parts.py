@@ -1,6 +1,7 @@
 """What a table format provides, and the runs of rows that tasks read from it."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -49,7 +50,8 @@ class Part(NamedTuple):
         return Fragment(self.where, self.scan, groups, n_rows, spelling, self.constants)
 
 
-class InMemory(NamedTuple):
+@dataclass(frozen=True)
+class InMemory:
     """The `Scan` of a table that is a single group."""
 
     table: pa.Table

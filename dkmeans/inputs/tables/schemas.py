@@ -1,22 +1,27 @@
 """Which columns of a table are read, and one type for each across all of its files."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 
-from dkmeans.inputs.columns import Choice, check_unique, choose, loose, match
+from dkmeans.inputs.columns import (
+    Choice,
+    check_unique,
+    choose,
+    loose,
+    match,
+    only_vector,
+    whole_vectors,
+)
 from dkmeans.inputs.options import Request
 from dkmeans.inputs.tables.numbers import (
     float_for,
     is_number,
-    is_sparse_vector,
     is_text,
     is_vector,
-    vector_lengths,
 )
 from dkmeans.inputs.tables.parts import Part
 from dkmeans.messages import Message, Option
@@ -74,14 +79,6 @@ def choose_columns(part: Part, request: Request) -> Choice:
     return choose(names, request, partial(_usable, part, request), part.where)
 
 
-def whole_vectors(wanted: Sequence[Any], names: Sequence[Any]) -> list[Any]:
-    """Replace "v[0]", "v[1]", ... with "v"."""
-    known = set(names)
-    whole = [name if name in known else re.sub(r"\[\d+\]$", "", str(name)) for name in wanted]
-    same = list(map(str, whole)) == list(map(str, wanted))
-    return list(wanted) if same else list(dict.fromkeys(whole))
-
-
 def _aside(part: Part) -> set[str]:
     index = (part.schema.pandas_metadata or {}).get("index_columns", [])
     return {*part.aside, *(name for name in index if isinstance(name, str))}
@@ -94,15 +91,7 @@ def _usable(part: Part, request: Request, names: list[str]) -> list[str]:
     if not request.numeric:
         return [name for name, kind in kinds.items() if request.whole or not _is_nested(kind)]
     checked = {kind: (is_vector(kind), is_number(kind)) for kind in set(kinds.values())}
-    vectors = [name for name, kind in kinds.items() if checked[kind][0]]
-    if len(vectors) > 1:
-        raise ValueError(
-            Message(
-                f"{part.where} has vectors in the columns {vectors}. Choose with ",
-                Option("columns"),
-                ".",
-            )
-        )
+    vectors = only_vector([name for name, kind in kinds.items() if checked[kind][0]], part.where)
     return vectors or [name for name, kind in kinds.items() if request.whole or checked[kind][1]]
 
 
@@ -206,12 +195,7 @@ def _common_type(
     )
 
 
-def first_vector(parts: Sequence[Part], columns: Columns, name: str) -> tuple[int, bool]:
-    """The length of the first vector in a column, and whether it is stored as a sparse one."""
+def batches_of(parts: Sequence[Part], columns: Columns, name: str) -> Iterator[pa.ChunkedArray]:
+    """A column through all the parts, a few rows at a time."""
     for part, spelling in zip(parts, columns.spellings, strict=True):
-        own = spelling.get(name, name)
-        for column in part.column(own, 256) if is_vector(part.schema.field(own).type) else ():
-            for chunk in column.chunks:
-                if len(lengths := (lengths := vector_lengths(chunk))[lengths > 0]):
-                    return int(lengths[0]), is_sparse_vector(chunk)
-    raise ValueError(f"Column {name!r} of {parts[0].where} holds no vectors, only empty cells.")
+        yield from part.column(spelling.get(name, name), 256)

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import pyarrow as pa
@@ -11,7 +12,8 @@ from dkmeans.inputs.tables.parts import InMemory, Part
 from dkmeans.inputs.tables.scratch import REMEDY, Scratch
 
 
-class _Stored(NamedTuple):
+@dataclass(frozen=True)
+class _Stored:
     """The `Scan` of a part whose groups are numbered files."""
 
     folder: File

@@ -1,0 +1,100 @@
+"""Columns of a pandas frame that NumPy has no type for, through Arrow: vectors, decimals and ids."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.rows import Rows
+from dkmeans.inputs.tables.blocks import feature_names
+from dkmeans.inputs.tables.decoding import Matrix
+from dkmeans.inputs.tables.numbers import first_vector, is_number, is_vector
+
+#: The filled cells that show what a column of objects holds.
+_TELLING_CELLS = 100
+
+
+def as_arrow(column: pd.Series) -> pa.Array | pa.ChunkedArray:
+    if column.dtype == object:
+        first = next(iter(column.iloc[:_TELLING_CELLS].dropna()), None)
+        if hasattr(first, "toArray"):  # Spark ML's own objects
+            column = column.map(lambda vector: vector.toArray(), na_action="ignore")
+        elif getattr(first, "ndim", 0) > 1:
+            column = column.map(np.ravel, na_action="ignore")
+    return pa.array(column, from_pandas=True)
+
+
+def as_table(names: Sequence[Any], frame: pd.DataFrame) -> pa.Table:
+    columns = []
+    for name in names:
+        try:
+            columns.append(as_arrow(frame[name]))
+        except (pa.ArrowException, OverflowError) as error:
+            raise ValueError(
+                f"The values in column {name!r} are not of one plain type ({error}). "
+                "Correct them, or convert them with astype(str)."
+            ) from None
+    return pa.table(columns, [str(name) for name in names])
+
+
+def numeric_samples(frame: Any, names: Sequence[Any]) -> dict[Any, pa.Array]:
+    """The first values of those columns that hold vectors, decimals or other boxed numbers."""
+    dtypes = frame.dtypes
+    names = [n for n in names if dtypes[n].kind in "OUS" and dtypes[n] != "category"]
+    if not names:
+        return {}
+    top = frame if isinstance(frame, pd.DataFrame) else frame[names].partitions[0].compute()
+    samples = {}
+    for name in names:
+        cells = top[name].iloc[:_TELLING_CELLS].dropna()
+        cells = cells if len(cells) else top[name].dropna().iloc[:_TELLING_CELLS]
+        try:
+            values = as_arrow(cells)
+        except (pa.ArrowException, OverflowError):
+            continue
+        if is_number(values.type) or is_vector(values.type):
+            samples[name] = values
+        elif pd.api.types.is_string_dtype(cells):
+            _refuse_written_vectors(name, cells)
+    return samples
+
+
+def _refuse_written_vectors(name: Any, cells: pd.Series) -> None:
+    numbers = cells.str.count(r"\d[\d.e+-]*")
+    bracketed = cells.str.fullmatch(r"\[[\d\s.,e+-]+\]").all()
+    if len(cells) and bracketed and numbers.min() == numbers.max() > 1:
+        raise ValueError(
+            f"Column {name!r} holds vectors as text, such as {cells.iloc[0][:40]!r}. Pass the "
+            "path of its CSV file, or parse the column, or name the columns to use. Dask turns "
+            "lists into text unless its setting dataframe.convert-string is False."
+        )
+
+
+def decoded(blocks: Blocks, dtypes: pd.Series, samples: dict[Any, pa.Array]) -> Blocks:
+    """Blocks of frames with these columns, as the matrix that their file would give."""
+    kinds = [
+        (samples[name] if name in samples else as_arrow(pd.Series([], dtype=dtype))).type
+        for name, dtype in dtypes.items()
+    ]
+    firsts = {
+        str(name): first_vector([samples[name]], f"Column {name!r}")
+        for name, kind in zip(dtypes.index, kinds, strict=True)
+        if is_vector(kind)
+    }
+    # Objects that begin as whole numbers or flags may go on as anything.
+    kinds += [pa.float64() for n in samples if n in dtypes.index and str(n) not in firsts]
+    matrix = Matrix.of(list(map(str, dtypes.index)), kinds, firsts)
+    names = feature_names(matrix) if firsts else blocks.names
+    blocks = blocks.decoded(partial(_matrix, matrix, list(dtypes.index)), matrix.dtype).renamed(
+        names
+    )
+    return replace(blocks, n_features=matrix.width, sparse=matrix.sparse)
+
+
+def _matrix(matrix: Matrix, names: Sequence[Any], frame: pd.DataFrame) -> Rows:
+    return matrix([as_table(names, frame)], len(frame), "The frame")

@@ -1,0 +1,107 @@
+from decimal import Decimal
+
+import dask
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet as pq
+import pytest
+from numpy.testing import assert_array_equal
+from reading import rows_of
+
+from dkmeans import KMeans, read
+
+X = np.random.default_rng(0).integers(0, 3, (40, 4)) * 1.5
+SPARK = pa.struct(
+    {
+        "type": pa.int8(),
+        "size": pa.int32(),
+        "indices": pa.list_(pa.int32()),
+        "values": pa.list_(pa.float64()),
+    }
+)
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+
+def spark(row, sparse):
+    if not sparse:
+        return {"type": 1, "size": None, "indices": None, "values": row.tolist()}
+    places = np.flatnonzero(row)
+    return {"type": 0, "size": len(row), "indices": places.tolist(), "values": row[places].tolist()}
+
+
+VECTORS = {
+    "list": pa.array(X.tolist()),
+    "view": pa.array(X.tolist(), pa.large_list_view(pa.float32())),
+    "nested": pa.array(X.reshape(-1, 2, 2).tolist()),
+    "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(X.reshape(-1, 2, 2)),
+    "spark": pa.array([spark(row, False) for row in X], SPARK),
+    "spark, mixed": pa.array([spark(row, i % 3 != 1) for i, row in enumerate(X)], SPARK),
+}
+
+
+@pytest.mark.parametrize(
+    "holder", ["parquet", "feather", "arrow", "pandas", "typed pandas", "dask"]
+)
+@pytest.mark.parametrize("kind", VECTORS)
+def test_vectors_of_every_kind_in_every_table(kind, holder):
+    vectors = VECTORS[kind].take([0, 1, None, *range(2, 40)])
+    source = table = pa.table({"row": range(41), "v": vectors})[1:]
+    if holder == "parquet":
+        # Parquet cannot hold a null among lists of a fixed size.
+        pq.write_table(table.drop_null() if kind == "tensor" else table, source := "t.parquet")
+    elif holder == "feather":
+        pyarrow.feather.write_feather(table, source := "t.feather", chunksize=7)
+    elif holder == "typed pandas":
+        source = table.to_pandas(types_mapper=pd.ArrowDtype)
+    elif holder != "arrow":
+        source = pd.DataFrame(table.to_pydict())
+    if holder == "dask":
+        with dask.config.set({"dataframe.convert-string": False}):
+            source = dd.from_pandas(source, 3)
+    opened = read(source)
+    assert (opened.names, opened.left_out) == (["v[0]", "v[1]", "v[2]", "v[3]"], ("row",))
+    assert_array_equal(rows_of(opened.skipping()), X[1:])
+    assert_array_equal(rows_of(read(source, ["v[2]", "row"]).skipping())[:, 0], X[1:, 2])
+
+
+def test_a_model_of_a_file_takes_its_table_in_any_form():
+    frame = pd.DataFrame({"row": range(40), "v": list(X)})
+    frame.to_parquet("t.parquet")
+    model = KMeans(3, random_state=0).fit("t.parquet")
+    for source in (frame, frame["v"], pa.table(frame), dd.read_parquet("t.parquet")):
+        assert_array_equal(np.asarray(model.predict(source)), model.predict(X))
+    assert_array_equal(rows_of(frame), X)
+
+
+def test_vectors_that_became_text_are_not_left_out():
+    frame = pd.DataFrame({"row": range(40), "v": X.tolist()})
+    for source in (frame.astype({"v": str}), dd.from_pandas(frame, 2)):
+        with pytest.raises(ValueError, match="'v' holds vectors as text"):
+            read(source)
+
+
+def test_long_sparse_vectors_stay_sparse():
+    wide = np.zeros((40, 5000))
+    wide[:, ::1300] = X
+    rows = [spark(row, True) for row in wide]
+    pq.write_table(pa.table({"v": pa.array([*rows, None], SPARK)}), "t.parquet")
+    assert_array_equal(rows_of(read("t.parquet").skipping()).toarray(), wide)
+    labels = KMeans(3, init=wide[:3], missing="skip").fit_predict("t.parquet")
+    assert labels.compute().tolist() == [*KMeans(3, init=wide[:3]).fit_predict(wide), -1]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_decimals_in_a_frame(lazy):
+    frame = pd.DataFrame({"a": X[:, 0], "b": [Decimal(str(v)) for v in X[:, 1]], "city": "Oslo"})
+    frame.to_parquet("t.parquet")
+    source = dd.read_parquet("t.parquet") if lazy else frame
+    assert_array_equal(rows_of(read(source)), X[:, :2])
+    assert_array_equal(rows_of(source[["a", "b"]]), X[:, :2])
+    assert read(source, ["a"], weight="b").weighted
