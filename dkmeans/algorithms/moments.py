@@ -12,8 +12,10 @@ import numpy as np
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import is_sparse
-from dkmeans.kernels.columns import Affine, column_moments, stored_sums
+from dkmeans.kernels.arrays import NO_LABELS
+from dkmeans.kernels.columns import Affine
 from dkmeans.kernels.gaussians import scatter_matrix
+from dkmeans.kernels.moments import means_and_squares
 from dkmeans.kernels.overflow import check_overflow
 
 #: Up to this many features, the mixture's kernel multiplies columns faster than BLAS does.
@@ -62,9 +64,8 @@ def block_moments(block: Block) -> Moments | None:
     if not n_rows:
         return None
     weight = float(n_rows if weights is None else weights.sum())
-    if is_sparse(X):
-        return Moments(n_rows, weight, *_sparse_moments(X, weights, n_rows, weight))
-    return Moments(n_rows, weight, *column_moments(X, weights))
+    means, squares = means_and_squares(X, NO_LABELS, weights, np.array([weight]))
+    return Moments(n_rows, weight, means[0], squares[0])
 
 
 def block_covariance(block: Block, dtype: Any = np.float64) -> Moments | None:
@@ -100,17 +101,6 @@ def centered_slabs(
         if block.weights is not None:
             rows *= np.sqrt(block.weights[slab, None])
         yield slab, rows
-
-
-def _sparse_moments(
-    X: Any, weights: np.ndarray | None, n_rows: int, weight: float
-) -> tuple[np.ndarray, np.ndarray]:
-    n_stored, stored, totals, _ = stored_sums(X, weights, np.zeros(X.shape[1]))
-    zeros = np.where(n_stored == n_rows, 0, np.maximum(weight - stored, 0))  # their weight
-    mean = totals / weight
-    _, _, differences, squares = stored_sums(X, weights, mean)
-    drift = (differences - zeros * mean) / weight  # the first mean's rounding error
-    return mean + drift, squares + zeros * mean**2 - weight * drift**2
 
 
 def _sparse_products(block: Block, moments: Moments) -> np.ndarray:

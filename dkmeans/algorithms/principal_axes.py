@@ -23,6 +23,10 @@ from dkmeans.engine.rows import is_sparse
 from dkmeans.engine.runner import Runner
 
 _EPSILON = np.finfo(np.float64).eps
+#: The usual solvers err by about 1e-16 of the largest variance, which leaves this share six digits.
+_LEAST_SHARE = 1e-10
+#: The most features whose covariance is worth holding in place of an iteration.
+MOST_EXACT_FEATURES = 4096
 
 
 class Axes(NamedTuple):
@@ -49,6 +53,33 @@ class Axes(NamedTuple):
         )
 
 
+def is_swamped(moments: Moments, n_axes: int | None) -> bool:
+    """Whether, beside huge columns, rounding would swamp the variance that `n_axes` leave."""
+    variances = moments.variance
+    if variances.min() >= _LEAST_SHARE * variances.sum():
+        return False
+    variances = np.sort(variances[variances > 0])
+    rest = variances[: max(len(variances) - (len(variances) if n_axes is None else n_axes), 1)]
+    return bool(rest.sum() < _LEAST_SHARE * variances.sum())
+
+
+def _scales(moments: Moments) -> np.ndarray:
+    return np.where(moments.variance > 0, np.sqrt(moments.variance), 1)
+
+
+def _graded_axes(moments: Moments, rows: np.ndarray) -> Axes:
+    """The axes of a few independent `rows` in units of `_scales`, each accurate on its own scale.
+
+    Neither a pivoted QR factorisation, largest column first, nor Jacobi rotations mix a huge column's
+    rounding into the others (Drmač and Veselić, 2008).
+    """
+    order = np.argsort(-moments.variance, kind="stable")
+    columns = (rows * np.sqrt(moments.variance)).T[order]
+    basis, triangle, _ = scipy.linalg.qr(columns, mode="economic", pivoting=True)
+    values, _, turn, work, _, _ = scipy.linalg.lapack.dgejsv(triangle.T, joba=0, jobp=0)
+    return Axes(moments, (values * (work[0] / work[1])) ** 2, (basis @ turn)[np.argsort(order)].T)
+
+
 def axes_by_covariance(runner: Runner, n_axes: int | None) -> Axes:
     """The eigenvectors of the covariance matrix. One read, unless the rows are in memory."""
     blocks = runner.blocks
@@ -73,6 +104,11 @@ def axes_by_covariance(runner: Runner, n_axes: int | None) -> Axes:
 def _eigenvectors(moments: Moments | None, n_axes: int | None) -> Axes:
     assert moments is not None
     size = len(moments.checked().mean)
+    if is_swamped(moments, n_axes):
+        scales = _scales(moments)
+        squares, vectors = np.linalg.eigh(moments.scatter / scales / scales[:, None])
+        kept = squares > 8 * _EPSILON * squares[-1]
+        return _graded_axes(moments, (vectors[:, kept] * np.sqrt(squares[kept])).T)
     if n_axes and n_axes < size / 8:
         squares, vectors = scipy.linalg.eigh(
             moments.scatter, subset_by_index=(size - n_axes, size - 1), check_finite=False
@@ -117,8 +153,13 @@ def axes_by_svd(runner: Runner) -> Axes:
     factor = runner.reduce(_block_factor, "Factorising")
     assert factor is not None
     moments = factor.moments.checked()
-    vectors, values, _ = np.linalg.svd(factor.rows.T, full_matrices=False)
+    graded = is_swamped(moments, None)
+    vectors, values, _ = np.linalg.svd(
+        (factor.rows / _scales(moments) if graded else factor.rows).T, full_matrices=False
+    )
     rank = min(np.count_nonzero(values > 8 * _EPSILON * values[0]), moments.n_rows - 1)
+    if graded:
+        return _graded_axes(moments, (vectors[:, :rank] * values[:rank]).T)
     return Axes(moments, values[:rank] ** 2, vectors.T[:rank])
 
 
@@ -201,6 +242,8 @@ def axes_by_iteration(
     moments = runner.reduce(block_moments, "Moments")
     assert moments is not None
     size = len(moments.checked().mean)
+    if size <= MOST_EXACT_FEATURES and is_swamped(moments, n_axes):
+        return axes_by_covariance(runner, n_axes)
     width, nothing = min(n_axes + n_extra, size), np.empty((size, 0))
     most_reads, tol = (30, 1e-3) if n_steps is None else (n_steps + 1, 0.0)
     probes = _new_directions(rng.standard_normal((size, width)), nothing)

@@ -7,10 +7,16 @@ import numpy as np
 from dkmeans.algorithms.kmeans.fit import fit_kmeans
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd
 from dkmeans.algorithms.kmeans.seeding import SEEDINGS
-from dkmeans.engine.blocks import Blocks, find_columns
+from dkmeans.engine.blocks import Blocks
 from dkmeans.estimators.base import CenterClusterer
-from dkmeans.estimators.params import check_choice, check_integer, check_number, is_auto
-from dkmeans.inputs.dispatch import is_instance
+from dkmeans.estimators.params import (
+    check_choice,
+    check_integer,
+    check_number,
+    checked_array,
+    in_column_order,
+    is_auto,
+)
 
 
 class KMeans(CenterClusterer):
@@ -123,7 +129,11 @@ class KMeans(CenterClusterer):
             one_run = given or n_runs == 1 or init == "auto"
             labels = self._room_for_labels(blocks) if one_run else None
             lloyd = Lloyd(
-                self.max_iter, spherical=self.metric == "cosine", by_size=not given, labels=labels
+                self.max_iter,
+                spherical=self.metric == "cosine",
+                by_size=not given,
+                labels=labels,
+                guessed=given,
             )
             fit = fit_kmeans(runner, int(self.n_clusters), init, int(n_runs), self.tol, lloyd, rng)
         return self._set_fit(fit, blocks, labels)
@@ -141,21 +151,7 @@ def checked_init(init: Any, n_clusters: int, blocks: Blocks, metric: str) -> str
     if isinstance(init, str) or callable(init):
         check_choice("init", init, ("auto", *SEEDINGS))
         return str(init)
-    if (
-        is_instance(init, "pandas", "DataFrame")
-        and blocks.names is not None
-        and init.columns.dtype.kind == "O"
-    ):
-        init = init.iloc[:, find_columns(blocks.names, list(init.columns))]
-    centers = np.array(init, np.float64)
-    if centers.shape != (n_clusters, blocks.n_features):
-        raise ValueError(
-            f"init has shape {centers.shape}, but n_clusters and X call for "
-            f"{(n_clusters, blocks.n_features)}. "
-            "Give one row for each cluster."
-        )
-    if not np.isfinite(centers).all():
-        raise ValueError("init has NaN or infinity. Give finite starting centres.")
+    centers = checked_array("init", in_column_order(init, blocks), (n_clusters, blocks.n_features))
     if metric == "cosine" and not centers.any(axis=1).all():
         raise ValueError(
             'init has a row of zeros, which has no direction for metric="cosine". Replace it.'

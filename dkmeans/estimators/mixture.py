@@ -15,7 +15,7 @@ from dkmeans.algorithms.assignment import Assigner
 from dkmeans.algorithms.mixture.em import EM, Mixture, block_likelihood
 from dkmeans.algorithms.mixture.starts import INITS, starting_mixtures
 from dkmeans.engine.block import Block
-from dkmeans.engine.blocks import Blocks, find_columns
+from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction, map_rows
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Labeller
@@ -24,9 +24,10 @@ from dkmeans.estimators.params import (
     check_flag,
     check_integer,
     check_number,
+    checked_array,
     draw_seed,
+    in_column_order,
 )
-from dkmeans.inputs.dispatch import is_instance
 from dkmeans.kernels.gaussians import SHAPES, SPARSE_REFUSAL, Gaussians
 from dkmeans.messages import Message, Option
 
@@ -232,21 +233,19 @@ class GaussianMixture(Labeller):
         """The fields of the starting `Mixture` that the user chose."""
         given, count = {}, int(self.n_components)
         if self.weights_init is not None:
-            weights = _checked_array("weights_init", self.weights_init, (count,))
+            weights = checked_array("weights_init", self.weights_init, (count,))
             if weights.min() < 0 or abs(weights.sum() - 1) > 1e-6:
                 raise ValueError(f"weights_init must be at least 0 and sum to 1, not {weights}.")
             given["weights"] = weights / weights.sum()
-        if (means := self.means_init) is not None:
-            if (
-                is_instance(means, "pandas", "DataFrame")
-                and blocks.names
-                and means.columns.dtype.kind == "O"
-            ):
-                means = means.iloc[:, find_columns(blocks.names, list(means.columns))]
-            given["means"] = _checked_array("means_init", means, (count, blocks.n_features))
+        if self.means_init is not None:
+            means = in_column_order(self.means_init, blocks)
+            given["means"] = checked_array("means_init", means, (count, blocks.n_features))
         if self.precisions_init is not None:
             shape = self._covariance_shape(blocks.n_features)
-            precisions = _checked_array("precisions_init", self.precisions_init, shape)
+            precisions = in_column_order(
+                self.precisions_init, blocks, self.covariance_type == "tied"
+            )
+            precisions = checked_array("precisions_init", precisions, shape)
             given["covariances"], given["factors"] = _from_precisions(
                 precisions, self.covariance_type
             )
@@ -335,15 +334,6 @@ class _MostProbable(Assigner):
 
 def _on_rows(method: Callable[..., Any], block: Block, **options: Any) -> Any:
     return method(block.X, **options)
-
-
-def _checked_array(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
-    array = np.array(value, np.float64, order="C")
-    if array.shape != shape:
-        raise ValueError(f"{name} has shape {array.shape}, but the model and X call for {shape}.")
-    if not np.isfinite(array).all():
-        raise ValueError(f"{name} has NaN or infinity. Give finite values.")
-    return array
 
 
 def _from_precisions(precisions: np.ndarray, shape: str) -> tuple[np.ndarray, np.ndarray]:

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from dkmeans.engine.blocks import Blocks, find_columns
+
 
 def _refuse(name: str, value: Any, allowed: str, auto: bool) -> ValueError:
     either = '"auto" or ' if auto else ""
@@ -41,6 +43,33 @@ def check_flag(name: str, value: Any) -> None:
 def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
     if not (isinstance(value, str) and value in choices):
         raise _refuse(name, value, f"one of {list(choices)}", auto=False)
+
+
+def checked_array(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """A float64 copy of some starting values."""
+    array = np.array(value, np.float64, order="C")
+    if array.shape != shape:
+        raise ValueError(f"{name} has shape {array.shape}, but the model and X call for {shape}.")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} has NaN or infinity. Give finite values.")
+    return array
+
+
+def in_column_order(table: Any, blocks: Blocks, square: bool = False) -> Any:
+    """A table's values with the columns of `blocks`, matched by name where both have names.
+
+    The rows of a `square` table stand for columns too.
+    """
+    own = list(getattr(table, "column_names", getattr(table, "columns", ())))
+    wanted = range(blocks.n_features) if blocks.names is None else blocks.names
+    # A file's header gives the text "2020" where a frame has the number.
+    own_text, wanted_text = [str(name) for name in own], [str(name) for name in wanted]
+    unnamed = blocks.names is None or own == list(range(len(own)))
+    if own == list(wanted) or (unnamed and not set(wanted_text) <= set(own_text)):
+        return table
+    order = find_columns(wanted_text, own_text)
+    values = np.asarray(table)[:, order]
+    return values[order] if square and len(values) == len(own) else values
 
 
 def draw_seed(random_state: Any) -> int:

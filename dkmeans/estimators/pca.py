@@ -12,10 +12,12 @@ from sklearn.utils.validation import check_is_fitted
 
 from dkmeans.algorithms.moments import centered_slabs
 from dkmeans.algorithms.principal_axes import (
+    MOST_EXACT_FEATURES,
     Axes,
     axes_by_covariance,
     axes_by_iteration,
     axes_by_svd,
+    is_swamped,
 )
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
@@ -126,6 +128,11 @@ class PCA(ClassNamePrefixFeaturesOutMixin, Transformer):
             if count and solver == "randomized":
                 n_steps = None if is_auto(self.iterated_power) else self.iterated_power
                 axes = axes_by_iteration(runner, count, self.n_oversamples, n_steps, rng)
+                if blocks.n_features > MOST_EXACT_FEATURES and is_swamped(axes.moments, count - 1):
+                    raise ValueError(
+                        "Some columns vary so much more than the rest that rounding would swamp "
+                        "the later components. Scale the columns first, with StandardScaler."
+                    )
             else:
                 axes = (
                     axes_by_svd(runner) if solver == "full" else axes_by_covariance(runner, count)
@@ -166,6 +173,8 @@ class PCA(ClassNamePrefixFeaturesOutMixin, Transformer):
         self.explained_variance_ = squares / freedom
         self.explained_variance_ratio_ = squares / (total or 1)
         n_dropped, rest = most - len(squares), max(total - squares.sum(), 0)
+        if rest < 1e-9 * total and is_swamped(moments, count):  # The subtraction has cancelled.
+            rest = axes.squares[count:].sum() or rest
         self.noise_variance_ = float(rest / freedom / n_dropped) if n_dropped > 0 else 0.0
 
     @property
@@ -252,7 +261,9 @@ def _choose_solver(solver: str, count: int | None, blocks: Blocks) -> str:
         if n_features <= 1024 and n_rows >= 10 * n_features:
             solver = "covariance_eigh"
         elif count and count < 0.8 * rank and max(n_rows, n_features) > 500:
-            wide = n_features > min(max(1024, 16 * count), 4096) or n_rows < n_features
+            wide = (
+                n_features > min(max(1024, 16 * count), MOST_EXACT_FEATURES) or n_rows < n_features
+            )
             solver = "randomized" if wide else "covariance_eigh"
         else:
             solver = "full" if n_rows < 10 * n_features else "covariance_eigh"

@@ -1,11 +1,13 @@
 """Small loops that the driver runs between passes, where NumPy's overhead would dominate."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from dkmeans.kernels.jit import REORDER, inner, jit
+
+#: The bits of a float64 that remain when it is rounded down to a power of two.
+_EXPONENT = np.uint64(0x7FF << 52)
 
 
 @jit(fastmath=REORDER)
@@ -64,10 +66,13 @@ def _snap(center: Any, step: Any, radius: float) -> None:
 
     Whole-numbered rows often have means such as 2.5, and then ties, which rounding must not break.
     """
-    grid = math.ldexp(1.0, math.frexp(radius)[1] - 12)
     for t in range(len(step)):
-        exact = np.rint((center[t] + step[t]) * (1 / grid)) * grid - center[t]
-        step[t] = exact if abs(exact - step[t]) <= 1e-11 * radius else step[t]
+        mean = center[t] + step[t]
+        # The cluster's radius may all lie in another column, so this coordinate's size caps it.
+        scale = min(radius, max(abs(center[t]), abs(mean)))
+        power = np.uint64(np.float64(scale).view(np.uint64) & _EXPONENT).view(np.float64)
+        exact = np.rint(mean * 2048 / power) * power / 2048 - center[t]
+        step[t] = exact if abs(exact - step[t]) <= 1e-11 * scale else step[t]
 
 
 @inner(fastmath=REORDER)

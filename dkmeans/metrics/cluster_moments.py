@@ -8,9 +8,9 @@ import numpy as np
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
+from dkmeans.kernels.moments import means_and_squares
 from dkmeans.kernels.overflow import check_overflow
-from dkmeans.kernels.scores.labelled import means_and_squares
-from dkmeans.metrics.labelled import encode, row_weights
+from dkmeans.metrics.labelled import encode
 
 
 class ClusterMoments(NamedTuple):
@@ -59,7 +59,7 @@ def cluster_moments(block: Block) -> ClusterMoments:
         counts.astype(np.float64) if block.weights is None else np.bincount(codes, block.weights)
     )
     return ClusterMoments(
-        labels, counts, totals, *means_and_squares(block.X, codes, row_weights(block), totals)
+        labels, counts, totals, *means_and_squares(block.X, codes, block.weights, totals)
     )
 
 

@@ -104,3 +104,22 @@ def test_a_remote_first_row_is_split_off_first(kind):
     X[0] = 1e4
     model = BisectingKMeans(2, random_state=0).fit(kind(X))
     assert model.cluster_sizes_.tolist() == [19_999, 1]
+
+
+@pytest.mark.parametrize("k", [1, 3, 20])
+def test_inertia_is_that_of_the_rounded_centres_far_from_the_origin(k):
+    X = 2.0**60 + np.random.default_rng(0).normal(size=(5000, 6)) * 1e4
+    model = BisectingKMeans(20, random_state=0).fit(X).cut(k)
+    true = ((X - model.cluster_centers_[model.labels_]) ** 2).sum()
+    assert model.inertia_ == pytest.approx(true, rel=1e-10)
+
+
+@pytest.mark.parametrize("spread", [0.1, 1e-9])
+@pytest.mark.parametrize("seed", range(4))
+def test_borders_pass_between_clusters(seed, spread):
+    # Plain 2-means often halves the middle one of an odd number of clusters in a row.
+    groups = np.arange(9000) % 9
+    X = np.random.default_rng(seed).normal(groups, spread)[:, None]
+    model = BisectingKMeans(9, random_state=seed).fit(X)
+    assert adjusted_rand_score(groups, model.labels_) == 1
+    assert model.inertia_ == pytest.approx(-model.score(X), rel=1e-9, abs=0)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import heapq
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,13 +27,14 @@ from dkmeans.kernels.hierarchy.descent import Descent
 from dkmeans.kernels.hierarchy.halving import Rules, divide, two_means
 from dkmeans.kernels.nearest.sparse import Csr
 from dkmeans.kernels.overflow import check_overflow
+from dkmeans.kernels.pairwise import squared_distances
 from dkmeans.kernels.steps import renumber
 
 STRATEGIES = ("biggest_gain", "biggest_inertia", "largest_cluster")
 #: The sample only places the borders, so it can be smaller than one that must give the centres.
 _ROWS_PER_LEAF = 256
 #: The first splits shape all the others, so by default they get more seedings.
-_FIRST_NODES, _FIRST_RUNS = 15, 4
+_FIRST_NODES, _FIRST_RUNS = 15, 3
 #: A larger leaf finds its split on about this many of its rows.
 _ROWS_PER_SPLIT = 512
 
@@ -75,33 +76,42 @@ class Bisecting:
             sample = sample_by_error(runner, centers, weights, tree.inertia, size, rng)[0]
 
     def _measure(
-        self, runner: Runner, splits: np.ndarray, guides: np.ndarray, labels: np.ndarray | None
+        self,
+        runner: Runner,
+        splits: np.ndarray,
+        guides: np.ndarray,
+        pivots: np.ndarray,
+        labels: np.ndarray | None,
     ) -> Tree:
         leaves = leaves_of(splits)
-        descent: Any = Descent(splits, guides, leaves, guides[leaves])
+        descent = Descent(splits, guides, leaves, pivots[leaves])
         totals = runner.reduce(partial(block_totals, descent, labels), "Measuring")
         check_overflow(totals.inertia)
-        tree = Tree.measured(splits, guides, totals, self.rules.spherical)
+        tree = Tree.measured(splits, guides, pivots, totals, self.rules.spherical)
         if labels is not None:
             renumber(labels, np.argsort(tree.leaves))
         return tree
 
     def _grow(
         self, sample: Sample, n_leaves: int, rng: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Split the sample until it has `n_leaves` parts. Returns the splits and the guides."""
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Split the sample into `n_leaves` parts.
+
+        Returns the splits, each node's guide, and for each leaf a pivot that lies among its rows.
+        """
         narrowed = narrow(sample.rows)
         X, origin = _flat(narrowed.rows, self.rules.spherical)
         rules = self.rules._replace(tol=self.rules.tol * len(origin) / narrowed.n_features)
-        guides = np.empty((2 * n_leaves - 1, len(origin)))
+        guides, pivots = points = np.empty((2, 2 * n_leaves - 1, len(origin)))
         everyone, splits = np.arange(len(sample.weights)), list[int]()
-        guides[0] = dense(take(narrowed.rows, everyone[:1]))[0] - origin
+        heaviest = {}  # a row of each node whose border moved away from its 2-means centre
+        points[:, 0] = dense(take(narrowed.rows, everyone[:1]))[0] - origin
         # About the mean: seen from a remote row, all the others would look equally unusual.
         moments = block_moments(Block(narrowed.rows, 0, {"weights": sample.weights}))
         assert moments is not None
-        errors = sample.weights * divide(X, everyone, np.tile(moments.mean - origin, (2, 1)))[1]
+        errors = sample.weights * squared_distances(narrowed.rows, moments.mean[None])[:, 0]
         check_overflow(errors.sum())
-        waiting = [_Leaf(0.0, 0, everyone, sample.weights, errors)]
+        waiting = [_Leaf(0.0, 0, everyone, np.array(sample.weights), errors)]
         while waiting and len(splits) < n_leaves - 1:
             leaf = heapq.heappop(waiting)
             if (pair := leaf.pair) is None:
@@ -112,23 +122,34 @@ class Bisecting:
                     # Until now its rank assumed that a split would save all of its cost.
                     heapq.heappush(waiting, leaf._replace(rank=-saved, pair=pair))
                     continue
-            sides, distances = divide(X, leaf.members, pair)
-            halves = np.flatnonzero(~sides), np.flatnonzero(sides)
+            first = 2 * len(splits) + 1
+            pivots[first : first + 2] = pair
+            sides, distances, shifted = divide(
+                X, leaf.members, leaf.weights, pair, guides[first : first + 2]
+            )
+            halves = (~sides).nonzero()[0], sides.nonzero()[0]
             if not min(map(len, halves)):
                 continue
-            first = 2 * len(splits) + 1
-            guides[first : first + 2] = pair
             splits.append(leaf.node)
             for node, half in enumerate(halves, first):
                 weights = leaf.weights[half]
                 errors = weights * distances[half]
                 merit = (weights if self.strategy == "largest_cluster" else errors).sum()
                 heapq.heappush(waiting, _Leaf(-merit, node, leaf.members[half], weights, errors))
+                if shifted:
+                    heaviest[node] = leaf.members[half[weights.argmax()]]
+        # Only later splits repay a border that moved, so the last ones keep the plain border.
+        for node in set(heaviest).difference(parents := set(splits)):
+            if (node + 1 if node % 2 else node - 1) not in parents:
+                guides[node] = pivots[node]
+            else:
+                pivots[node] = dense(take(narrowed.rows, np.array([heaviest[node]])))[0] - origin
         while len(splits) < n_leaves - 1:  # No leaf has two distinct rows: add empty ones.
             node = 2 * len(splits)
-            guides[node + 1 : node + 3] = guides[node]
+            points[:, node + 1 : node + 3] = pivots[node]
             splits.append(node)
-        return np.array(splits, np.int64), narrowed.widen(guides + origin)
+        guides, pivots = (narrowed.widen(some + origin) for some in points)
+        return np.array(splits, np.int64), guides, pivots
 
     def _try(
         self, X: Csr, n_features: int, rules: Rules, leaf: _Leaf, rng: np.random.Generator

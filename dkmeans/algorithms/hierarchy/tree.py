@@ -28,27 +28,37 @@ class Tree(NamedTuple):
 
     @classmethod
     def measured(
-        cls, splits: np.ndarray, guides: np.ndarray, totals: Totals, spherical: bool
+        cls,
+        splits: np.ndarray,
+        guides: np.ndarray,
+        pivots: np.ndarray,
+        totals: Totals,
+        spherical: bool,
     ) -> Tree:
-        """Fill in every node, from the totals about the guides of `leaves_of(splits)`."""
-        leaves = leaves_of(splits)
-        means, weights, costs = guides.copy(), np.zeros(len(guides)), np.zeros(len(guides))
-        shifts = totals.residuals / np.where(totals.weights > 0, totals.weights, 1)[:, None]
-        means[leaves] += shifts
+        """Fill in every node, from the totals about the pivots of `leaves_of(splits)`."""
+        # A mean is kept as a pivot plus a shift, since far from the origin their sum loses digits.
+        leaves, pivots = leaves_of(splits), pivots.copy()
+        shifts, weights, costs = (
+            np.zeros(guides.shape),
+            np.zeros(len(guides)),
+            np.zeros(len(guides)),
+        )
         weights[leaves] = totals.weights
-        costs[leaves] = np.maximum(totals.costs - np.vecdot(shifts, totals.residuals), 0)
+        shifts[leaves] = totals.residuals / np.where(totals.weights > 0, totals.weights, 1)[:, None]
+        costs[leaves] = np.maximum(totals.costs - np.vecdot(shifts[leaves], totals.residuals), 0)
         for split, node in reversed(list(enumerate(splits))):
             a, b = 2 * split + 1, 2 * split + 2
             weights[node] = weights[a] + weights[b]
-            share, gap = weights[b] / (weights[node] or 1), means[b] - means[a]
-            means[node] = means[a] + share * gap
+            share = weights[b] / (weights[node] or 1)
+            gap = (pivots[b] - pivots[a]) + (shifts[b] - shifts[a])
+            pivots[node], shifts[node] = pivots[a], shifts[a] + share * gap
             costs[node] = costs[a] + costs[b] + weights[a] * share * (gap @ gap)
-        if not spherical:
-            return cls(splits, guides, means, weights, costs)
-        centers, pointed = unit_length(means)
-        centers[~pointed] = guides[~pointed]
-        means -= centers
-        return cls(splits, guides, centers, weights, costs + weights * np.vecdot(means, means))
+        centers = pivots + shifts
+        if spherical:
+            centers, pointed = unit_length(centers)
+            centers[~pointed] = pivots[~pointed]
+        shifts += pivots - centers  # Now from each centre to the exact mean.
+        return cls(splits, guides, centers, weights, costs + weights * np.vecdot(shifts, shifts))
 
     @property
     def leaves(self) -> np.ndarray:

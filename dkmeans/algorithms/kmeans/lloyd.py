@@ -56,6 +56,7 @@ class Lloyd:
     momentum: float = 0.0  # fewer passes, but the inertia may rise in some
     by_size: bool = False  # number the final clusters largest first
     labels: np.ndarray | None = None  # receives the final labels: one run, on rows in memory
+    guessed: bool = False  # the starts may be right in one column, and far off in a smaller one
     search: MakeSearch = Centers  # how rows find their centres
 
     def run(self, runner: Runner, starts: Sequence[np.ndarray]) -> list[Fit]:
@@ -108,6 +109,9 @@ class Lloyd:
             )
             if refilled is not None:
                 return fit._replace(centers=refilled, last=final)
+        # Inertia does not show a column that is small beside another, but one step puts it right.
+        if self.guessed and len(history) == 1 and not np.allclose(moved, centers, 1e-12, 0):
+            settled, gain = False, inertia
         if final or settled or gain < self.min_gain * inertia:
             return self._finish(fit._replace(last=final), summary.ties)
         last = self.tol > 0 and shift <= self.tol * _mean_variance(centers, summary)

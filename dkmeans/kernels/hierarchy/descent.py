@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dkmeans.kernels.arrays import (
+    NO_LABELS,
     NO_VALUES,
     frozen,
     frozen_weights,
@@ -62,12 +63,12 @@ class Descent:
         return Nearest(self._search(X, None, distances, NO_VALUES), distances)
 
     def totals(
-        self, X: Any, weights: np.ndarray | None = None, labels: np.ndarray | None = None
+        self, X: Any, weights: np.ndarray | None = None, labels: np.ndarray = NO_LABELS
     ) -> Totals:
         """Sum the rows by leaf. Also fills `labels`, if given."""
         table = np.zeros((len(self._centers), X.shape[1] + TALLIES))
         found = self._search(X, weights, NO_VALUES, table.ravel())
-        if labels is not None:
+        if len(labels):
             labels[:] = found
         return Totals(table, X.shape[1], 0)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dkmeans.kernels.hierarchy.valleys import valley_near
 from dkmeans.kernels.jit import REORDER, inner, jit
 from dkmeans.kernels.lengths import scale_to_unit, square_length
 from dkmeans.kernels.nearest.sparse import Csr
@@ -178,11 +179,24 @@ def _gap(sums: Any, first: float, second: float) -> float:
 
 
 @jit
-def divide(X: Csr, members: Any, pair: Any) -> tuple[Any, Any]:
-    """Whether each row is nearer to the second of `pair`, and its squared distance to the nearer."""
-    sides, distances = np.empty(len(members), np.bool_), np.empty(len(members))
+def divide(X: Csr, members: Any, weights: Any, pair: Any, guides: Any) -> tuple[Any, Any, bool]:
+    """Part the rows between the two centres in `pair`, at a border that `valley_near` may move.
+
+    Fills `guides` with two points that have this border halfway between them. Returns whether each
+    row is on the second side, its squared distance to that side's centre, and if the border moved.
+    """
+    distances, places = np.empty((len(members), 2)), np.empty(len(members))
     squares, zeros = _squares(X, pair), np.zeros(pair.shape[1])
+    factor = 0.5 / _differences(pair[0], pair)[1]
     for m in range(len(members)):
-        a, b = _distances(X, members[m], pair, squares, zeros)
-        sides[m], distances[m] = b < a, min(a, b)
-    return sides, distances
+        a, b = distances[m, 0], distances[m, 1] = _distances(X, members[m], pair, squares, zeros)
+        places[m] = (a - b) * factor  # The centres are at -1/2 and 1/2.
+    border = valley_near(places, weights)
+    for t in range(pair.shape[1]):
+        shift = border * (pair[1, t] - pair[0, t])
+        guides[0, t], guides[1, t] = pair[0, t] + shift, pair[1, t] + shift
+    sides = np.empty(len(members), np.bool_)
+    for m in range(len(members)):
+        sides[m] = places[m] > border if border else distances[m, 1] < distances[m, 0]
+        places[m] = distances[m, int(sides[m])]
+    return sides, places, border != 0

@@ -32,6 +32,12 @@ def distance_sums(
         _add_by_differences(frozen(X, np.float64), padded, weights, groups, manhattan, sums)
         return sums
     measure = _sparse_manhattan if manhattan else _by_products
+    if not isinstance(X, np.ndarray) and len(weights):
+        # Products lose digits in a column that is far from zero. Only a full one can be.
+        full = np.bincount(points.indices, minlength=X.shape[1]) == len(weights)
+        if full.any():
+            origin = type(X)(points[:1].toarray() * full, dtype=np.float64)
+            X, points = (rows - origin[np.zeros(rows.shape[0], int)] for rows in (X, points))
     shares = np.zeros((len(weights), n_groups))
     shares[np.arange(len(weights)), groups] = weights
     for first in range(0, len(weights), _SLAB):
