@@ -159,6 +159,7 @@ FORMAT_OPTIONS = (
     "header",
     "skip_rows",
     "encoding",
+    "na_values",
     "feature_dim",
     "nodata",
     "absent_chunks",
@@ -173,6 +174,12 @@ formats = together(
         "--skip-rows", type=click.IntRange(0), metavar="N", help="CSV: the lines above the table."
     ),
     option("--encoding", default="utf-8", metavar="NAME", help="CSV.  [default: utf-8]"),
+    option(
+        "--na-values",
+        multiple=True,
+        metavar="TEXT",
+        help="CSV, Excel: a cell that stands for a missing value. May be repeated.",
+    ),
     option(
         "--feature-dim",
         type=_dimension,

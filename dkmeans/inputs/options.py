@@ -30,6 +30,7 @@ class CsvOptions(NamedTuple):
     header: bool | None = None
     skip_rows: int | None = None
     encoding: str = "utf-8"
+    na_values: tuple[str, ...] = ()
 
     def check(self) -> None:
         if self.separator is not None and len(self.separator.encode()) != 1:

@@ -32,6 +32,7 @@ def read(
     header: bool | None = None,
     skip_rows: int | None = None,
     encoding: str = "utf-8",
+    na_values: str | float | Sequence[str | float] = (),
 ) -> Source:
     """Describe an input that needs options. Pass the result wherever ``X`` is expected.
 
@@ -75,7 +76,9 @@ def read(
     skip_rows : int, optional
         For CSV: the number of lines above the table.
     encoding : str, default="utf-8"
-        For CSV.
+        For CSV and JSON lines.
+    na_values : str, number or list of them, optional
+        For CSV and Excel: what stands for a missing value, besides an empty cell, ``NA`` and ``?``.
 
     Returns
     -------
@@ -95,7 +98,8 @@ def read(
         columns = [columns] if isinstance(columns, str) else list(columns)
         if not columns:
             raise ValueError("columns is empty. Name at least one column, or leave it out.")
-    csv = CsvOptions(separator, decimal, header, skip_rows, encoding)
+    gaps = [na_values] if isinstance(na_values, str | float | Integral) else na_values
+    csv = CsvOptions(separator, decimal, header, skip_rows, encoding, tuple(map(str, gaps)))
     table = Request(
         columns, as_names(id), weight, numeric, "all" if keep == "all" else as_names(keep)
     )

@@ -1,23 +1,25 @@
-"""Numbers written as text: decimal marks, digit groups, missing values and stray words."""
+"""Numbers written as text: decimal marks, digit groups, missing values, vectors and stray words."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from statistics import mode
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-#: Cells that stand for a missing number, in lower case.
-MISSING = r"^(|na|n/a|#n/a|<na>|-?nan|null|none|\\n)$"
+from dkmeans.messages import Message, Option
 
+#: Cells that stand for a missing number. Other letter cases do too, but are read more slowly.
+_GAPS = ("", "NA", "N/A", "#N/A", "<NA>", "NaN", "-nan", "null", "NULL", "None", r"\N")
 _SPACE = r" '’\x{a0}\x{202f}"  # noqa: RUF001
-_EXPONENT = r"(e[+-]?\d+)?"
 
 
 def _written_with(mark: str, group: str) -> str:
     whole = rf"(\d+|[1-9]\d{{0,2}}([{group}{_SPACE}]\d{{3}})+)"
-    return rf"^[+-]?({whole}([{mark}]\d*)?|[{mark}]\d+){_EXPONENT}$|^[+-]?inf(inity)?$"
+    return rf"^[+-]?({whole}([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?$|^[+-]?inf(inity)?$"
 
 
 _NUMBER = {".": _written_with(".", ","), ",": _written_with(",", ".")}
@@ -25,31 +27,20 @@ _NUMBER = {".": _written_with(".", ","), ",": _written_with(",", ".")}
 _TWO_READINGS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 #: Amounts such as "$5", "(1.50)" and "12%" are refused, but their column is not text.
 _AMOUNT = rf"^[(+-]*\p{{Sc}}?\s*-?\d[\d{_SPACE},]*(\.\d+|(\.\d{{3}})+,\d+)?\s*[%\p{{Sc}}]?[)-]?$"
+_ELEMENT = r"(?i:(np\.\w+\()?[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|none|null)\)?)"
+#: As Python, NumPy, JSON and PostgreSQL write a vector. NumPy shortens a long one with dots.
+_VECTOR = rf"^[\[{{]\s*{_ELEMENT}([\s,]+({_ELEMENT}|\.\.\.))*[\s,]*[\]}}]$"
 _LIKE_A_NUMBER = "|".join([*_NUMBER.values(), _AMOUNT, "^(true|false)$"])
+#: The filled cells that decide whether a column holds numbers.
+_TELLING_CELLS = 10_000
+#: So few numbers beside a word, as in 2, 3, 4, "more", are categories.
+_FEW_CATEGORIES = 20
+
+VECTORS = pa.list_(pa.float64())
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
-def _tidy(text: Any) -> Any:
-    return pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(text)), "\u2212", "-")
-
-
-def _matches(text: Any, pattern: str) -> Any:
-    return pc.match_substring_regex(text, pattern)
-
-
-def _contains(text: Any, character: str) -> bool:
-    # One search of all the cells' bytes is far quicker than a search of each cell.
-    cells = text.buffers()[2] if isinstance(text, pa.StringArray) else None
-    if cells is not None and character.encode() not in cells.to_pybytes():
-        return False
-    return bool(pc.any(pc.match_substring(text, character)).as_py())
-
-
-def _first(text: Any, where: Any) -> str | None:
-    found = text.filter(where)
-    return found[0].as_py() if len(found) else None
-
-
-def as_arrow(cells: list[str]) -> pa.Array:
+def as_arrow(cells: Sequence[str]) -> pa.Array:
     """`pa.array`, without its import of pandas."""
     encoded = [cell.encode() for cell in cells]
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
@@ -58,147 +49,239 @@ def as_arrow(cells: list[str]) -> pa.Array:
     )
 
 
-def classify(cells: list[str]) -> list[bool | None]:
-    """For each cell: True if it looks like a number, False for other text, None if it is missing."""
-    text = _tidy(as_arrow(cells))
-    missing, numbers = (
-        _matches(text, pattern).to_pylist() for pattern in (MISSING, _LIKE_A_NUMBER)
-    )
-    return [None if gap else number for gap, number in zip(missing, numbers, strict=True)]
+def _tidy(text: Column) -> Column:
+    return pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(text)), "\u2212", "-")
 
 
-def decimal_marks(text: Any) -> set[str]:
+_matches = pc.match_substring_regex
+
+
+def _any(mask: Column) -> bool:
+    return bool(pc.any(mask).as_py())
+
+
+def is_blank(cells: Column) -> Column:
+    if cells.type != pa.string():
+        return cells.is_null()
+    return pc.invert(pc.binary_length(pc.ascii_trim_whitespace(cells)).cast(pa.bool_()))
+
+
+def without(cells: Column, values: Column) -> Column:
+    """The cells, with null in place of some values."""
+    found = pc.is_in(cells, values)
+    return pc.if_else(found, pa.nulls(1, cells.type)[0], cells) if _any(found) else cells
+
+
+def decimal_marks(text: Column) -> str:
     """The decimal marks that some cells cannot be read without."""
     text = _tidy(text)
     point, comma = (_matches(text, _NUMBER[mark]) for mark in ".,")
-    needed = {".": pc.and_not(point, comma), ",": pc.and_not(comma, point)}
-    return {mark for mark, cells in needed.items() if pc.any(cells).as_py()}
+    return "." * _any(pc.and_not(point, comma)) + "," * _any(pc.and_not(comma, point))
+
+
+class Notation(NamedTuple):
+    """How a file writes its numbers."""
+
+    mark: str | None = None  # the decimal mark, if the user gave it
+    #: The marks that the file suggests, for a cell such as "1.234" in a column that does not show
+    #: its own. With both, such a cell is refused. With none, a point is decimal.
+    usual: str = ""
+    na_values: tuple[str, ...] = ()
+    usual_gaps: tuple[str, ...] = ("?", *_GAPS)
+
+    @property
+    def likely_mark(self) -> str:
+        return self.mark or ("," if self.usual == "," else ".")
+
+    @property
+    def gaps(self) -> tuple[str, ...]:
+        return (*self.usual_gaps, *self.na_values)
+
+    def filled(self, text: Column) -> Column:
+        """The cells in lower case and without stray spaces, with null for a missing value."""
+        return without(_tidy(text), _tidy(as_arrow(self.gaps)))
+
+    def classify(self, cells: list[str]) -> list[bool | None]:
+        """For each cell: True if it is like a number, False for other text, None if missing."""
+        text = self.filled(as_arrow(cells))
+        return list(_matches(text, f"{_LIKE_A_NUMBER}|{_VECTOR}").to_pylist())
 
 
 class NumberColumn:
-    """Reads one column of text, batch by batch, as numbers, unless it proves to hold words.
+    """Reads a column, batch by batch, as numbers or vectors, unless it proves to hold words.
 
     Parameters
     ----------
-    mark : str, optional
-        The decimal mark, if the user gave it.
-    readings : str
-        The decimal marks that the file allows, for cells such as "1.234" in a column that does not
-        show its own. With both, such a cell is refused. With none, a point is decimal.
     required : bool
         Refuse words, however many there are.
     categories : bool
-        A few numbers and a word, as in 2, 3, 4, "more", are text rather than an error. So are
-        codes with leading zeros.
+        A few numbers and a word are text rather than an error. So are codes with leading zeros,
+        whole numbers too long for a float, and vectors.
     """
 
-    def __init__(
-        self,
-        name: str,
-        file: Any,
-        mark: str | None = None,
-        readings: str = "",
-        required: bool = False,
-        categories: bool = False,
-    ) -> None:
-        self.name, self.file, self.mark, self.readings = name, file, mark, readings
-        self.required, self.categories = required, categories
-        self.is_text = self.has_numbers = False
+    def __init__(self, name: object, required: bool = False, categories: bool = False) -> None:
+        self.name, self.required, self.categories = name, required, categories
+        self.holds: Literal["numbers", "vectors", "text"] | None = None
         self.only_flags = True  # No cell so far has been a number other than "true" or "false".
 
-    def parse(self, text: Any, first_row: int) -> Any:
-        """float64 values with null for missing ones, or None once the column is text."""
-        if self.is_text:
-            return None
-        if not self.has_numbers and not self.required and self._holds_words(text):
-            self.is_text = True
-            return None
-        if self.mark is None and (_contains(text, ".") or _contains(text, ",")):
-            self._find_mark(text)
-        numbers = self._plain(text)
-        if numbers is None:
-            numbers = self._spelt_out(text, first_row)
-        elif numbers.null_count < len(numbers):
-            self.only_flags = False
-        if numbers is not None and not self.has_numbers:
-            self.has_numbers = bool(pc.any(pc.invert(pc.is_nan(numbers))).as_py())
-        return numbers
+    def begin(self, file: object, notation: Notation, sample: Sequence[str] = ()) -> None:
+        """The batches that follow are of `file`, where the column starts with `sample`."""
+        self.file, self.notation, self.mark = file, notation, notation.mark
+        self.sum = 0.0  # of this file's numbers so far
+        self._is_plain = False  # whether Arrow's own rules have sufficed
+        cells, mark = [cell for cell in sample if cell not in notation.gaps], notation.likely_mark
+        plain = rf"( *-?\d+([{mark}]\d+)?(e[+-]?\d+)?\n)+"
+        if self.holds in (None, "numbers") and re.fullmatch(plain, text := "\n".join([*cells, ""])):
+            if self.categories or (mark in text and not self.mark and len(notation.usual) > 1):
+                return
+            self.holds, self._is_plain = "numbers", True
+            self.mark = mark if mark in text else self.mark
 
-    def _plain(self, text: Any) -> Any:
-        """The quick way, for cells that hold nothing but digits and a decimal mark."""
-        if self.mark == ",":
-            if _contains(text, "."):
-                return None
-            text = pc.replace_substring(text, ",", ".")
+    @property
+    def wanted(self) -> pa.DataType:
+        """The type to ask Arrow for: it converts plain numbers fastest while it splits the text."""
+        if self.holds == "vectors":
+            return VECTORS
+        if (
+            not self._is_plain
+            or self.categories
+            or self.mark not in (None, self.notation.likely_mark)
+        ):
+            return pa.string()
+        return pa.float64() if self.mark else pa.int64()  # The first mark needs a closer look.
+
+    def parse(self, cells: Column, first_row: int) -> Column:
+        """float64 values or lists, with null for missing ones. All are null if it is text."""
+        if cells.type == VECTORS:
+            return cells
+        if cells.type != pa.string():
+            return self._counted(cells.cast(pa.float64(), safe=False))
+        self.holds = self.holds or self._kind_of(cells)
+        if (
+            self.categories
+            and self.holds == "numbers"
+            and _any(_matches(cells, r"^\s*[+-]?\d{16,}\s*$"))
+        ):
+            self.holds = "text"
+        if self.holds == "vectors":
+            return self._vectors(cells, first_row)
+        if self.holds == "numbers":
+            return self._counted(self._numbers(cells, first_row))
+        return pa.nulls(len(cells))
+
+    def _kind_of(self, text: Column) -> Literal["numbers", "vectors", "text"] | None:
+        text = without(text, as_arrow(self.notation.gaps)).drop_null()
+        if len(vectors := text[:100].filter(_matches(text[:100], _VECTOR))) > len(text[:100]) / 2:
+            lengths = pc.list_value_length(_split(vectors)).to_pylist()
+            # Lists of all lengths, such as the tags of an article, are no vectors.
+            alike = mode(lengths) > 1 and lengths.count(mode(lengths)) >= 0.9 * len(lengths)
+            return "vectors" if not self.categories and (alike or self.required) else "text"
+        tally = pc.value_counts(text[:_TELLING_CELLS])
+        like = _matches(self.notation.filled(tally.field("values")), _LIKE_A_NUMBER)
+        counts = tally.field("counts")
+        numbers, words = (counts.filter(kind).to_pylist() for kind in (like, pc.invert(like)))
+        if not numbers and not words:
+            return self._kind_of(text[_TELLING_CELLS:]) if len(text) > _TELLING_CELLS else None
+        if self.categories and (
+            (words and len(numbers) <= _FEW_CATEGORIES) or _any(_matches(text, r"^0\d+$"))
+        ):
+            return "text"
+        # One placeholder may fill most of a column of numbers.
+        is_text = sum(words) > sum(numbers) and len(words) >= len(numbers)
+        return "text" if is_text and not self.required else "numbers"
+
+    def _numbers(self, text: Column, first_row: int) -> Column:
+        self.mark = self.mark or self._find_mark(text)
+        cells = without(pc.ascii_trim_whitespace(text), as_arrow(self.notation.gaps))
         with suppress(pa.ArrowInvalid):
-            return text.cast(pa.float64())
-        with suppress(pa.ArrowInvalid):
-            text = pc.ascii_trim_whitespace(text)
-            gaps = pc.is_in(text, as_arrow(["", "NA", "N/A", "null", "NULL"]))
-            return pc.if_else(gaps, pa.nulls(len(text), pa.string()), text).cast(pa.float64())
-        return None
-
-    def _holds_words(self, text: Any) -> bool:
-        if self.categories and pc.any(_matches(text, r"^0\d+$")).as_py():
-            return True
-        with suppress(pa.ArrowInvalid):
-            text.cast(pa.float64())
-            return False
-        cells = _tidy(text)
-        cells = cells.filter(pc.invert(_matches(cells, MISSING)))[:10_000]
-        numbers = cells.filter(_matches(cells, _LIKE_A_NUMBER))
-        if self.categories and len(numbers) < len(cells) and len(pc.unique(numbers)) <= 20:
-            return True
-        # A placeholder such as "?" may fill most of a column of numbers.
-        kinds = len(pc.unique(cells)), len(pc.unique(numbers))
-        return bool(2 * len(numbers) < len(cells) and 2 * kinds[1] <= kinds[0])
-
-    def _find_mark(self, text: Any) -> None:
-        marks = decimal_marks(text[:100]) or decimal_marks(text)
-        if marks:
-            self.mark = self.readings if len(marks) > 1 and len(self.readings) == 1 else max(marks)
-        elif (cell := _first(text, _matches(_tidy(text), _TWO_READINGS))) is not None:
-            self.mark = self.readings or "."
-            if len(self.readings) > 1 or (not self.readings and "," in cell):
-                raise ValueError(
-                    f"{self.file} has {cell!r} in column {self.name!r}, which may be a decimal or "
-                    "a number in the thousands. Say which mark is decimal: decimal=',' or "
-                    "decimal='.' (--decimal)."
-                )
-
-    def _spelt_out(self, text: Any, first_row: int) -> Any:
-        mark, cells = self.mark or ".", _tidy(text)
-        if self.only_flags:
-            self.only_flags = pc.all(_matches(cells, f"^(true|false)$|{MISSING}")).as_py()
-        for word, digit in (("^true$", "1"), ("^false$", "0"), (MISSING, "nan")):
-            cells = pc.replace_substring_regex(cells, word, digit, max_replacements=1)
-        stray = pc.invert(_matches(cells, f"{_NUMBER[mark]}|^nan$"))
-        if (cell := _first(text, stray)) is not None:
-            if self.categories and not self.has_numbers and len(pc.unique(text)) <= 20:
-                self.is_text = True
-                return None
-            row = first_row + pc.indices_nonzero(stray)[0].as_py() + 1
-            raise ValueError(
-                f"{self.file} has {cell!r} in column {self.name!r} (data row {row:,}), which is "
-                "not a plain number. Correct the value or empty the cell, or leave the column "
-                "out with columns (--columns)."
+            if self.mark == ",":  # A point then groups digits, which Arrow must not take.
+                cells = pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".")
+            numbers, self._is_plain = cells.cast(pa.float64()), True
+            self.only_flags &= numbers.null_count == len(numbers)
+            return numbers
+        mark, cells, self._is_plain = self.mark or ".", self.notation.filled(text), False
+        self.only_flags &= not _any(pc.invert(_matches(cells, "^(true|false)$")))
+        for word, digit in (("^true$", "1"), ("^false$", "0")):
+            cells = pc.replace_substring_regex(cells, word, digit)
+        if _any(stray := pc.invert(_matches(cells, _NUMBER[mark]))):
+            raise self._stray(
+                text, pc.indices_nonzero(stray)[0].as_py(), first_row, "a plain number"
             )
         cells = pc.replace_substring_regex(cells, f"[{'.,'.replace(mark, '')}{_SPACE}]", "")
-        numbers = pc.replace_substring(cells, ",", ".").cast(pa.float64())
-        return pc.if_else(pc.is_nan(numbers), pa.nulls(len(text), pa.float64()), numbers)
+        return pc.replace_substring(cells, ",", ".").cast(pa.float64())
+
+    def _find_mark(self, text: Column) -> str | None:
+        text, usual = text.filter(_matches(text, "[.,]")), self.notation.usual
+        if not len(text):
+            return None
+        if marks := decimal_marks(text[:100]) or decimal_marks(text):
+            return usual if len(marks) > 1 and len(usual) == 1 else marks[0]
+        if not len(text := text.filter(_matches(_tidy(text), _TWO_READINGS))):
+            return None
+        cell = text[0].as_py()
+        if len(usual) > 1 or (not usual and "," in cell):
+            fault = (
+                f"{self.file} has {cell!r} in column {self.name!r}, which may be a decimal or a "
+                "number in the thousands. Say which mark is decimal: "
+            )
+            raise ValueError(
+                Message(fault, Option("decimal", ","), " or ", Option("decimal", "."), ".")
+            )
+        return usual or "."
+
+    def _counted(self, numbers: Column) -> Column:
+        for value in self.notation.na_values:  # A number such as -999, however it is written.
+            with suppress(pa.ArrowInvalid):
+                numbers = without(numbers, as_arrow([value]).cast(pa.float64()))
+        self.sum += pc.sum(numbers, min_count=0).as_py()
+        return numbers
+
+    def _vectors(self, text: Column, first_row: int) -> Column:
+        with suppress(pa.ArrowInvalid):
+            return as_vectors(text, self.notation)
+        cells = without(text, as_arrow([*self.notation.gaps, "[]"]))
+        stray = pc.or_(pc.invert(_matches(cells, _VECTOR)), pc.match_substring(cells, "..."))
+        raise self._stray(text, pc.indices_nonzero(stray)[0].as_py(), first_row, "a whole vector")
+
+    def _stray(self, text: Column, row: int, first_row: int, kind: str) -> ValueError:
+        return ValueError(
+            Message(
+                f"{self.file} has {text[row].as_py()[:200]!r} in column {self.name!r} (data row "
+                f"{first_row + row + 1:,}), which is not {kind}. Correct the value, or leave the "
+                "column out with ",
+                Option("columns"),
+                ". If it stands for a missing value in a text file, name it in ",
+                Option("na_values"),
+                ".",
+            )
+        )
 
 
-def refuse_stray_value(name: Any, files: Iterable[tuple[Any, Iterable[Any]]]) -> None:
+def _split(vectors: Column) -> Column:
+    inner = pc.ascii_trim(pc.replace_substring(vectors, ",", " "), "[]{} \r\n")
+    return pc.ascii_split_whitespace(inner)
+
+
+def as_vectors(text: Column, notation: Notation) -> Column:
+    cells = without(text, as_arrow([*notation.gaps, "[]"]))
+    with suppress(pa.ArrowInvalid):
+        return _split(cells).cast(VECTORS)
+    cells = pc.replace_substring_regex(cells, r"np\.\w+\(|\)", "")
+    cells = pc.replace_substring_regex(cells, "(?i)none|null", "nan")
+    return _split(cells).cast(VECTORS)
+
+
+def refuse_stray_value(name: object, files: Iterable[tuple[object, Iterable[Column]]]) -> None:
     """One stray word makes pandas keep a whole column of numbers as text. Name that word.
 
     `files` has each file with its batches of the column. Reading stops once the column holds words.
     """
-    has_numbers = False
+    column = NumberColumn(name)
     for file, batches in files:
-        column, first_row = NumberColumn(name, file, required=has_numbers), 0
+        column.begin(file, Notation(usual_gaps=_GAPS))  # pandas takes "?" for a word.
+        first_row = 0
         for text in batches:
             column.parse(text.cast(pa.string()), first_row)
             first_row += len(text)
-            if column.is_text:
+            if column.holds in ("text", "vectors"):
                 return
-        has_numbers |= column.has_numbers

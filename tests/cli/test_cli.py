@@ -164,11 +164,18 @@ def test_csv_options_reach_the_reader():
     assert fields(f"fit odd.csv -k 3 {layout}")["centers"] == fields(FIT)["centers"]
 
 
+def test_missing_values_and_totals_in_a_csv_file():
+    Path("odd.csv").write_text("name,x\na,1\nb,lost\nc,-9\nd,3\nTotal,4\n")
+    result = run("fit odd.csv -k 1 --missing skip --na-values lost --na-values -9 --json")
+    assert "holds the totals, and is left out" in result.stderr
+    assert json.loads(result.stdout)["centers"] == [[2]]
+
+
 def test_a_csv_file_is_parsed_once(monkeypatch):
     from dkmeans.inputs.files.csv import parser
 
-    calls, parse = [], parser.open_csv
-    monkeypatch.setattr(parser, "open_csv", lambda *args: calls.append(1) or parse(*args))
+    calls, parse = [], parser.open_files
+    monkeypatch.setattr(parser, "open_files", lambda *args: calls.append(1) or parse(*args))
     run(f"{FIT} --standardize --pca 2 --model m.dkm --labels l.csv --report r.html")
     assert len(calls) == 1
 

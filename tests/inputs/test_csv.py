@@ -11,8 +11,8 @@ import pytest
 from numpy.testing import assert_array_equal
 from reading import extra_of, rows_of
 
-from dkmeans import KMeans, read
-from dkmeans.inputs.files.csv import cells
+from dkmeans import KMeans, KModes, read, write_labels
+from dkmeans.inputs.files.csv import text as texts
 from dkmeans.inputs.tables import spool
 
 CLEAN = "no,city,spend,visits\n007,Oslo,1250.5,3\n008,Lima,-80.25,12\n010,Kyoto,42,1007\n"
@@ -46,7 +46,7 @@ FORMS = {
     "no last newline": CLEAN.rstrip(),
     "line breaks in quotes": CLEAN.replace("Lima", '"Li\n\n""ma"", 1,2"'),
     "apostrophes": CLEAN.replace("Oslo", "'s Gravenhage").replace("Kyoto", "Ta'"),
-    "empty rows": "\n" + CLEAN.replace("\n008", "\n\n,,,\n  \n008") + "\n\n",
+    "blank lines": "\n" + CLEAN.replace("\n008", "\n\n  \n008") + "\n\n",
     "title": "Sales, by customer\nMade 2024\n\n" + CLEAN,
     "padded title": "Sales;;;\n2024;;;\n;;;\n" + GERMAN,
     "title without semicolons": "Sales, north, 2024\n" + GERMAN,
@@ -55,10 +55,26 @@ FORMS = {
     "row of totals": CLEAN + ",Total,1212.25,1022\n",
     "single quotes": CLEAN.replace("Lima", "'Lima, Peru'").replace("Oslo", "'Oslo'"),
     "trailing separator": CLEAN.replace("\n", ",\n"),
+    "empty rows at the end": CLEAN + ",,,\n,,\n" + '"","","",""\n' * 3,
+    "mixed line ends": CLEAN.replace("3\n", "3\r\n"),
+    "quotes everywhere": "".join('"' + r.replace(",", '","') + '"\n' for r in CLEAN.splitlines()),
+    "backslashes": CLEAN.replace("Lima", r'"a \"Li, ma\" b"'),
+    "an inch mark": CLEAN.replace("Lima", '5" nail'),
+    "bars in text": CLEAN.replace("Oslo", "a|b").replace("Lima", "c|d").replace("Kyoto", "e|f"),
+    "separator after rows only": CLEAN.replace("\n", ",\n").replace(",\n", "\n", 1),
+    "aligned with spaces": CLEAN.replace(",", "   ").replace("Lima", '"La  Paz"'),
+    "totals among numbers, after a gap": CLEAN + ",,,\nTotal,,1212.25,340.67\n,,,\n",
+    "R": '"no" "city" "spend" "visits"\n"1" "007" "Oslo, N" 1250.5 3\n'
+    '"4" "008" "La Paz" -80.25 12\n"9" "010" "Kyoto" 42 1007\n',
+    "R with tabs and no quotes": "".join(
+        f"{i}\t" * (i > 0) + line.replace(",", "\t")
+        for i, line in enumerate(CLEAN.splitlines(True))
+    ),
     "pandas index": "".join(f"{i or ''},{line}" for i, line in enumerate(CLEAN.splitlines(True))),
 }
 
 
+@pytest.mark.filterwarnings("ignore:The last row")
 @pytest.mark.parametrize("form", FORMS)
 def test_saved_forms_give_the_clean_result(form):
     source = read(saved(FORMS[form]), id="no")
@@ -91,7 +107,22 @@ def test_odd_paths_and_names_stay_text():
         ("a,b\n1.234,2\n", [[1.234, 2]]),
         ("a,b\n1,2\n3,oops\n5,6\n", r"t.csv has 'oops' in column 'b' \(data row 2\)"),
         ("a,b\n1,2\n3,oops\n", r"'oops' in column 'b'"),
-        ("a,b\n1,?\n2,?\n3,?\n4,1.5\n5,2\n", r"'\?' in column 'b'"),
+        ("a,b\n1,-\n2,-\n3,-\n4,1.5\n5,2\n", "'-' in column 'b'.*na_values"),
+        ("d0,3.5,-\nd1,1.5,2\nd2,2.5,3\n", "'-' in column 'column2'"),
+        ("d0,3.5,unknown\nd1,1.5,2\nd2,2.5,3\n", "may be names or data"),
+        ("id,400,402,404,406\n7,1,2,3,5\n8,1,2,3,4\n", [[7, 1, 2, 3, 5], [8, 1, 2, 3, 4]]),
+        ("a b\n1,5 2,5\n3,5 4,5\n", [[1.5, 2.5], [3.5, 4.5]]),
+        ("1, 5\n3, 4\n", [[1, 5], [3, 4]]),
+        ("1,5,a|b\n3,4,c|d\n", [[1, 5], [3, 4]]),
+        ('"x"\n"1" 1.5\n"2" 2.5\n', [[1.5], [2.5]]),
+        ("My data\n1.5 2 3\n4.5 5 6\n", "skip_rows=1"),
+        ("1.5\t2\n" * 5 + "1.5\t\t2\n", "separator=' '"),
+        ("+1 1:0.5 3:2\n-1 2:1e-3\n", "LIBSVM.*load_svmlight_file"),
+        ('n,v\n7,"[1.5, 2]"\n8,"[3, -4e1]"\n', [[1.5, 2], [3, -40]]),
+        ('n,v\n7,"[ 1.5\n  2. ]"\n8,[3. 4.]\n', [[1.5, 2], [3, 4]]),
+        ("n\tv\n7\t{1,2}\n8\t[np.float32(3.0), np.int64(4)]\n", [[1, 2], [3, 4]]),
+        ("n,v\n7,[1. 2. ... 8. 9.]\n", "not a whole vector"),
+        ('n,tags,age\n7,"[1, 2]",[0-10)\n8,[3],[10-20)\n', [[7], [8]]),
         ("a,b\n1,$5\n2,$7.50\n", r"'\$5' in column 'b'"),
         ("a;b\n1,5;2\n2.5;3\n", "in column 'a'"),
         ("a;b\n1,234;2\n950;3\n", "'1,234' in column 'a'.*decimal="),
@@ -125,6 +156,10 @@ def test_each_table_is_read_rightly_or_refused(text, expected):
         ("2019,2020\n1,5\n", {"header": True}, [[1, 5]]),
         ("2019,2020\n1,5\n", {"header": False}, [[2019, 2020], [1, 5]]),
         ("a,b\n1,2\n3,oops\n", {"columns": ["A"]}, [[1], [3]]),
+        ("1.5\t2\n1.5\t\t2\n", {"separator": " "}, [[1.5, 2], [1.5, 2]]),
+        ('n,v\n7,"[1, 2]"\n', {"columns": ["n", "v"]}, [[7, 1, 2]]),
+        ('n,v\n7,"[1, 2]"\n', {"columns": ["v[1]"]}, [[2]]),
+        ("a,b\n1,2\n3,4\n", {"columns": ["a", "b"], "id": "a"}, [[1, 2], [3, 4]]),
     ],
 )
 def test_options_settle_what_is_ambiguous(text, options, expected):
@@ -149,6 +184,58 @@ def test_weights_missing_values_and_text():
     assert frame["kind"].fillna("-").tolist() == ["NA", "b", "-"]
     assert frame["doors"].tolist() == ["2", "4", "more"]
     assert_array_equal(frame["x"], [1.5, np.nan, np.nan])
+
+
+def labels_of(source, **options):
+    return np.asarray(KMeans(1, **options).fit(source).labels_).tolist()
+
+
+def test_what_stands_for_a_missing_value():
+    path = saved("d0,3.5,?\nd1,1.5,2\nd2,-999.0,3\nd3,2.5, Lost\n")
+    assert labels_of(read(path, na_values=["lost", -999]), missing="skip") == [-1, 0, -1, -1]
+    assert labels_of(read(path, na_values="lost"), missing="skip") == [-1, 0, 0, -1]
+    kinds = rows_of(read(saved("kind\na\nlost\n?\n"), numeric=False, na_values="lost"))["kind"]
+    assert kinds.fillna("-").tolist() == ["a", "-", "?"]
+
+
+@pytest.mark.parametrize("empty", [",,", ",", ",,,,", " , , ", '"","",""'])
+def test_an_empty_row_keeps_its_place(empty):
+    path = saved(f"no,a,b\nx,1,2\n{empty}\n\ny,3,4\n{empty}\n")
+    assert labels_of(path) == [0, -1, 0]
+    assert labels_of(read([path, path], ["b"], weight="a")) == [0, -1, 0] * 2
+    model = KModes(1).fit(read(path, numeric=False))
+    assert np.asarray(model.labels_).tolist() == [0, -1, 0]
+    write_labels(KMeans(1).fit(path), read(path, id="no"), "labels.csv")
+    assert pd.read_csv("labels.csv")["cluster"].tolist() == [0, -1, 0]
+
+
+def test_a_row_with_anything_in_it_is_not_empty():
+    assert labels_of(saved('a\n1\n""\n  \n2\n')) == [0, -1, 0]
+    for row in ("NA,,", ",,x"):
+        with pytest.raises(ValueError, match="Row 1 has NaN"):
+            labels_of(read(saved(f"a,b,t\n1,2,x\n{row}\n3,4,y\n"), ["a", "b"]))
+
+
+@pytest.mark.parametrize(
+    ("last", "n_rows", "said"),
+    [("Total,17.25,1", 3, "left out"), ("sum,,1", 3, "left out"), ("sum,7.5,1", 4, "is kept")],
+)
+def test_only_plain_totals_are_left_out(last, n_rows, said):
+    with pytest.warns(UserWarning, match=f"last row of .*t.csv.*{said}"):
+        source = read(saved(f"op,ms,errors\nmean,3.5,0\nmax,9.25,1\nmin,4.5,0\n{last}\n"))
+    assert source.n_rows == n_rows
+
+
+def test_long_whole_numbers_stay_exact():
+    codes = [str(2**53), str(2**53 + 1), str(2**70 + 1)]
+    path = saved("code,x\n" + "".join(f"{code},1.5\n" for code in codes))
+    assert extra_of(read(path, id="code"), "id") == codes
+    assert rows_of(read(path, numeric=False))["code"].tolist() == codes
+
+
+def test_partition_folders_are_columns():
+    os.makedirs("t/month=2"), saved("a\n1.5\n", "t/month=2/0.csv")
+    assert rows_of(read("t", ["a", "month"])).tolist() == [[1.5, 2]]
 
 
 def test_codes_and_flags_are_categories():
@@ -178,7 +265,7 @@ def test_a_truncated_gzip_file_is_named():
 @pytest.fixture
 def scratch(monkeypatch, tmp_path):
     """Makes 20,000 rows a large file. Gives the folder for its parsed copy."""
-    monkeypatch.setattr(cells, "BATCH_BYTES", 2**14)
+    monkeypatch.setattr(texts, "WINDOW_BYTES", 2**14)
     monkeypatch.setattr(spool, "PIECE_BYTES", 2**17)
     with dask.config.set({"dkmeans.scratch": str(tmp_path / "scratch")}):
         yield tmp_path / "scratch"
@@ -195,6 +282,36 @@ def test_what_first_appears_late_is_read(scratch, separator, last):
     assert len(list(scratch.glob("*/*"))) > 3
     assert rows_of(source.skipping()).tolist() == [[0.5, 7]]
     assert rows_of(source.select(["x"])).ravel().tolist() == [*range(20_000), 0.5]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_windows_may_end_anywhere(monkeypatch, seed):
+    monkeypatch.setattr(texts, "WINDOW_BYTES", 2**11)
+    rng = np.random.default_rng(seed)
+    pieces = np.array(["a", "é", '"', ",", ";", "\n", "\r\n", " ", "\n  \n"])
+    notes = ["x" + "".join(rng.choice(pieces, rng.integers(12))) for _ in range(3000)]
+    table = pd.DataFrame({"x": rng.normal(size=3000), "n": rng.integers(9, size=3000), "t": notes})
+    table = table.astype(object).mask(
+        np.outer(empty := rng.random(3000) < 0.002 * seed, [True] * 3)
+    )
+    table.to_csv(
+        "t.csv", index=False, sep=",;\t"[seed % 3], lineterminator=["\n", "\r\n"][seed % 2]
+    )
+    source = read("t.csv", id="t")
+    assert_array_equal(rows_of(source), table[["x", "n"]][~empty].astype(float))
+    assert extra_of(source, "id") == table["t"][~empty].tolist()
+    assert_array_equal(np.equal(labels_of(source), -1), empty[: source.n_rows])
+
+
+@pytest.mark.parametrize(
+    "text", ["1.5," * 10**5, "a,b\n" + "1,2\n" * 300 + '3,"' + "x\n" * 10**6], ids=["line", "quote"]
+)
+def test_a_row_past_the_limit_is_refused_before_its_end(monkeypatch, text):
+    monkeypatch.setattr(texts, "WINDOW_BYTES", 2**12)
+    monkeypatch.setattr(texts, "ROW_BYTES", 2**12)
+    Path("t.csv").write_bytes(text.encode() + b"\xff")  # Reading so far gives another error.
+    with pytest.raises(ValueError, match="MB long"):
+        read("t.csv")
 
 
 def test_a_late_stray_value_leaves_no_files(scratch):

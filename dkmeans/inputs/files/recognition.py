@@ -73,11 +73,7 @@ def by_their_tables(found: list[Found]) -> list[Found]:
 def file_reader(file: File) -> Reader:
     if reader := for_suffix(file.name) or _by_content(file):
         return reader
-    if re.match(rb"\S+( qid:\d+)?( \d+:\S+)+\s", _head(file)):
-        raise ValueError(
-            f"{file} is in the LIBSVM format, which is not read. Load it with "
-            "sklearn.datasets.load_svmlight_file, and pass the sparse matrix."
-        )
+    refuse_libsvm(file, _head(file))
     raise ValueError(
         Message(
             f"The format of {file} is not known from its name. Give ",
@@ -85,6 +81,14 @@ def file_reader(file: File) -> Reader:
             f" as one of {', '.join(n for n, r in of_files().items() if r.suffixes)}, or convert it.",
         )
     )
+
+
+def refuse_libsvm(file: File, head: bytes) -> None:
+    if re.match(rb"[-+.,\d]+( qid:\d+)?( +\d+:[-+.\deE]+)+\s", head):
+        raise ValueError(
+            f"{file} is in the LIBSVM format, which is not read. Load it with "
+            "sklearn.datasets.load_svmlight_file, and pass the sparse matrix."
+        )
 
 
 def _head(file: File, compression: str | None = None) -> bytes:

@@ -12,7 +12,7 @@ from dkmeans.inputs.tables.numbers import is_text, is_vector
 from dkmeans.inputs.tables.parts import InMemory, Part
 from dkmeans.inputs.tables.schemas import choose_columns
 from dkmeans.inputs.tables.spool import Spool
-from dkmeans.inputs.written_numbers import NumberColumn
+from dkmeans.inputs.written_numbers import Notation, NumberColumn
 
 #: Rows to ask a library for at once.
 BATCH_ROWS = 2**14
@@ -44,9 +44,10 @@ def open_stream(
 
 
 def _holds_words(table: pa.Table, name: str, where: str) -> bool:
-    column = NumberColumn(name, where)
+    column = NumberColumn(name)
+    column.begin(where, Notation())
     column.parse(table.column(name).cast(pa.string()), 0)
-    return column.is_text
+    return column.holds in ("text", "vectors")
 
 
 def _joined(batches: Batches) -> Iterator[pa.Table]:

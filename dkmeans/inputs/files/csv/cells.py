@@ -1,96 +1,176 @@
-"""Split a CSV file into batches of cells, as text."""
+"""Split the rows of a table into cells with Arrow, on all cores."""
 
-import io
-from collections.abc import Generator
-from typing import Any
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing, suppress
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from dkmeans.inputs.files.csv.layout import CsvLayout, not_text, open_text, squeezed
-from dkmeans.inputs.files.paths import File, reading
+from dkmeans.inputs.files.csv import text as texts
+from dkmeans.inputs.files.csv.layout import Layout, squeezed
+from dkmeans.inputs.written_numbers import VECTORS, as_vectors, is_blank
+from dkmeans.messages import Message, Option
 
-#: Text is parsed this much at a time, so no row may be longer.
-BATCH_BYTES = 2**21
+_LINE_END = re.compile(r"(?s:.*)[\r\n]")
+#: Each column of a window has a fixed cost, so a wide table's windows grow by this for each.
+_COLUMN_BYTES = 2**11
 
-
-class _Utf8(io.RawIOBase):
-    """A stream of text and one last line, as the bytes that Arrow parses."""
-
-    def __init__(self, text: Any, last_line: str, aligned: bool) -> None:
-        self.text, self.rest, self.aligned = text, f"\n{last_line}\n", aligned
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        text = self.text.read(size // 4)
-        if self.aligned:
-            text = squeezed(text + self.text.readline())
-        if not text:
-            text, self.rest = self.rest, ""
-        return bytes(text.encode())
+Types = Mapping[str, pa.DataType]
 
 
-def split_cells(
-    file: File, layout: CsvLayout, encoding: str
-) -> Generator[pa.RecordBatch, None, None]:
-    """The rows of a file as text, with null for an empty cell, less the rows that are empty."""
-    dialect, ragged, ended = layout.dialect, [], []
-    # Arrow takes all that follows an unclosed quote for one cell. This line shows if it did.
-    last_line = "\x03" + dialect.separator * len(layout.names)
+class Batch(NamedTuple):
+    table: pa.Table
+    empty_rows: list[int]  # in which every cell is empty, also in the columns not asked for
+    unfinished: str  # a row whose quoted cell goes on in the next window
+    called_total: bool = False  # It ends the file, with one filled row that has such a word.
 
-    def on_ragged_row(row: Any) -> str:
-        if row.text == last_line:
-            ended.append(row)
-        if ended or not row.text.replace(dialect.separator, "").strip():
-            return "skip"
-        ragged.append(row)
-        return "error"
 
-    parsing = pyarrow.csv.ParseOptions(
-        delimiter=dialect.separator,
-        quote_char=dialect.quote,
-        escape_char=dialect.escape or False,
-        newlines_in_values=True,
-        invalid_row_handler=on_ragged_row,
-    )
-    as_text = pyarrow.csv.ConvertOptions(
-        column_types=dict.fromkeys(layout.names, pa.string()),
-        null_values=[""],
-        strings_can_be_null=True,
-        check_utf8=False,
-    )
-    try:
-        with reading(file), open_text(file, encoding) as text:
-            for _ in range(layout.n_lines):
-                text.readline()
-            options = pyarrow.csv.ReadOptions(
-                use_threads=False, block_size=4 * BATCH_BYTES, column_names=layout.names
+class Cells:
+    """The rows of a table in a text, less blank lines, and less the empty rows at its end."""
+
+    def __init__(self, text: texts.Text, top: list[str], layout: Layout) -> None:
+        self.text, self.top, self.layout = text, "".join(top[layout.n_lines :]), layout
+        self._separator, self._quote = map(re.escape, layout.dialect[:2])
+        self._totals = ""
+
+    def batches(self, types: Callable[[], Types]) -> Generator[Batch, None, None]:
+        """Columns have the `types` of the moment if all their cells allow it. Otherwise they are text."""
+        unfinished = ""
+        ahead = texts.parsed_ahead(lambda window: self._batch(window, types()), self._windows())
+        with closing(ahead):
+            for window, guess in ahead:
+                # Its thread took the window to start with a row, which quoted line breaks may belie.
+                batch = self._batch(unfinished + window, types()) if unfinished else guess.result()
+                if len(unfinished := batch.unfinished) > texts.ROW_BYTES:
+                    raise texts.too_long(self.text.file)
+                yield batch
+        if self._totals:
+            batch = self._batch(unfinished + self._totals, types())
+            unfinished = batch.unfinished
+            yield batch._replace(called_total=True)
+        if unfinished:
+            quote = self.layout.dialect.quote
+            raise ValueError(
+                f"{self.text.file} has a quote ({quote}) that is never closed. Correct it."
             )
-            for batch in pyarrow.csv.open_csv(
-                _Utf8(text, last_line, dialect.separator == " "), options, parsing, as_text
-            ):
-                yield _without_empty_rows(batch)
-    except OSError as error:
-        if isinstance(error.__cause__, UnicodeError):
-            raise not_text(file, encoding) from None
-        if not ragged:
+
+    def _windows(self) -> Iterator[str]:
+        """A last row that is called a total is held back, in `_totals`."""
+        separator, quote = self._separator, self._quote
+        filled = rf"[^\s{separator}{quote}]|(?<!{quote}){quote}({quote}{quote})*(?!{quote})"
+        to_last_row = re.compile(rf"(?s:.*)(?:{filled})[^\r\n]*")
+        total = rf"(?i)(^|{separator})[ {quote}]*((grand )?totals?|sum):?[ {quote}]*({separator}|$)"
+        size = max(texts.WINDOW_BYTES, _COLUMN_BYTES * len(self.layout.names))
+        size, window = min(size, texts.BYTES_AHEAD // 2), self.top
+        while True:
+            window += (fresh := self.text.read(size))
+            end = _end(to_last_row, window, len(window))
+            start = _end(_LINE_END, window, end)
+            before = _end(to_last_row, window, start)
+            if len(fresh) < size:
+                break
+            yield window[:before]  # The rest may prove to be the end of the file.
+            window = window[before:]
+        if re.search(total, window[start:end]):
+            self._totals, end = window[before:end], before
+        yield window[:end]
+
+    def _batch(self, window: str, types: Types) -> Batch:
+        names = self.layout.names
+        if self.layout.dialect.separator == " ":
+            window = squeezed(window, self.layout.dialect.quote)
+        with suppress(pa.ArrowInvalid):
+            # The first column is seldom empty, so it spares most windows a second look.
+            batch, skipped = self._parse(window, {names[0]: pa.string(), **types})
+            if not skipped and not batch.empty_rows:
+                return batch
+        as_text = dict.fromkeys(names, pa.string())
+        batch, skipped = self._parse(window, as_text)
+        return (
+            self._parse(self._evened(window), as_text)[0] if skipped or len(names) == 1 else batch
+        )
+
+    def _evened(self, window: str) -> str:
+        """Make each empty row as wide as the table, and take the spaces off blank lines."""
+        separator, quote, mark = self._separator, self._quote, self.layout.dialect.separator
+        quoted = rf"(?<![^{separator}\r\n])(?:{quote}[^{quote}]*(?:{quote}|\Z))+"
+        empty = rf"(?<![^\r\n])[ \t{separator}]+(?![^\r\n])"
+        row = mark * (len(self.layout.names) - 1)
+        return re.sub(f"({quoted})|{empty}", lambda cut: cut[1] or row * (mark in cut[0]), window)
+
+    def _parse(self, window: str, types: Types) -> tuple[Batch, bool]:
+        """The rows that end in a window, and whether it has empty rows of another width."""
+        (separator, quote, escape), names = self.layout.dialect, self.layout.names
+        # This line is too wide for the table, and closes an open quote. So Arrow hands it back,
+        # together with any row that the window cuts short.
+        ending = f"\n\x03{quote}{separator * len(names)}"
+        content, unfinished, ragged, skipped = (window + ending).encode(), [], [], []
+
+        def on_other_width(row: pyarrow.csv.InvalidRow) -> str:
+            if row.text.endswith(ending[1:]):
+                unfinished.append(row.text[: -len(ending)])
+            elif row.text.strip(f"{separator}{quote} \t"):
+                ragged.append(row)
+                return "error"
+            elif separator in row.text:
+                skipped.append(row)
+            return "skip"
+
+        vectors = [name for name, kind in types.items() if kind is VECTORS]
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.BufferReader(content),
+                pyarrow.csv.ReadOptions(
+                    use_threads=False, block_size=len(content), column_names=names
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=separator,
+                    quote_char=quote,
+                    escape_char=escape or False,
+                    invalid_row_handler=on_other_width,
+                ),
+                pyarrow.csv.ConvertOptions(
+                    include_columns=list(types),
+                    column_types={**types, **dict.fromkeys(vectors, pa.string())},
+                    null_values=self.layout.notation.gaps,
+                    decimal_point=self.layout.notation.likely_mark,
+                    check_utf8=False,
+                ),
+            )
+        except pa.ArrowInvalid:
+            if ragged:
+                raise self._ragged(ragged[0]) from None
             raise
-        raise ValueError(
-            f"{file} has a row of {ragged[0].actual_columns} cells in a table of "
-            f"{len(layout.names)} columns: {ragged[0].text[:200]!r}. Correct or remove it. If the "
-            "whole table is misread, give separator or skip_rows (--separator, --skip-rows)."
-        ) from None
-    if not ended:
-        raise ValueError(f"{file} has a quote ({dialect.quote}) that is never closed. Correct it.")
+        for name in vectors:
+            values = as_vectors(table[name], self.layout.notation)
+            table = table.set_column(table.column_names.index(name), name, values)
+        return Batch(table, _empty_rows(table), "".join(unfinished)), bool(skipped)
+
+    def _ragged(self, row: pyarrow.csv.InvalidRow) -> ValueError:
+        fault = (
+            f"{self.text.file} has a row of {row.actual_columns} cells in a table of "
+            f"{row.expected_columns} columns: {row.text[:200]!r}. Correct or remove it. If "
+        )
+        if "\t\t" in row.text:
+            return ValueError(
+                Message(fault, "tabs line up the columns, say ", Option("separator", " "), ".")
+            )
+        options = Option("separator"), " or ", Option("skip_rows")
+        return ValueError(Message(fault, "the whole table is misread, give ", *options, "."))
 
 
-def _without_empty_rows(batch: pa.RecordBatch) -> pa.RecordBatch:
-    if not all(column.null_count for column in batch.columns):
-        return batch
-    filled = batch.column(0).is_valid()
-    for column in batch.columns[1:]:
-        filled = pc.or_(filled, column.is_valid())
-    return batch.filter(filled)
+def _end(pattern: re.Pattern[str], text: str, stop: int) -> int:
+    found = pattern.match(text, 0, stop)
+    return found.end() if found else 0
+
+
+def _empty_rows(table: pa.Table) -> list[int]:
+    empty = None
+    for column in table.columns:
+        empty = is_blank(column) if empty is None else pc.and_(empty, is_blank(column))
+        if not pc.any(empty).as_py():
+            return []
+    return list(pc.indices_nonzero(empty).to_pylist())

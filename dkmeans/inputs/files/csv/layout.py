@@ -1,36 +1,40 @@
-"""Where the table is in a CSV file. DuckDB finds the dialect, from the top of the file."""
+"""Where the table is in a text file, judged by its top: the dialect, a title, and the header."""
 
 import csv
-import io
-import os
-import tempfile
-from functools import cache
-from itertools import islice
-from pathlib import Path
-from typing import Any, NamedTuple
+import re
+from contextlib import suppress
+from itertools import pairwise
+from statistics import mode
+from typing import NamedTuple
 
 from dkmeans.inputs.columns import check_unique
-from dkmeans.inputs.files.paths import File, reading
+from dkmeans.inputs.files.paths import File
+from dkmeans.inputs.files.recognition import refuse_libsvm
 from dkmeans.inputs.options import CsvOptions
-from dkmeans.inputs.written_numbers import as_arrow, classify, decimal_marks
+from dkmeans.inputs.written_numbers import Notation, as_arrow, decimal_marks
+from dkmeans.messages import Message, Option
 
-_TOP_RECORDS, _TOP_CHARACTERS = 200, 2**20
+#: A comma comes late, since it also stands in text and in numbers. A space does so even more.
+_SEPARATORS = "\t;|, "
+#: Enough cells to tell names from numbers, however wide the table.
+_SAMPLE_CELLS = 5000
 
 
 class Dialect(NamedTuple):
-    separator: str
+    separator: str  # " " stands for any run of spaces and tabs
     quote: str = '"'
     escape: str | None = None  # where a quote is not escaped by doubling it
 
 
-class CsvLayout(NamedTuple):
+class Layout(NamedTuple):
     dialect: Dialect
     n_lines: int  # above the first row of data
     names: list[str]
-    readings: str  # see `NumberColumn`
+    notation: Notation
+    sample: list[list[str]]  # the first rows
 
 
-class _Record(NamedTuple):
+class _Row(NamedTuple):
     cells: list[str]
     line: int  # lines above it
     next_line: int
@@ -40,199 +44,169 @@ class _Record(NamedTuple):
         return sum(map(bool, map(str.strip, self.cells)))
 
 
-def open_text(file: File, encoding: str) -> Any:
-    """The file's text, without a byte-order mark. Every line ends as it was saved."""
-    from fsspec.utils import infer_compression
-
-    stream = file.fs.open(file.path, compression=infer_compression(file.name))
-    is_utf8 = encoding.lower().replace("-", "") == "utf8"
-    return io.TextIOWrapper(stream, "utf-8-sig" if is_utf8 else encoding, newline="")
-
-
-def squeezed(text: str) -> str:
-    """Lines whose columns are aligned with spaces, with one space between cells."""
-    return "".join(" ".join(line.split()) + "\n" for line in text.splitlines())
+def squeezed(text: str, quote: str) -> str:
+    """Lines whose columns are aligned with spaces or tabs, with one space between cells."""
+    pieces = text.split(quote)
+    for place in range(0, len(pieces), 2):  # The others are in quotes.
+        piece = pieces[place].replace("\t", " ").replace("\r", "\n")
+        while "  " in piece:
+            piece = piece.replace("  ", " ")
+        pieces[place] = piece.replace(" \n", "\n").replace("\n ", "\n")
+    return quote.join(pieces).strip(" ")
 
 
-def not_text(file: File, encoding: str) -> ValueError:
-    return ValueError(
-        f"{file} is not {encoding} text. Save it as UTF-8, or name its encoding, as in "
-        "encoding='cp1252' or 'utf-16' (--encoding)."
-    )
-
-
-def find_layout(file: File, options: CsvOptions, known: dict[str, Dialect]) -> CsvLayout | None:
-    """The layout of a CSV file, or None if it is blank. `known` has dialects by their first line."""
-    skipped = options.skip_rows or 0
-    try:
-        with reading(file), open_text(file, options.encoding) as text:
-            for _ in islice(text, skipped):
-                pass
-            lines = text.readlines(_TOP_CHARACTERS)
-            lines += islice(text, max(20 - len(lines), 0))
-    except OSError as error:
-        if isinstance(error.__cause__, UnicodeError):
-            raise not_text(file, options.encoding) from None
-        raise
-    if not any(line.strip() for line in lines):
+def find_layout(lines: list[str], file: File, options: CsvOptions) -> Layout | None:
+    """The layout of a file that starts with these lines, or None if they hold nothing."""
+    notation = Notation(options.decimal, "", options.na_values)
+    dialect, rows = _best_reading(lines, options.separator, notation)
+    if not rows:
         return None
-    dialect = known.get(lines[0]) or _dialect(lines, options)
-    records = _records(lines, dialect)
-    if not records:
-        return None
-    if options.skip_rows is None:
-        records = _below_title(records, file, options)
-    top, width = records[0], len(records[0].cells)
-    below = [record.cells for record in records[1:] if len(record.cells) == width]
-    if options.header or (options.header is None and _is_header(top.cells, below, file)):
-        names = [cell.strip() or f"Unnamed: {place}" for place, cell in enumerate(top.cells)]
+    refuse_libsvm(file, lines[rows[0].line].encode())
+    quoted = lines[rows[0].line].startswith(dialect.quote)
+    names = [] if options.header is False else _short_header(rows, quoted, notation)
+    if not names and options.skip_rows is None:
+        rows = _below_title(rows, file, options, notation)
+    top, width = rows[0], len(names or rows[0].cells)
+    sample = [row.cells for row in rows[1:] if len(row.cells) == width]
+    header = True if names else options.header
+    if header or (header is None and _is_header(top.cells, sample, file, notation)):
+        names = [cell.strip() or f"Unnamed: {i}" for i, cell in enumerate(names or top.cells)]
         n_lines = top.next_line
     else:
         names, n_lines = [f"column{place}" for place in range(width)], top.line
-        below.append(top.cells)
+        sample.append(top.cells)
     check_unique(names, file)
-    if top.line == 0 and width > 1:
-        known[lines[0]] = dialect
     # A cell with several points may be a date or an address.
-    cells = [cell for cells in below for cell in cells if "," in cell or cell.count(".") == 1]
-    marks = "".join(sorted(decimal_marks(as_arrow(cells))))
-    # Semicolons separate columns where commas are decimal, and points group the thousands.
-    readings = marks or (".," if dialect.separator == ";" else "")
-    return CsvLayout(
-        dialect,
-        skipped + n_lines,
-        names,
-        "" if marks == ",." and dialect.separator != ";" else readings,
-    )
+    cells = [cell for cells in sample for cell in cells if "," in cell or cell.count(".") == 1]
+    marks = decimal_marks(as_arrow(cells[: 4 * _SAMPLE_CELLS]))
+    if len(marks) != 1:  # Semicolons go with decimal commas, where points group the thousands.
+        marks = ".," if dialect.separator == ";" else ""
+    return Layout(dialect, n_lines, names, notation._replace(usual=marks), sample)
 
 
-def _records(lines: list[str], dialect: Dialect) -> list[_Record]:
-    """The first records that are not empty."""
-    reader = csv.reader(
-        map(squeezed, lines) if dialect.separator == " " else lines,
-        delimiter=dialect.separator,
-        quotechar=dialect.quote,
-        escapechar=dialect.escape,
-    )
-    records: list[_Record] = []
-    line = 0
-    try:
-        for cells in reader:
-            if (record := _Record(cells, line, reader.line_num)).n_filled:
-                records.append(record)
-            if len(records) == _TOP_RECORDS:
+def _best_reading(
+    lines: list[str], separator: str | None, notation: Notation
+) -> tuple[Dialect, list[_Row]]:
+    """The dialect under which most rows are equally wide, and then most cells are numbers."""
+    top, best, best_score = "".join(lines), None, (0.0, 0.0)
+    for mark in separator or [mark for mark in _SEPARATORS if mark in top or mark == ","]:
+        edge = rf"[{re.escape(mark)}\r\n]"
+        single = '"' not in top and re.search(rf"(^|{edge})'[^'\r\n]+'({edge}|$)", top)
+        escaped = re.search(rf'\\"(?!{edge}|"|$)', top)
+        dialect = Dialect(mark, "'" if single else '"', "\\" if escaped else None)
+        rows = _rows(lines, dialect)
+        widths = [len(row.cells) for row in rows]
+        score = (0.0, 0.0)
+        if (width := mode(reversed(widths or [1]))) > 1:
+            kinds = notation.classify([cell for row in rows[-5:] for cell in row.cells[:50]])
+            score = widths.count(width) / len(rows), kinds.count(True) / len(kinds)
+        if mark == " " and best:
+            is_prose = not score[1] and '" "' not in top
+            if is_prose or (best[0].separator != "," and best_score[1]):
                 break
-            line = reader.line_num
-    except csv.Error:
-        pass  # A cell too long for the csv module ends the sample.
-    return records
+        if score > best_score or (not best_score[0] and mark in (",", separator)):
+            best, best_score = (dialect, rows), score
+    assert best
+    return best
 
 
-def _usual_width(records: list[_Record]) -> int:
-    """The commonest number of cells. Later records win a tie, since titles come first."""
-    widths = [len(record.cells) for record in reversed(records)]
-    return max(widths, key=widths.count, default=0)
+def _rows(lines: list[str], dialect: Dialect) -> list[_Row]:
+    """The rows that are not empty. Unlike Arrow, this takes rows of any width, as titles are."""
+    separator, quote, escape = dialect
+    if separator == " ":
+        lines = [squeezed(line, quote) for line in lines]
+    reader = csv.reader(lines, delimiter=separator, quotechar=quote, escapechar=escape)
+    rows = [_Row([], 0, 0)]
+    with suppress(csv.Error):  # A cell too long for the csv module ends the sample.
+        for cells in reader:
+            rows.append(_Row(cells, rows[-1].next_line, reader.line_num))
+    return [row for row in rows if any(map(str.strip, row.cells))]
 
 
-def _dialect(lines: list[str], options: CsvOptions) -> Dialect:
-    dialect = _sniff(lines, options.separator)
-    if options.separator is None and dialect.separator == ",":
-        # Decimal commas can outnumber the true separators.
-        top = "".join(lines[: 2 * _TOP_RECORDS])
-        for separator in (s for s in ";\t" if s in top):
-            records = _records(lines, Dialect(separator))
-            header = next(
-                (r for r in records if classify(r.cells).count(True) or len(r.cells) > 1), None
-            )
-            if header and len(header.cells) == _usual_width(records) > 1:
-                return _sniff(lines, separator)
-    if options.separator is None and _usual_width(_records(lines, dialect)) == 1:
-        cells = lines[min(len(lines) - 1, 5)].split()
-        if len(cells) > 1 and all(classify(cells)):
-            return Dialect(" ")  # As numpy.savetxt writes them.
-    return dialect
+def _short_header(rows: list[_Row], quoted: bool, notation: Notation) -> list[str]:
+    """All the names, if the header has one cell less than the rows, as from R's `write.table`."""
+    top, below = rows[0].cells, [row.cells for row in rows[1:]]
+    if {len(cells) for cells in below} != {len(top) + 1}:
+        return []
+    numbers = [True in notation.classify(cells) for cells in (top, below[0], below[-1])]
+    if (not quoted and numbers[0]) or (not numbers[1] and (numbers[2] or not quoted)):
+        return []  # The first line is data, or a title above the header.
+    if not any(cells[-1].strip() for cells in below):
+        return [*top, ""]  # Every row ends with a separator.
+    first = [cells[0] for cells in below]
+    counted = len(top) > 1 and first == [str(row + 1) for row in range(len(first))]
+    named = len(set(first)) == len(first) and (quoted or True not in notation.classify(first))
+    return ["", *top] if counted or named else []
 
 
-@cache
-def _database(pid: int) -> Any:
-    """One for each process, since opening it takes longer than parsing a small file."""
-    import duckdb
-
-    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    return duckdb.connect(config=offline | {"threads": 1})
-
-
-def _sniff(lines: list[str], separator: str | None) -> Dialect:
-    import duckdb
-
-    query = (
-        "SELECT Delimiter, Quote, Escape FROM sniff_csv($path, all_varchar = true, "
-        f"ignore_errors = true{', delim = $separator' if separator else ''})"
-    )
-    with tempfile.TemporaryDirectory() as folder, _database(os.getpid()).cursor() as db:
-        top = Path(folder, "top.csv")
-        top.write_text(
-            "".join(line.rstrip("\r\n") + "\n" for line in lines[: 2 * _TOP_RECORDS]), "utf-8"
-        )
-        parameters = {"path": str(top)} | ({"separator": separator} if separator else {})
-        try:
-            found, quote, escape = db.execute(query, parameters).fetchall()[0]
-        except duckdb.InvalidInputException:
-            return Dialect(separator or ",")
-    dialect = Dialect(found, quote if len(quote) == 1 else '"', escape if escape == "\\" else None)
-    if dialect.quote == "'" and any(r.next_line > r.line + 1 for r in _records(lines, dialect)):
-        return Dialect(found)  # Two apostrophes would swallow the rows between them.
-    return dialect
-
-
-def _below_title(records: list[_Record], file: File, options: CsvOptions) -> list[_Record]:
+def _below_title(
+    rows: list[_Row], file: File, options: CsvOptions, notation: Notation
+) -> list[_Row]:
     """Leave out the lines above the table, which spreadsheets pad with separators."""
-    width = _usual_width(records)
-    fullest = max(record.n_filled for record in records if len(record.cells) == width)
-    start = next(place for place, record in enumerate(records) if len(record.cells) == width)
-    for place, record in enumerate(records[start:], start):
-        kinds = classify(record.cells)
-        if True in kinds and (record.n_filled > 1 or width == 1):
-            break
-        if len(record.cells) == width and 2 * record.n_filled > fullest:
+    width = mode(len(row.cells) for row in reversed(rows))  # Later rows win a tie.
+    full = [place for place, row in enumerate(rows) if len(row.cells) == width]
+    start, fullest = full[0], max(rows[place].n_filled for place in full)
+    for place in full:
+        if 2 * rows[place].n_filled > fullest:
             start = place
             break
-    for record in records[:start]:
-        if record.n_filled > 1 and False not in classify(record.cells):
-            raise _unclear_start(file, record, records[start])
-    top = records[start]
-    if start and options.header is None and False not in classify(top.cells):
-        raise _unclear_start(file, records[start - 1], top)
-    return records[start:]
+        if rows[place].n_filled > 1 and True in notation.classify(rows[place].cells):
+            break
+    top = rows[start]
+    unnamed = start and options.header is None and False not in notation.classify(top.cells)
+    for row in reversed(rows[:start]):
+        if unnamed or (row.n_filled > 1 and False not in notation.classify(row.cells)):
+            raise ValueError(
+                Message(
+                    f"In {file}, line {row.line + 1} has {len(row.cells)} cells, and line "
+                    f"{top.line + 1} has {len(top.cells)}. If the lines above the table are a title, say ",
+                    Option("skip_rows", top.line),
+                    ". If the commas are decimal, say ",
+                    Option("separator", ";"),
+                    ".",
+                )
+            )
+    return rows[start:]
 
 
-def _unclear_start(file: File, above: _Record, top: _Record) -> ValueError:
-    return ValueError(
-        f"In {file}, line {above.line + 1} has {len(above.cells)} cells, and line {top.line + 1} "
-        f"has {len(top.cells)}. If the lines above the table are a title, say skip_rows={top.line} "
-        "(--skip-rows). If the commas are decimal, say separator=';' (--separator)."
-    )
-
-
-def _is_header(top: list[str], below: list[list[str]], file: File) -> bool:
-    """Whether the first record names the columns: whether it has words above numbers."""
-    kinds = classify([cell for cells in (top, *below[:50]) for cell in cells])
-    columns = [kinds[place :: len(top)] for place in range(len(top))]
-    heads = [column[0] for column in columns if column[1:].count(True) > column[1:].count(False)]
-    if False in heads or (not heads and True not in kinds[: len(top)]):
+def _is_header(top: list[str], below: list[list[str]], file: File, notation: Notation) -> bool:
+    """Whether the first row names the columns: whether it has words above numbers."""
+    below = below[: max(_SAMPLE_CELLS // len(top), 3)]
+    kinds = notation.classify([cell for cells in (top, *below) for cell in cells])
+    heads: dict[bool | None, list[str]] = {True: [], False: [], None: []}
+    for place, cell in enumerate(top):
+        column = kinds[place + len(top) :: len(top)]
+        if kinds[place] or column.count(True) > column.count(False):
+            heads[kinds[place]].append(cell.strip())
+    numbers, words = heads[True], heads[False]
+    if not numbers:  # Names are not all gaps, though pandas writes none above its index.
+        return bool(words) or not heads[None] or not top[0].strip()
+    if len(words) > len(numbers):
         return True
-    numbers = [cell.strip() for cell, kind in zip(top, kinds, strict=False) if kind]
-    if len(numbers) < 2 or not all(cell.isdecimal() for cell in numbers):
+    steps = None  # Names that are numbers rise, as years and wavelengths do.
+    with suppress(ValueError):
+        steps = {float(b) - float(a) for a, b in pairwise(numbers)}
+    first = int(numbers[0]) if all(map(str.isdecimal, numbers)) else -1
+    if words:
+        if not any(map(str.isalpha, "".join(words))):
+            return False  # A placeholder, such as "-".
+        if 1900 <= first <= 2100 or steps == {1} or (len(numbers) > 3 and min(steps or [0]) > 0):
+            return True
+    elif steps != {1}:
         return False
-    first = int(numbers[0])
-    if [int(cell) - first for cell in numbers] != list(range(len(numbers))):
-        return False
-    whole = all(cell.strip().isdecimal() for cells in below for cell in cells[-len(numbers) :])
-    if first == 0 and (not whole or not top[0].strip()):
-        return True  # pandas numbers the columns of a frame that was made from an array.
-    if first == 0 or 1900 <= first <= 2100 or (first == 1 and not whole):
-        raise ValueError(
-            f"The first row of {file} has {', '.join(numbers[:5])}, which may be names or data. "
-            "Say header=True or header=False (--header, --no-header)."
+    else:
+        whole = all(cell.strip().isdecimal() for cells in below for cell in cells[-len(numbers) :])
+        if first == 0 and (not whole or not top[0].strip()):
+            return True  # pandas numbers the columns of a frame that was made from an array.
+        if not (first == 0 or 1900 <= first <= 2100 or (first == 1 and not whole)):
+            return False
+    raise ValueError(
+        Message(
+            f"The first row of {file} has {', '.join((words + numbers)[:5])}, which may be "
+            "names or data. Say ",
+            Option("header", True),
+            " or ",
+            Option("header", False),
+            ".",
         )
-    return False
+    )

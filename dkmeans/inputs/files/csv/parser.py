@@ -1,155 +1,169 @@
-"""CSV files as `Blocks`. They are parsed once, and later passes read the parsed copy."""
+"""Text tables as `Blocks`. They are parsed once, and later passes read the parsed copy."""
 
 import math
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, suppress
+from copy import copy
 
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.csv
 
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.executors.threads import thread_count
-from dkmeans.inputs.columns import Choice, choose, loose, match
-from dkmeans.inputs.files.csv.cells import split_cells
-from dkmeans.inputs.files.csv.layout import CsvLayout, Dialect, find_layout
+from dkmeans.inputs.columns import choose, loose, match
+from dkmeans.inputs.files.csv.cells import Cells
+from dkmeans.inputs.files.csv.layout import find_layout
+from dkmeans.inputs.files.csv.text import Text
 from dkmeans.inputs.files.paths import File
 from dkmeans.inputs.options import CsvOptions, Options, Request
 from dkmeans.inputs.tables.blocks import open_table
+from dkmeans.inputs.tables.partitions import with_partition_columns
+from dkmeans.inputs.tables.parts import InMemory, Part
+from dkmeans.inputs.tables.schemas import whole_vectors
 from dkmeans.inputs.tables.spool import Spool
-from dkmeans.inputs.written_numbers import NumberColumn
+from dkmeans.inputs.written_numbers import Column, NumberColumn, as_arrow, without
+from dkmeans.messages import Message, Option
 
-
-def _is_total(text: pa.RecordBatch, numbers: pa.Table, sums: dict[str, float]) -> bool:
-    """Whether a file's last row is called a total, and has the sum of a column above it."""
-    labels = {loose(column[0].as_py()).rstrip(":") for column in text.columns}
-    last = {name: numbers.column(name)[0].as_py() for name in sums}
-    return bool(labels & {"total", "totals", "grand total", "sum"}) and any(
-        last[name] and math.isclose(2 * last[name], total, rel_tol=1e-4)
-        for name, total in sums.items()
-    )
-
-
-def _number(name: str) -> str:
-    return f"number {name}"
-
-
-def _text(name: str) -> str:
-    return f"text {name}"
-
-
-class _Parser:
-    """Turns the files' text into the columns that a request may need."""
-
-    def __init__(self, request: Request, options: CsvOptions, candidates: Choice) -> None:
-        self.request, self.options, self.candidates = request, options, candidates
-        roles = [*candidates.features, candidates.weight]
-        self.numbers = [name for name in dict.fromkeys(roles) if name is not None]
-        self.texts = [
-            name
-            for name in candidates.used
-            if name in candidates.id or (not request.numeric and name in candidates.features)
-        ]
-        self.with_numbers: set[str] = set()
-        self.with_words: set[str] = set()
-        self.flags = set(self.numbers)
-
-    def tables(self, file: File, layout: CsvLayout) -> Iterator[pa.Table]:
-        """One file's rows, less a row of totals at the end."""
-        used = self.candidates.used
-        needed = [name for name in used if name in self.texts or name not in self.with_words]
-        own = dict(zip(needed, match(needed, layout.names, file), strict=True))
-        columns = {
-            name: self._column(name, file, layout)
-            for name in self.numbers
-            if name not in self.with_words
-        }
-        n_rows, latest, sums = 0, None, dict.fromkeys(map(_number, columns), 0.0)
-        batches = split_cells(file, layout, self.options.encoding)
-        # The next batch is split into cells while the columns of this one become numbers.
-        with closing(batches), ThreadPoolExecutor(thread_count() + 1) as pool:
-            following = pool.submit(next, batches, None)
-            while (batch := following.result()) is not None:
-                following = pool.submit(next, batches, None)
-                if not batch.num_rows:
-                    continue
-                pending = {
-                    name: pool.submit(column.parse, batch.column(own[name]), n_rows)
-                    for name, column in columns.items()
-                }
-                if latest is not None:
-                    yield latest
-                parsed = {_text(name): batch.column(own[name]) for name in self.texts}
-                for name in self.numbers:
-                    values = pending[name].result() if name in pending else None
-                    parsed[_number(name)] = pa.nulls(batch.num_rows) if values is None else values
-                for name in sums:
-                    sums[name] += pc.sum(parsed[name], min_count=0).as_py()
-                latest = pa.Table.from_arrays(list(parsed.values()), list(parsed))
-                n_rows, last_row = n_rows + batch.num_rows, batch[-1:]
-        if latest is not None:
-            yield latest[:-1] if n_rows > 2 and _is_total(last_row, latest[-1:], sums) else latest
-        for name, column in columns.items():
-            if not column.only_flags:
-                self.flags.discard(name)
-            if column.is_text:
-                self.with_words.add(name)
-            elif column.has_numbers:
-                self.with_numbers.add(name)
-
-    def _column(self, name: str, file: File, layout: CsvLayout) -> NumberColumn:
-        request, is_weight = self.request, name == self.candidates.weight
-        asked_for = is_weight or (request.numeric and request.columns is not None)
-        return NumberColumn(
-            name,
-            file,
-            self.options.decimal,
-            layout.readings,
-            required=asked_for or name in self.with_numbers,
-            categories=not request.numeric and not is_weight,
-        )
-
-    def usable(self, names: list[str]) -> list[str]:
-        texts = set() if self.request.numeric else self.with_words
-        return [name for name in names if name in self.with_numbers or name in texts]
+#: A spreadsheet adds up exact values, but saves them as they are shown, rounded.
+_SUM_TOLERANCE = 1e-3
 
 
 def open_files(files: Sequence[File], options: Options) -> Blocks:
-    return open_csv(files, options.table, options.csv)
+    csv = options.csv
+    return open_texts(files, lambda file: Text.open(file, csv.encoding), options.table, csv)
 
 
-def open_csv(files: Sequence[File], request: Request, options: CsvOptions) -> Blocks:
-    """Parse CSV files that have the same columns, in any order."""
+def open_texts(
+    files: Sequence[File],
+    open_text: Callable[[File], AbstractContextManager[Text]],
+    request: Request,
+    options: CsvOptions,
+) -> Blocks:
+    """Parse files that have the same columns, in any order."""
     options.check()
-    parser, first, names = None, files[0], []
-    dialects: dict[str, Dialect] = {}
+    parser = None
     with Spool() as spool:
         for file in files:
-            if (layout := find_layout(file, options, dialects)) is None:
-                continue
-            if parser is None:
-                first, names = file, layout.names
-                parser = _Parser(request, options, choose(names, request, list, file))
-            known = set(map(loose, names))
-            if request.columns is None and (
-                extra := [n for n in layout.names if loose(n) not in known]
-            ):
-                raise ValueError(
-                    f"{file} has the columns {extra}, which {first} lacks. Choose the columns "
-                    "that they share with columns (--columns)."
-                )
-            spool.begin(file)
-            for table in parser.tables(file, layout):
-                spool.add(table)
+            with open_text(file) as text:
+                top = text.top(options.skip_rows or 0)
+                if layout := find_layout(top, file, options):
+                    parser = parser or _Parser(file, layout.names, request)
+                    spool.begin(file)
+                    for table in parser.tables(Cells(text, top, layout)):
+                        spool.add(table)
         if parser is None or not spool.n_rows:
-            raise ValueError(f"{first} has no rows of data. Check that it is the right file.")
+            raise ValueError(f"{files[0]} has no rows of data. Check that it is the right file.")
+    return open_table(parser.parts(spool), request).without_rows(np.array(parser.empty_rows))
 
-    flags = set() if request.numeric else parser.flags
-    kinds = {n: pa.bool_() if n in flags else pa.float64() for n in parser.usable(parser.numbers)}
-    kinds |= {name: pa.string() for name in parser.with_words}
-    schema = pa.schema([(name, kinds.get(name, pa.string())) for name in names])
-    aside = set(names) - set(parser.usable(parser.numbers))
-    parts = spool.parts(schema, aside, {name: _text(name) for name in parser.texts})
-    stored = {name: (_text if name in parser.with_words else _number)(name) for name in names}
-    return open_table([part._replace(stored_as=stored) for part in parts], request)
+
+class _Parser:
+    """Turns text into the columns that a request may need, under the first file's names."""
+
+    def __init__(self, file: File, names: list[str], request: Request) -> None:
+        self.first, self.names, self.request = file, names, request
+        schema = pa.schema([(name, pa.null()) for name in names])
+        part = with_partition_columns([Part(file, schema, [], InMemory(pa.table({})))], request)[0]
+        wanted = request.columns and whole_vectors(request.columns, part.schema.names)
+        choice = choose(part.schema.names, request._replace(columns=wanted), list, file)
+        own, required = set(names), bool(request.numeric and wanted)
+        features = [name for name in choice.features if name in own]
+        self.columns = {
+            name: NumberColumn(name, required, not request.numeric) for name in features
+        }
+        if choice.weight in own:
+            self.columns[choice.weight] = NumberColumn(choice.weight, required=True)
+        self.exact = [name for name in dict.fromkeys(choice.id + choice.kept) if name in own]
+        self.categories = [] if request.numeric else features
+        self.n_rows, self.empty_rows = 0, list[int]()
+
+    def tables(self, cells: Cells) -> Iterator[pa.Table]:
+        """One file's rows, less a row of totals at the end."""
+        file, layout, start = cells.text.file, cells.layout, self.n_rows
+        own = self._own_names(file, layout.names)
+        samples = dict(zip(layout.names, zip(*layout.sample[:20], strict=True), strict=False))
+        for name, column in self._open().items():
+            column.begin(file, layout.notation, samples.get(own[name], ()))
+        blanks = dict.fromkeys(self.exact, as_arrow([""]))
+        gaps = dict.fromkeys(self.categories, as_arrow(["", *layout.notation.na_values]))
+        texts = {own[name]: pa.string() for name in (*blanks, *gaps)}
+        batches = cells.batches(lambda: {own[n]: c.wanted for n, c in self._open().items()} | texts)
+        with closing(batches), ThreadPoolExecutor(thread_count()) as pool:
+            for table, empty_rows, _, called_total in batches:
+                columns, row = self._open(), self.n_rows - start
+                by_name = dict(zip(table.column_names, table.columns, strict=True))
+                found = {name: by_name[spelt] for name, spelt in own.items() if spelt in by_name}
+                if called_total and row > 1 and _is_total(file, columns, found, row):
+                    continue
+                # What Arrow has converted already is not worth a thread.
+                slow = [name for name in columns if found[name].type == pa.string()]
+                pending = {n: pool.submit(columns[n].parse, found[n], row) for n in slow}
+                parsed = {f"text {n}": without(found[n], blank) for n, blank in blanks.items()}
+                parsed |= {f"category {n}": without(found[n], gap) for n, gap in gaps.items()}
+                for name, column in columns.items():
+                    parsed[f"number {name}"] = (
+                        pending[name].result()
+                        if name in pending
+                        else column.parse(found[name], row)
+                    )
+                self.empty_rows += [self.n_rows + place for place in empty_rows]
+                self.n_rows += len(table)
+                yield pa.table(
+                    list(parsed.values()) or [pa.nulls(len(table))], list(parsed) or [""]
+                )
+
+    def _open(self) -> dict[str, NumberColumn]:
+        """The columns that have not proved to be text."""
+        return {name: column for name, column in self.columns.items() if column.holds != "text"}
+
+    def _own_names(self, file: File, names: list[str]) -> dict[str, str]:
+        needed = list(dict.fromkeys([*self._open(), *self.exact, *self.categories]))
+        own = dict(zip(needed, match(needed, names, file), strict=True))
+        known = set(map(loose, self.names))
+        if self.request.columns is None and (extra := [n for n in names if loose(n) not in known]):
+            fault = f"{file} has the columns {extra}, which {self.first} lacks. "
+            raise ValueError(
+                Message(fault, "Choose the columns that they share with ", Option("columns"), ".")
+            )
+        return own
+
+    def parts(self, spool: Spool) -> list[Part]:
+        kinds, stored = {}, {}
+        for name, column in self.columns.items():
+            if column.holds == "text" and column.categories:
+                kinds[name], stored[name] = pa.string(), f"category {name}"
+            elif column.holds != "text" and (
+                column.holds or self.request.columns or column.required
+            ):
+                is_flag = column.categories and column.holds and column.only_flags
+                kind = pa.bool_() if is_flag else pa.float64()
+                kinds[name] = pa.list_(kind) if column.holds == "vectors" else kind
+                stored[name] = f"number {name}"
+        schema = pa.schema([(name, kinds.get(name, pa.string())) for name in self.names])
+        exact = {name: f"text {name}" for name in self.exact}
+        parts = spool.parts(schema, set(self.names) - set(kinds), exact)
+        return [part._replace(stored_as=exact | stored) for part in parts]
+
+
+def _is_total(
+    file: File, columns: Mapping[str, NumberColumn], cells: Mapping[str, Column], n_rows: int
+) -> bool:
+    """Whether most numbers of the last row are sums of those above. Means count for neither side."""
+    n_sums = n_others = 0
+    for name, column in columns.items():
+        with suppress(ValueError):  # The word "Total" may stand among numbers.
+            last = copy(column).parse(cells[name][-1:], n_rows)
+            if last.type == pa.float64() and len(last) and (value := last[0].as_py()):
+                is_sum, is_mean = (
+                    math.isclose(value * n, column.sum, rel_tol=_SUM_TOLERANCE) for n in (1, n_rows)
+                )
+                n_sums, n_others = n_sums + is_sum, n_others + (not is_sum and not is_mean)
+    if n_sums:
+        verdict = (
+            "holds the totals, and is left out."
+            if n_sums > n_others
+            else "is called a total, but is kept, since not enough of its numbers are sums."
+        )
+        warnings.warn(f"The last row of {file} {verdict}", stacklevel=2)
+    return n_sums > n_others

@@ -1,0 +1,67 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_array_equal
+from reading import extra_of, rows_of
+
+from dkmeans import read
+from dkmeans.inputs.files.csv import text
+from dkmeans.inputs.tables import spool
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(rows, name="t.jsonl"):
+        (tmp_path / name).write_text("".join(f"{json.dumps(row)}\n\n" for row in rows))
+        return tmp_path / name
+
+    return save
+
+
+def test_what_pandas_writes(tmp_path):
+    table = pd.DataFrame({"no": ["007", "8"], "stars": [1, 5], "v": [[1.5, 2], [3, 4]]})
+    table.to_json(path := tmp_path / "t.jsonl.gz", orient="records", lines=True)
+    source = read(path, id="no")
+    assert_array_equal(rows_of(source), [[1.5, 2], [3, 4]])
+    assert (extra_of(source, "id"), source.left_out) == (["007", "8"], ("no", "stars"))
+    assert rows_of(read(path, numeric=False)).columns.tolist() == ["no", "stars"]
+
+
+@pytest.mark.parametrize("ids", [["2024-01-02", "2024-01-03"], [2**53 + 1, 7], [2**64 - 1, 7]])
+def test_ids_stay_as_they_are(saved, ids):
+    source = read(saved([{"no": no, "x": 1.5} for no in ids]), id="no")
+    assert extra_of(source, "id") == ids
+
+
+def test_numbers_in_quotes_count_only_if_named(saved):
+    path = saved([{"x": 1, "price": "1.50"}, {"x": np.nan, "price": "2"}])
+    with pytest.warns(UserWarning, match="numbers in quotes under 'price'"):
+        assert rows_of(read(path).skipping()).tolist() == [[1]]
+    assert rows_of(read(path, ["price"])).tolist() == [[1.5], [2]]
+
+
+@pytest.mark.parametrize("piece_bytes", [2**12, 2**25])
+def test_keys_and_decimals_that_first_appear_late(saved, monkeypatch, piece_bytes):
+    monkeypatch.setattr(text, "WINDOW_BYTES", 2**11)
+    monkeypatch.setattr(spool, "PIECE_BYTES", piece_bytes)
+    early = [{"x": i, "t": "word"} for i in range(2000)]
+    paths = [saved(early, "1.jsonl"), saved([*early, {"x": 0.5, "at": {"y": 7}}], "2.jsonl")]
+    source = read(paths)
+    assert source.names == ["x", "at.y"]
+    assert rows_of(source.skipping()).tolist() == [[0.5, 7]]
+    assert_array_equal(rows_of(read(paths, ["x"])).ravel(), np.r_[:2000, :2000, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("rows", "fault"),
+    [
+        ([{"x": 1}, {"x": "oops"}], "t.jsonl is not a table.*x.*number to string"),
+        ([[{"x": 1}]], "one object on each line"),
+        ([], "no rows"),
+    ],
+)
+def test_faults_are_named(saved, rows, fault):
+    with pytest.raises(ValueError, match=fault):
+        read(saved(rows))
