@@ -63,7 +63,7 @@ def workers(path: Path, n_passes: int, cache: str) -> None:
 def overhead(n_blocks: int) -> None:
     """CPU time per block outside the workers. Blocks are tiny, but are not joined as they would be."""
     centers = np.random.default_rng(0).normal(size=(K, N_FEATURES))
-    totals = partial(block_totals, Centers(centers), None)
+    totals = partial(block_totals, Centers(centers), False)
     with (
         tempfile.TemporaryDirectory() as folder,
         cluster(2) as client,

@@ -90,7 +90,7 @@ def one_pass(path: Path, repeats: int) -> None:
     """One Lloyd pass from the disk, against reading alone and computing alone."""
     store = zarr.open_array(path, mode="r")
     rows = store[: 8 * CHUNK_ROWS]
-    totals = partial(block_totals, Centers(rows[:K].astype(np.float64)), None)
+    totals = partial(block_totals, Centers(rows[:K].astype(np.float64)), False)
     seconds: dict[str, list[float]] = {"bare files": [], "read": [], "compute": [], "pass": []}
 
     def bare_read() -> None:

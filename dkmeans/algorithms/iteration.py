@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from dkmeans.engine.block import Block
-from dkmeans.engine.runner import Runner
+from dkmeans.engine.runner import Runner, without_labels
 
 
 class Finishes(Protocol):
@@ -28,7 +28,7 @@ class Method(Protocol[State]):
 
 def summarize_each(summarizers: Sequence[Callable[[Block], Any]], block: Block) -> tuple[Any, ...]:
     """Several summaries from one read."""
-    return tuple(summarize(block) for summarize in summarizers)
+    return tuple(without_labels(summarize, block) for summarize in summarizers)
 
 
 def iterate(
@@ -37,9 +37,11 @@ def iterate(
     """Advance every state until it is done."""
     states = list(states)
     while active := [i for i, state in enumerate(states) if not state.done]:
-        summaries = runner.reduce(
-            partial(summarize_each, [method.summarizer(states[i]) for i in active]), task
-        )
+        summarizers = [method.summarizer(states[i]) for i in active]
+        if len(states) == 1:  # The labels of a lone model reach the runner.
+            summaries = (runner.reduce(summarizers[0], task),)
+        else:
+            summaries = runner.reduce(partial(summarize_each, summarizers), task)
         for i, summary in zip(active, summaries, strict=True):
             states[i] = method.advance(runner, states[i], summary)
     return states

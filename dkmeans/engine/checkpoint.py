@@ -25,7 +25,7 @@ from dkmeans.atomic import replacing
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.checksum import Checksum, checksum, digest
-from dkmeans.engine.runner import Runner
+from dkmeans.engine.runner import Runner, without_labels
 from dkmeans.engine.serialization import dump, restore
 
 FORMAT = 1
@@ -138,7 +138,7 @@ class ResumingRunner(Runner):
         settings: Mapping[str, Any],
         seed: int,
     ) -> None:
-        super().__init__(blocks, verbose, keep)
+        super().__init__(blocks, verbose, keep, label=True)
         self._checkpoint = Checkpoint(folder)
         self._verified = False
         self._described: dict[str, dict[str, Any]] = {
@@ -171,7 +171,7 @@ class ResumingRunner(Runner):
     def visit(self, summarize: Callable[[Block], Any], task: str = "Reading") -> Any:
         question = digest(summarize)
         if found := self._checkpoint.load(question):
-            self.n_reads += 1
+            self.n_reads, self.labels = self.n_reads + 1, None
             if self.verbose:
                 print(f"Pass {self.n_reads}: {task}: from the checkpoint", file=sys.stderr)
             return found[0]
@@ -211,7 +211,7 @@ class ResumingRunner(Runner):
 
 
 def _with_checksum(summarize: Callable[[Block], Any] | None, block: Block) -> tuple[Any, Checksum]:
-    return summarize(block) if summarize else None, checksum(block)
+    return without_labels(summarize, block) if summarize else None, checksum(block)
 
 
 def _describe(setting: Any) -> str:

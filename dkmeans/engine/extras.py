@@ -27,12 +27,12 @@ def column_blocks(name: str, values: Any) -> Blocks:
     if isinstance(values, np.ndarray):
         blocks = Blocks.of(values[:, None]).decoded(no_columns, np.dtype(float))
         return attach(blocks, name, values, name)
-    if _is_series(values):
-        from dkmeans.engine.internals import joint_graph
+    from dkmeans.engine.internals import in_fixed_order, joint_graph
 
+    if _is_series(values):
         (graph, (keys,)), lengths, frame = joint_graph([values]), None, values
     else:
-        graph, keys = dict(values.__dask_graph__()), list(flatten(values.__dask_keys__()))
+        graph, keys = in_fixed_order(values.__dask_graph__()), list(flatten(values.__dask_keys__()))
         chunks = values.chunks[0]
         lengths, frame = None if np.isnan(chunks).any() else list(chunks), None
     recipe = Recipe(no_columns, picks={name: as_is})
@@ -48,6 +48,8 @@ def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
     if blocks.grid and getattr(values, "ndim", 1) > 1 and values.shape == blocks.grid.shape:
         values = (values.data if hasattr(values, "dims") else values).reshape(-1)  # One per cell.
     if is_dask_collection(values) and blocks.in_memory:
+        if _is_series(values):
+            _refuse_arbitrary_order(column_blocks(name, values), called, "X")
         values = values.compute()
     if not is_dask_collection(values):
         values = np.asarray(values)
@@ -57,6 +59,8 @@ def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
         return _aligned(blocks, name, values, called)
     attached = {**blocks.attached, name: (values, called)}
     if not _is_series(values):
+        if isinstance(values, np.ndarray) and (values != values[:1]).any():
+            _refuse_arbitrary_order(blocks, "X", called)
         return _aligned(replace(blocks, attached=attached), name, values, called)
 
     from dkmeans.engine.internals import joint_graph
@@ -69,6 +73,17 @@ def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
     for name, (values, called) in attached.items():
         blocks = _aligned(blocks, name, series.get(name, values), called)
     return blocks
+
+
+def _refuse_arbitrary_order(blocks: Blocks, lazy: str, other: str) -> None:
+    from dkmeans.engine.internals import has_arbitrary_order
+
+    if has_arbitrary_order(blocks.graph):
+        raise ValueError(
+            f"{lazy} comes from a Dask merge or shuffle, which gives its rows in another order each "
+            f"time, so they cannot be paired with {other} in memory. Take both from one Dask frame "
+            "without computing either, or call persist() on the frame first."
+        )
 
 
 def _aligned(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:

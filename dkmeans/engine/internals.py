@@ -8,6 +8,7 @@ from typing import Any
 
 from dask.task_spec import GraphNode, Task
 from dask.typing import Key
+from dask.utils import key_split
 
 
 def as_nodes(graph: Mapping[Key, Any]) -> dict[Key, GraphNode]:
@@ -56,12 +57,62 @@ def joint_graph(frames: Sequence[Any]) -> tuple[dict[Key, Any], list[list[Key]]]
     for node in plan.walk():
         if node is not plan:
             graph |= node._layer()
-    return graph, [each.__dask_keys__() for each in plan.operands]
+    return in_fixed_order(graph), [each.__dask_keys__() for each in plan.operands]
 
 
-def disk_shuffles(graph: Mapping[Key, Any]) -> set[Key]:
-    """The shuffles in a graph that order their rows by the timing of threads."""
-    return {key for key in graph if isinstance(key, tuple) and str(key[0]).startswith("zpartd-")}
+def _is_store(key: Any) -> bool:
+    """Whether this is the key of a disk shuffle's files."""
+    return type(key) is tuple and len(key) == 1 and str(key[0]).startswith("zpartd-")
+
+
+def has_disk_shuffle(graph: Mapping[Key, Any]) -> bool:
+    return any(map(_is_store, graph))
+
+
+def has_arbitrary_order(graph: Mapping[Key, Any]) -> bool:
+    """Whether Dask would give the rows of a frame in another order each time, and not sort them."""
+    sorts = ("sortvaluesblockwise", "sortindexblockwise")
+    return has_disk_shuffle(graph) and not any(key_split(key).startswith(sorts) for key in graph)
+
+
+def in_fixed_order(graph: Mapping[Key, Any]) -> dict[Key, Any]:
+    """A graph whose disk shuffles keep the order of their inputs, as Dask's other shuffles do.
+
+    By themselves they order rows by the timing of threads.
+    """
+    tasks = dict(graph)
+    if has_disk_shuffle(tasks):
+        for key, task in list(tasks.items()):
+            if type(task) is tuple and any(map(_is_store, task)):
+                tasks[key] = tuple((_Store, a, key[-1]) if _is_store(a) else a for a in task)  # type: ignore[index]
+    return tasks
+
+
+class _Store:
+    """A disk shuffle's files, which note the partition that each row came from."""
+
+    COLUMN = "__dkmeans_source__"
+
+    def __init__(self, files: Any, number: int) -> None:
+        self.files, self.number, self.drop = files, number, files.drop
+
+    def append(self, groups: Mapping[int, Any], **options: Any) -> None:
+        noted = {key: rows.assign(**{self.COLUMN: self.number}) for key, rows in groups.items()}
+        self.files.append(noted, **options)
+
+    def get(self, key: int) -> Any:
+        rows = self.files.get(key)
+        return rows.iloc[rows.pop(self.COLUMN).argsort(kind="stable")] if len(rows) else rows
+
+
+def array_graph(array: Any) -> dict[Key, Any]:
+    """The optimised graph of a Dask array, which may have come from a frame."""
+    graph = array.__dask_graph__()
+    # A layer that is not yet tasks came from no frame, and would be slow to search.
+    layers = graph.layers.values()
+    if any(layer.is_materialized() and has_disk_shuffle(layer) for layer in layers):
+        graph = in_fixed_order(graph)
+    return dict(array.__dask_optimize__(graph, array.__dask_keys__()))
 
 
 def wants_frames(transformer: Any) -> bool:

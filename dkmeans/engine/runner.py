@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import sys
+import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
 
 import dask.config
 import numpy as np
@@ -26,6 +27,19 @@ if TYPE_CHECKING:
     from dkmeans.engine.executors.cluster import Cluster
 
 Summary = TypeVar("Summary")
+
+
+class Labelled(NamedTuple, Generic[Summary]):
+    """A block's summary, with the labels that were found on the way. See `Runner.labels`."""
+
+    summary: Summary
+    labels: np.ndarray  # (n_rows,), or (n_models, n_rows)
+
+
+def without_labels(summarize: Callable[[Block], Any], block: Block) -> Any:
+    """The summary alone."""
+    found = summarize(block)
+    return found.summary if type(found) is Labelled else found
 
 
 def configured_scheduler() -> Callable[..., Any] | None:
@@ -64,6 +78,8 @@ class Runner:
         Show a progress bar on stderr.
     keep : bool
         Cache decoded blocks. Turn it off for a single pass.
+    label : bool
+        Collect `labels`, if the rows are in memory.
 
     Attributes
     ----------
@@ -71,18 +87,27 @@ class Runner:
         The count and total weight of the rows that are not skipped. Set by the first pass.
     n_reads : int
         Passes so far.
+    labels : ndarray or None
+        Of all rows, with -1 for skipped ones, if the last pass returned `Labelled` summaries and
+        the runner `keeps_labels`. It spares a fit one more pass.
     """
 
     n_rows: int
     weight: float
 
-    def __init__(self, blocks: Blocks, verbose: bool = False, keep: bool = True) -> None:
+    def __init__(
+        self, blocks: Blocks, verbose: bool = False, keep: bool = True, label: bool = False
+    ) -> None:
         self.blocks, self.verbose, self.n_reads = blocks, verbose, 0
         self.lengths = blocks.lengths
         self._executor = executor = _executor(blocks)
         self._owner = executor.name if keep and executor.can_cache else None
         self._budget = cache.configured_budget() if self._owner else None
         self._check = self._unread = True
+        self.keeps_labels = label and blocks.in_memory
+        self.labels: np.ndarray | None = None
+        self._room: np.ndarray | None = None
+        self._lock = threading.Lock()
         self._homes: dict[int, str] = {}
 
     def __enter__(self) -> Self:
@@ -98,7 +123,9 @@ class Runner:
     def __exit__(self, *_: object) -> None:
         self._executor.close()
 
-    def reduce(self, summarize: Callable[[Block], Summary], task: str = "Reading") -> Summary:
+    def reduce(
+        self, summarize: Callable[[Block], Summary | Labelled[Summary]], task: str = "Reading"
+    ) -> Summary:
         """Read every row once. `task.merge` says what a summary may be.
 
         `summarize` never sees an empty block. It must be picklable, and safe to run twice.
@@ -115,9 +142,13 @@ class Runner:
             raise ValueError("Every weight is zero, or too small for float64. Scale them up.")
         return summary  # type: ignore[return-value]
 
-    def visit(self, summarize: Callable[[Block], Summary], task: str = "Reading") -> Summary | None:
+    def visit(
+        self, summarize: Callable[[Block], Summary | Labelled[Summary]], task: str = "Reading"
+    ) -> Summary | None:
         """As `reduce`, but an input without rows is no error, and gives None."""
         blocks, executor = self.blocks, self._executor
+        self.labels = None
+        summarize = partial(self._collect if self.keeps_labels else without_labels, summarize)
         if not blocks.in_memory:
             summarize = partial(unless_stopped, executor.name, summarize)
         job = Pass(
@@ -139,6 +170,20 @@ class Runner:
             raise self._with_row_number(error) from None
         self._record(receipts)
         return summary
+
+    def _collect(self, summarize: Callable[[Block], Any], block: Block) -> Any:
+        found = summarize(block)
+        if type(found) is not Labelled:
+            return found
+        shape = (*found.labels.shape[:-1], self.blocks.n_rows or 0)
+        with self._lock:
+            if self._room is None or self._room.shape != shape:
+                self._room = np.empty(shape, np.int32)
+                if self.blocks.drops_rows:
+                    self._room.fill(-1)
+            self.labels = self._room
+        self.labels[..., block.place] = found.labels
+        return found.summary
 
     def count(self) -> None:
         """A pass that only checks and counts the rows."""

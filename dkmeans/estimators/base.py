@@ -55,7 +55,7 @@ def fitting(
     verbose, folder = bool(settings.pop("verbose", 0)), settings.pop("checkpoint", None)
     seed = draw_seed(random_state := settings.get("random_state", 0))
     if folder is None:
-        runner = Runner(blocks, verbose, keep)
+        runner = Runner(blocks, verbose, keep, label=True)
     else:
         from dkmeans.engine.checkpoint import ResumingRunner
 
@@ -65,12 +65,6 @@ def fitting(
         seed = runner.seed
     with runner:
         yield runner, np.random.default_rng(seed)
-
-
-def room_for_labels(blocks: Blocks, checkpoint: Any) -> np.ndarray | None:
-    """An array for the fit's last pass to fill, unless the rows are lazy or it may be replayed."""
-    direct = blocks.in_memory and checkpoint is None
-    return np.full(blocks.n_rows or 0, -1, np.int32) if direct else None
 
 
 class Estimator(BaseEstimator):
@@ -150,11 +144,8 @@ class Labeller(Estimator):
         """The fitted model's rule for giving rows their clusters."""
         raise NotImplementedError
 
-    def _room_for_labels(self, blocks: Blocks) -> np.ndarray | None:
-        return room_for_labels(blocks, getattr(self, "checkpoint", None))
-
     def _set_labels(self, blocks: Blocks, labels: np.ndarray | None = None) -> None:
-        """Keep `labels` if the last pass wrote them, or else label the rows."""
+        """Keep `labels` if the last pass found them, or else label the rows."""
         if labels is None:
             labels = row_array(blocks, label_function(self._assigner()))
         self.labels_ = labels

@@ -124,12 +124,11 @@ class BisectingKMeans(CenterClusterer):
         method = Bisecting(rules, n_runs, self.bisecting_strategy)
         with self._fitting(X, sample_weight) as (runner, rng):
             blocks = runner.blocks
-            labels = self._room_for_labels(blocks)
-            tree = method.fit(runner, int(self.n_clusters), labels, rng)
+            tree = method.fit(runner, int(self.n_clusters), rng)
         if not blocks.weighted:
             tree = tree._replace(weights=tree.weights.astype(np.int64))
         self._set_tree(tree)
-        self._set_clusters(blocks, self.cluster_sizes_, tree.inertia, labels)
+        self._set_clusters(blocks, self.cluster_sizes_, tree.inertia, runner.labels)
         return self
 
     def _set_tree(self, tree: Tree) -> None:
@@ -201,4 +200,8 @@ def relabelled(labels: Any, numbers: np.ndarray) -> Any:
     look_up = partial(np.take, np.append(numbers, -1).astype(np.int32))
     if isinstance(labels, np.ndarray):
         return look_up(labels)
-    return labels.map_blocks(look_up, meta=np.empty(0, np.int32))
+    if hasattr(labels, "map_blocks"):
+        return labels.map_blocks(look_up, meta=np.empty(0, np.int32))
+    return labels.map_partitions(
+        lambda part: type(part)(look_up(part.to_numpy()), part.index, name=part.name)
+    )

@@ -125,18 +125,9 @@ class KMeans(CenterClusterer):
                 if is_auto(self.n_init)
                 else self.n_init
             )
-            # Where one run reads rows in memory, its last pass has already labelled them.
-            one_run = given or n_runs == 1 or init == "auto"
-            labels = self._room_for_labels(blocks) if one_run else None
-            lloyd = Lloyd(
-                self.max_iter,
-                spherical=self.metric == "cosine",
-                by_size=not given,
-                labels=labels,
-                guessed=given,
-            )
+            lloyd = Lloyd(self.max_iter, spherical=self.metric == "cosine", by_size=not given, guessed=given)
             fit = fit_kmeans(runner, int(self.n_clusters), init, int(n_runs), self.tol, lloyd, rng)
-        return self._set_fit(fit, blocks, labels)
+        return self._set_fit(fit, blocks, runner.labels)
 
     def _set_fit(self, fit: Fit, blocks: Blocks, labels: np.ndarray | None = None) -> Self:
         self._record_columns(blocks)

@@ -106,11 +106,11 @@ class KMedoids(CenterClusterer):
                 )
             )
         with self._fitting(X, sample_weight) as (runner, rng):
-            method = Refinement(self.metric, self.max_iter, self._room_for_labels(runner.blocks))
+            method = Refinement(self.metric, self.max_iter)
             fit = fit_medoids(runner, int(self.n_clusters), method, rng)
         self.medoid_indices_ = runner.row_numbers(fit.positions)
         self.cluster_centers_, self.n_iter_ = fit.rows, fit.n_iter
-        self._set_clusters(runner.blocks, fit.weights, fit.inertia, method.labels)
+        self._set_clusters(runner.blocks, fit.weights, fit.inertia, runner.labels)
         return self
 
     def _prepared(self, blocks: Blocks) -> Blocks:

@@ -67,12 +67,11 @@ class _TableClusterer(CenterClusterer):
             self.n_clusters, self.n_init, self.max_iter, self.max_categories, gamma, standardize
         )
         with self._fitting(X, sample_weight) as (runner, rng):
-            labels = self._room_for_labels(runner.blocks)
-            fit, method = fit_prototypes(runner, settings, labels, rng)
+            fit, method = fit_prototypes(runner, settings, rng)
         self.cluster_centers_ = method.coding.decode(fit.centers)
         self.n_iter_ = min(fit.n_passes, self.max_iter)
         self._set_measure(method.coding, method.gamma)
-        self._set_clusters(runner.blocks, fit.weights, fit.inertia, labels, depth=2)
+        self._set_clusters(runner.blocks, fit.weights, fit.inertia, runner.labels, depth=2)
         return self
 
     def _blocks(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Blocks:

@@ -147,13 +147,12 @@ class MiniBatchKMeans(CenterClusterer):
                 self.max_no_improvement,
                 self.reassignment_ratio,
             ).run(runner, rng)
-            labels = self._room_for_labels(blocks)
             by_size = isinstance(seeding.init, str)
-            measure = Lloyd(0, spherical=seeding.spherical, by_size=by_size, labels=labels)
+            measure = Lloyd(0, spherical=seeding.spherical, by_size=by_size)
             fit = measure.run(runner, [progress.centers])[0]
         self.cluster_centers_ = fit.centers
         self.n_iter_, self.n_steps_ = progress.n_iter, progress.n_steps
-        self._set_clusters(blocks, fit.weights, fit.inertia, labels)
+        self._set_clusters(blocks, fit.weights, fit.inertia, runner.labels)
         return self
 
     def partial_fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
@@ -173,8 +172,7 @@ class MiniBatchKMeans(CenterClusterer):
         blocks = (self._blocks if first else self._fitted_blocks)(X, sample_weight)
         n_steps = 0 if first else self.n_steps_
         seed = draw_seed(self.random_state), n_steps
-        labels = self._room_for_labels(blocks)
-        with Runner(blocks, bool(self.verbose)) as runner:
+        with Runner(blocks, bool(self.verbose), label=True) as runner:
             if first:
                 centers = self._seeding(blocks).centers(runner, np.random.default_rng(seed))
                 if isinstance(self.init, str):
@@ -183,7 +181,7 @@ class MiniBatchKMeans(CenterClusterer):
             else:
                 centers, counts = self.cluster_centers_, self.cluster_sizes_
             read = runner.reduce if first else runner.visit
-            totals = read(partial(block_totals, Centers(centers), None), "Stepping")
+            totals = read(partial(block_totals, Centers(centers), False), "Stepping")
             kept = 0.5 ** (runner.n_rows / self.half_life) if self.half_life else 1.0
             if totals is not None:
                 centers, counts, _ = absorb(centers, counts * kept, totals, self.metric == "cosine")
@@ -194,10 +192,10 @@ class MiniBatchKMeans(CenterClusterer):
                 reassign(
                     runner, centers, counts, self.reassignment_ratio, np.random.default_rng(seed)
                 )
-            totals = read(partial(block_totals, Centers(centers), labels), "Measuring")
+            totals = read(partial(block_totals, Centers(centers), runner.keeps_labels), "Measuring")
         if first:
             self._record_columns(blocks)
         self.cluster_centers_, self.cluster_sizes_ = centers, counts
         self.inertia_, self.n_steps_ = 0.0 if totals is None else totals.inertia, n_steps + 1
-        self._set_labels(blocks, labels)
+        self._set_labels(blocks, runner.labels)
         return self

@@ -152,9 +152,8 @@ class GaussianMixture(Labeller):
         given = self._last_fit() if warm else self._given(blocks)
         n_runs = 1 if "means" in given else int(self.n_init)
         self._check_input(blocks, n_runs)
-        labels = self._room_for_labels(blocks) if n_runs == 1 else None
         by_size = "means" not in given
-        em = EM(self.covariance_type, self.tol, self.reg_covar, self.max_iter, by_size, labels)
+        em = EM(self.covariance_type, self.tol, self.reg_covar, self.max_iter, by_size)
         with self._fitting(blocks) as (runner, rng):
             if len(given) == 4:
                 starts = [Mixture(**given)]
@@ -167,7 +166,7 @@ class GaussianMixture(Labeller):
             fit = em.run(runner, [start._replace(**given) for start in starts])[0]
             self._check_rows(runner.n_rows)
         self._set_fit(fit)
-        self._set_labels(blocks, labels)
+        self._set_labels(blocks, runner.labels)
         return self
 
     def _set_fit(self, fit: Mixture) -> None:
@@ -280,7 +279,7 @@ class GaussianMixture(Labeller):
     def _log_likelihood(self, X: Any, sample_weight: Any) -> tuple[float, float]:
         """The weighted sum over the rows, and their weight."""
         with Runner(self._fitted_blocks(X, sample_weight), keep=False) as runner:
-            return runner.reduce(partial(block_likelihood, self._gaussians(), None)), runner.weight
+            return runner.reduce(partial(block_likelihood, self._gaussians())), runner.weight
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The weighted mean log-likelihood of the rows. One read."""

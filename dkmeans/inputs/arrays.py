@@ -98,7 +98,7 @@ def from_memory(X: Any) -> Blocks:
 
 def from_dask_array(X: Any) -> Blocks:
     """One piece for each row of chunks."""
-    from dkmeans.engine.internals import empty_like
+    from dkmeans.engine.internals import array_graph, empty_like
 
     check_matrix(X.shape, X.dtype)
     if np.isnan(X.shape[1]):
@@ -106,7 +106,7 @@ def from_dask_array(X: Any) -> Blocks:
             "The number of columns of X is unknown. Call X.compute_chunk_sizes() first."
         )
     chunk_rows = X.__dask_keys__()
-    graph = dict(X.__dask_optimize__(X.__dask_graph__(), chunk_rows))
+    graph = array_graph(X)
     keys = [row[0] for row in chunk_rows]
     sparse = holds_sparse(empty_like(X))
     if sparse or X.numblocks[1] > 1:

@@ -76,10 +76,12 @@ def from_raster(values: Any, axis: int, nodata: Any = None) -> Blocks:
     shape = tuple(size for i, size in enumerate(values.shape) if i != axis)
     chunks: Sequence[Sequence[int]] = ()
     if is_dask_collection(values):
+        from dkmeans.engine.internals import array_graph
+
         values = values.rechunk(piece_chunks(values.chunks, axis, values.dtype.itemsize))
         chunks = [sizes for i, sizes in enumerate(values.chunks) if i != axis]
         sources = list(flatten(values.__dask_keys__()))
-        graph = dict(values.__dask_optimize__(values.__dask_graph__(), sources))
+        graph = array_graph(values)
         name = f"dkmeans-cells-{uuid.uuid4().hex}"
         keys = [(name, number) for number in range(len(sources))]
         for key, source in zip(keys, sources, strict=True):

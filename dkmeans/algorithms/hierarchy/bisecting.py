@@ -58,16 +58,14 @@ class Bisecting:
     n_runs: int | None = None
     strategy: str = "biggest_gain"
 
-    def fit(
-        self, runner: Runner, n_clusters: int, labels: np.ndarray | None, rng: np.random.Generator
-    ) -> Tree:
-        """Two reads for a small input and three for a large one. Fills `labels`, if given."""
+    def fit(self, runner: Runner, n_clusters: int, rng: np.random.Generator) -> Tree:
+        """Two reads for a small input and three for a large one."""
         check_enough_rows(runner.blocks.n_rows, n_clusters)
         size = min(sample_size(runner.blocks, n_clusters), max(_ROWS_PER_LEAF * n_clusters, 2**15))
         sample = draw_pool(runner, n_clusters, size, rng).sample
         n_filled = 0
         while True:
-            tree = self._measure(runner, *self._grow(sample, n_clusters, rng), labels)
+            tree = self._measure(runner, *self._grow(sample, n_clusters, rng))
             n_before, n_filled = n_filled, int(np.count_nonzero(tree.weights[tree.leaves]))
             if sample.complete or not (n_before < n_filled < n_clusters and tree.inertia > 0):
                 return tree
@@ -75,21 +73,14 @@ class Bisecting:
             centers, weights = tree.centers[tree.leaves], tree.weights[tree.leaves]
             sample = sample_by_error(runner, centers, weights, tree.inertia, size, rng)[0]
 
-    def _measure(
-        self,
-        runner: Runner,
-        splits: np.ndarray,
-        guides: np.ndarray,
-        pivots: np.ndarray,
-        labels: np.ndarray | None,
-    ) -> Tree:
+    def _measure(self, runner: Runner, splits: np.ndarray, guides: np.ndarray, pivots: np.ndarray) -> Tree:
         leaves = leaves_of(splits)
         descent = Descent(splits, guides, leaves, pivots[leaves])
-        totals = runner.reduce(partial(block_totals, descent, labels), "Measuring")
+        totals = runner.reduce(partial(block_totals, descent, runner.keeps_labels), "Measuring")
         check_overflow(totals.inertia)
         tree = Tree.measured(splits, guides, pivots, totals, self.rules.spherical)
-        if labels is not None:
-            renumber(labels, np.argsort(tree.leaves))
+        if runner.labels is not None:
+            renumber(runner.labels, np.argsort(tree.leaves))
         return tree
 
     def _grow(

@@ -43,7 +43,7 @@ def fit_kmeans(
     lloyd: Lloyd,
     rng: np.random.Generator,
 ) -> Fit:
-    """The run with the lowest inertia. `lloyd.labels` may be set only where one run reads all rows."""
+    """The run with the lowest inertia."""
     check_enough_rows(runner.blocks.n_rows, n_clusters)
     everything = None
     if isinstance(init, np.ndarray):

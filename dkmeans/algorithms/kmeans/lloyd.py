@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from dkmeans.algorithms.kmeans.refill import refill
 from dkmeans.algorithms.kmeans.totals import tracked_totals
 from dkmeans.algorithms.ranking import by_size, cheapest, levelled
 from dkmeans.engine.block import Block
-from dkmeans.engine.runner import Runner
+from dkmeans.engine.runner import Labelled, Runner
 from dkmeans.kernels.arrays import NO_TABLE, NO_VALUES
 from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.kernels.nearest.grouping import MOST_GROUPED_FEATURES, shortlisted_share
@@ -55,9 +55,9 @@ class Lloyd:
     spherical: bool = False  # keep the centres at unit length
     momentum: float = 0.0  # fewer passes, but the inertia may rise in some
     by_size: bool = False  # number the final clusters largest first
-    labels: np.ndarray | None = None  # receives the final labels: one run, on rows in memory
     guessed: bool = False  # the starts may be right in one column, and far off in a smaller one
     search: MakeSearch = Centers  # how rows find their centres
+    label: bool = False  # set by `run`, where the runner can use the labels
 
     def run(self, runner: Runner, starts: Sequence[np.ndarray]) -> list[Fit]:
         """Refine each set of starting centres, all in the same reads."""
@@ -65,12 +65,12 @@ class Lloyd:
             Fit(np.array(centers, np.float64, order="C"), number=i)
             for i, centers in enumerate(starts)
         ]
-        return iterate(runner, self, fits)
+        return iterate(runner, replace(self, label=runner.keeps_labels and len(fits) == 1), fits)
 
-    def summarizer(self, state: Fit) -> Callable[[Block], Totals]:
+    def summarizer(self, state: Fit) -> Callable[[Block], Totals | Labelled]:
         fresh, group = not state.history.size, self._should_group(state)
         return partial(
-            tracked_totals, self.search(state.centers), self.labels, state.number, fresh, group
+            tracked_totals, self.search(state.centers), self.label, state.number, fresh, group
         )
 
     def _should_group(self, fit: Fit) -> bool:
@@ -113,14 +113,14 @@ class Lloyd:
         if self.guessed and len(history) == 1 and not np.allclose(moved, centers, 1e-12, 0):
             settled, gain = False, inertia
         if final or settled or gain < self.min_gain * inertia:
-            return self._finish(fit._replace(last=final), summary.ties)
+            return self._finish(fit._replace(last=final), summary.ties, runner.labels)
         last = self.tol > 0 and shift <= self.tol * _mean_variance(centers, summary)
         return fit._replace(centers=moved, moves=moves, last=last)
 
-    def _finish(self, fit: Fit, n_ties: int) -> Fit:
+    def _finish(self, fit: Fit, n_ties: int, labels: np.ndarray | None) -> Fit:
         if not self.by_size:
             return fit._replace(done=True)
-        order, done = by_size(fit.weights, n_ties, self.labels)
+        order, done = by_size(fit.weights, n_ties, labels)
         return fit._replace(
             centers=fit.centers[order],
             weights=levelled(fit.weights)[order],

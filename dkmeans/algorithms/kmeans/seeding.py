@@ -63,7 +63,7 @@ def kmeans_parallel(
             [partial(_draw_by_distance, Centers(pool), new_seed(rng), size) for pool in pools],
         )
         pools = [np.concatenate(pair) for pair in zip(pools, drawn, strict=True)]
-    weigh = [partial(block_totals, Centers(pool), None) for pool in pools]
+    weigh = [partial(block_totals, Centers(pool), False) for pool in pools]
     starts = []
     for pool, totals in zip(
         pools, runner.reduce(partial(summarize_each, weigh), "Seeding"), strict=True

@@ -5,6 +5,7 @@ import numpy as np
 from dkmeans.algorithms.assignment import Search
 from dkmeans.engine.block import Block
 from dkmeans.engine.cache import block_state
+from dkmeans.engine.runner import Labelled
 from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.kernels.nearest.grouping import may_group
 from dkmeans.kernels.nearest.ledger import Ledger
@@ -12,32 +13,28 @@ from dkmeans.kernels.nearest.rounded import RoundedRows
 from dkmeans.kernels.nearest.screens import ladder
 
 
-def block_totals(centers: Search, labels: np.ndarray | None, block: Block) -> Totals:
-    """One block's totals. Also writes its part of `labels`, an array for all rows, if given."""
-    if labels is None:
+def block_totals(centers: Search, label: bool, block: Block) -> Totals | Labelled:
+    """One block's totals, and its labels if asked."""
+    if not label:
         return centers.totals(block.X, block.weights)
-    if block.offsets is None:
-        return centers.totals(block.X, block.weights, labels[block.place])
-    found = np.empty(block.n_rows, np.int32)
-    totals = centers.totals(block.X, block.weights, found)
-    labels[block.place] = found
-    return totals
+    labels = np.empty(block.n_rows, np.int32)
+    return Labelled(centers.totals(block.X, block.weights, labels), labels)
 
 
 def tracked_totals(
-    centers: Search, labels: np.ndarray | None, run: int, fresh: bool, group: bool, block: Block
-) -> Totals:
+    centers: Search, label: bool, run: int, fresh: bool, group: bool, block: Block
+) -> Totals | Labelled:
     """`block_totals`, from only the rows that changed cluster where the last pass left a ledger.
 
     `fresh` starts a new ledger. With `group`, it keeps a sorted copy of the rows if there is room.
     """
     if not isinstance(centers, Centers):
-        return block_totals(centers, labels, block)
+        return block_totals(centers, label, block)
     state = None
     if isinstance(block.X, np.ndarray) and (block.n_rows > 2**10 or block.X.size > 2**14):
         state = block_state(block, (run, len(centers.values)), Ledger.size(block.n_rows, centers))
     if state is None:
-        return block_totals(centers, labels, block)
+        return block_totals(centers, label, block)
     try:
         ledger = state.pop()
     except IndexError:
@@ -48,9 +45,7 @@ def tracked_totals(
         if group and _room_to_group(block, len(centers.values)):
             ledger.group(block.X, block.weights)
         ledger.update(centers, block.X, block.weights, _rounded_rows(block, len(centers.values)))
-    if labels is not None:
-        labels[block.place] = ledger.labels
-    totals = ledger.totals()
+    totals = Labelled(ledger.totals(), ledger.labels) if label else ledger.totals()
     state[:] = [ledger]
     return totals
 

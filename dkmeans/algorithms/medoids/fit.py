@@ -17,7 +17,7 @@ from dkmeans.algorithms.medoids.pam import swap_search
 from dkmeans.algorithms.ranking import by_size, largest_first
 from dkmeans.algorithms.sampling import Draw, Sample, check_enough_rows, draw, new_seed, sample_rows
 from dkmeans.engine.block import Block
-from dkmeans.engine.runner import Runner
+from dkmeans.engine.runner import Labelled, Runner
 from dkmeans.kernels.arrays import frozen
 from dkmeans.kernels.medoids.middles import N_NOMINEES, judge
 from dkmeans.kernels.overflow import check_overflow
@@ -83,14 +83,10 @@ class _Review(NamedTuple):
     nominee_costs: np.ndarray | None = None  # of the last pass's nominees, for their clusters
 
 
-def _review(
-    points: Points, state: Medoids, every_label: np.ndarray | None, block: Block
-) -> tuple[object, ...]:
+def _review(points: Points, state: Medoids, block: Block) -> Labelled:
     metric, n_clusters = points.metric, len(state.rows)
     X, weights = prepared(block.X, metric), frozen(block.weigh(np.ones(block.n_rows)), np.float64)
     labels, distances, ties = points.nearest(X)
-    if every_label is not None:
-        every_label[block.place] = labels
     sizes = np.bincount(labels, weights, n_clusters)
     review = _Review(sizes, np.bincount(labels, block.weigh(distances), n_clusters), ties)
     if state.middles is not None:
@@ -101,7 +97,7 @@ def _review(
         review = review._replace(nominees=everyone.shortlisted())
     if state.nominees is not None:
         review = review._replace(nominee_costs=state.nominees.costs(X, weights, labels, metric))
-    return tuple(review)  # A plain tuple merges field by field.
+    return Labelled(tuple(review), labels)  # A plain tuple merges field by field.
 
 
 @dataclass(frozen=True)
@@ -110,10 +106,9 @@ class Refinement:
 
     metric: str
     max_iter: int
-    labels: np.ndarray | None = None  # receives the final labels of rows in memory
 
-    def summarizer(self, state: Medoids) -> Callable[[Block], tuple[object, ...]]:
-        return partial(_review, Points(state.rows, self.metric), state, self.labels)
+    def summarizer(self, state: Medoids) -> Callable[[Block], Labelled]:
+        return partial(_review, Points(state.rows, self.metric), state)
 
     def advance(self, runner: Runner, state: Medoids, summary: tuple) -> Medoids:
         review = _Review(*summary)
@@ -128,7 +123,7 @@ class Refinement:
             if gain > _MIN_GAIN * inertia:
                 middles = review.pull.applied(state.middles, self.metric)
                 return moved._replace(middles=middles, nominees=review.nominees)
-        order, done = by_size(state.weights, review.ties, self.labels)
+        order, done = by_size(state.weights, review.ties, runner.labels)
         rows, positions, weights = state.rows[order], state.positions[order], state.weights[order]
         return Medoids(rows, positions, None, None, weights, inertia, n_iter, done)
 

@@ -17,7 +17,7 @@ from scipy.linalg.lapack import dpotrf, dtrtri
 from dkmeans.algorithms.iteration import iterate, summarize_each
 from dkmeans.algorithms.ranking import largest_first
 from dkmeans.engine.block import Block
-from dkmeans.engine.runner import Runner
+from dkmeans.engine.runner import Labelled, Runner
 from dkmeans.kernels.arrays import NO_VALUES
 from dkmeans.kernels.gaussians import Gaussians, Sums
 from dkmeans.kernels.overflow import check_overflow
@@ -46,14 +46,10 @@ def _block_sums(model: Gaussians, pivots: np.ndarray, shape: str, hard: bool, bl
     return model.sums(block.X, block.weights, pivots, shape, hard)
 
 
-def block_likelihood(model: Gaussians, labels: np.ndarray | None, block: Block) -> float:
-    """One block's log-likelihood. Also writes its part of `labels`, an array for all rows, if given."""
-    if labels is None:
-        return model.log_likelihood(block.X, block.weights)
-    found = np.empty(block.n_rows, np.int32)
-    total = model.log_likelihood(block.X, block.weights, found)
-    labels[block.place] = found
-    return total
+def block_likelihood(model: Gaussians, block: Block) -> Labelled:
+    """One block's log-likelihood."""
+    labels = np.empty(block.n_rows, np.int32)
+    return Labelled(model.log_likelihood(block.X, block.weights, labels), labels)
 
 
 def _collapse() -> ValueError:
@@ -87,7 +83,6 @@ class EM:
     reg_covar: float = 1e-6
     max_iter: int = 100
     by_size: bool = False  # number the final components heaviest first
-    labels: np.ndarray | None = None  # receives the final labels: one run, on rows in memory
 
     def start(
         self, runner: Runner, starts: Sequence[np.ndarray], fixed: bool = False
@@ -114,7 +109,7 @@ class EM:
     def summarizer(self, state: Mixture) -> Callable[[Block], Any]:
         model = Gaussians(self.shape, state.weights, state.means, state.factors)
         if state.last:
-            return partial(block_likelihood, model, self.labels)
+            return partial(block_likelihood, model)
         pivots = state.pivots if state.pivots.size else state.means
         return partial(_block_sums, model, pivots, self.shape, False)
 

@@ -18,7 +18,7 @@ from dkmeans.algorithms.modes.survey import Survey, survey
 from dkmeans.algorithms.ranking import by_size, largest_first
 from dkmeans.algorithms.sampling import Draw, check_enough_rows, draw, new_seed
 from dkmeans.engine.block import Block
-from dkmeans.engine.runner import Runner
+from dkmeans.engine.runner import Labelled, Runner
 from dkmeans.kernels.overflow import check_overflow
 from dkmeans.kernels.prototypes import Coded, Tally, nearest, recenter, retally
 
@@ -66,23 +66,21 @@ class Alternation:
     gamma: float
     max_iter: int
     min_gain: float  # stop when a step would save no more than this share of the cost
-    labels: np.ndarray | None = None  # receives the final labels of rows in memory
 
-    def summarizer(self, state: Prototypes) -> Callable[[Block], tuple[Any, ...]]:
+    def summarizer(self, state: Prototypes) -> Callable[[Block], Labelled]:
         return partial(self._summarize, state.centers)
 
-    def _summarize(self, centers: Coded, block: Block) -> tuple[Tally, float, int, _Worst]:
+    def _summarize(self, centers: Coded, block: Block) -> Labelled:
         rows, starts = self.coding.encode(block), self.coding.starts
         weights = block.weigh(np.ones(block.n_rows))
         labels, distances, seconds = nearest(rows, centers, self.gamma)
-        if self.labels is not None:
-            self.labels[block.place] = labels
         tally, unlabelled = Tally.empty(centers, starts), np.full(block.n_rows, -1, np.int32)
         retally(*rows, weights, unlabelled, labels, starts, centers.numbers, *tally)
         cost, ties = float(block.weigh(distances).sum()), int((distances == seconds).sum())
         distances[weights == 0] = 0
         worst = distances.argmax()
-        return tally, cost, ties, _Worst(float(distances[worst]), rows.take([worst]))
+        farthest = _Worst(float(distances[worst]), rows.take([worst]))
+        return Labelled((tally, cost, ties, farthest), labels)
 
     def advance(self, runner: Runner, state: Prototypes, summary: tuple[Any, ...]) -> Prototypes:
         tally, inertia, ties, worst = summary
@@ -97,7 +95,7 @@ class Alternation:
             gain = recenter(*tally, self.coding.starts, centers.numbers, self.gamma, 0.0, *moved)
             if gain > self.min_gain * inertia:
                 return state._replace(centers=moved.take(largest_first(tally.weights)))
-        order, done = by_size(tally.weights, ties, self.labels)
+        order, done = by_size(tally.weights, ties, runner.labels)
         return Prototypes(centers.take(order), tally.weights[order], inertia, n_passes, True, done)
 
 
@@ -113,7 +111,7 @@ def _draw_by_spread(found: Survey, floor: float, seed: int, size: int, block: Bl
 
 
 def fit_prototypes(
-    runner: Runner, settings: Settings, labels: np.ndarray | None, rng: np.random.Generator
+    runner: Runner, settings: Settings, rng: np.random.Generator
 ) -> tuple[Prototypes, Alternation]:
     """Fit a table that `Compaction` prepares. Returns the fit, and the method that can read it."""
     blocks, n_clusters = runner.blocks, int(settings.n_clusters)
@@ -143,5 +141,5 @@ def fit_prototypes(
     search = Search(rows.take(firsts), weights, coding.starts, gamma)
     start = Prototypes(search.best(n_clusters, int(settings.n_runs), rng))
     min_gain = 1e-13 if sample.complete or passes_are_cheap(runner, n_clusters) else 2e-4
-    method = Alternation(coding, gamma, int(settings.max_iter), min_gain, labels)
+    method = Alternation(coding, gamma, int(settings.max_iter), min_gain)
     return iterate(runner, method, [start])[0], method

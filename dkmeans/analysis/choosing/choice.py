@@ -13,7 +13,7 @@ import pandas as pd
 from dkmeans.analysis.choosing.gap import reference_inertia
 from dkmeans.analysis.choosing.sweep import fit_all, score_all
 from dkmeans.analysis.choosing.verdict import elbows, recommend
-from dkmeans.estimators.base import fitting, prepared, room_for_labels
+from dkmeans.estimators.base import fitting, prepared
 from dkmeans.estimators.kmeans import KMeans
 from dkmeans.estimators.params import check_choice, check_integer
 from dkmeans.inputs.dispatch import as_blocks
@@ -105,9 +105,9 @@ def choose_k(
     params = {"ks": ks, "random_state": random_state, "checkpoint": checkpoint, **options}
     with fitting(blocks.then(weighty_rows) if weighted else blocks, params) as (runner, rng):
         fits = fit_all(runner, ks, spherical, rng)
-        # The scoring read labels the rows on its way, unless it misses those without weight.
-        labels = [None if weighted else room_for_labels(blocks, checkpoint) for _ in ks]
-        scores, sample = score_all(runner, fits, labels, metric, rng)
+        scores, sample = score_all(runner, fits, metric, rng)
+    # The scoring read labels the rows on its way, unless it misses those without weight.
+    labels = [None] * len(ks) if weighted or runner.labels is None else list(runner.labels)
     for model, (fit, _), own in zip(models.values(), fits, labels, strict=True):
         model._set_fit(fit, blocks, own)
 

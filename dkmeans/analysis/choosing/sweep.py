@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from dkmeans.algorithms.sampling import check_enough_rows, new_seed, row_uniform
 from dkmeans.analysis.choosing.ladder import climb
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.rows import Rows, take
-from dkmeans.engine.runner import Runner
+from dkmeans.engine.runner import Labelled, Runner
 from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.metrics.cluster_moments import ClusterMoments, can_be_scored
 from dkmeans.metrics.dispersion import calinski_harabasz, davies_bouldin, sums_of_distances
@@ -48,7 +48,7 @@ class _LloydWithMoments:
 
     lloyd: Lloyd
 
-    def summarizer(self, state: Run) -> Callable[[Block], Totals]:
+    def summarizer(self, state: Run) -> Callable[[Block], Totals | Labelled]:
         return self.lloyd.summarizer(state.fit)
 
     def advance(self, runner: Runner, state: Run, summary: Totals) -> Run:
@@ -97,22 +97,18 @@ class _Scorer(NamedTuple):
     centers: Centers  # of the clusters that have weight
     means: np.ndarray
     strata: Strata
-    labels: np.ndarray | None  # receives the labels of rows in memory
 
 
-def _score_block(
-    scorers: Sequence[_Scorer], seed: int, rate: float, block: Block
-) -> tuple[tuple[np.ndarray, ...], list[Block]]:
+def _score_block(scorers: Sequence[_Scorer], seed: int, rate: float, block: Block) -> Labelled:
     """Each fit's sums of distances, and every row that some fit's strata draw."""
     uniforms = row_uniforms(block, seed)
     drawn, sums = uniforms < block.weigh(np.array(rate)), []
-    for scorer in scorers:
-        codes = scorer.centers.labels(block.X)
-        if scorer.labels is not None:
-            scorer.labels[block.place] = codes
+    labels = np.empty((len(scorers), block.n_rows), np.int32)
+    for scorer, codes in zip(scorers, labels, strict=True):
+        codes[:] = scorer.centers.labels(block.X)
         sums.append(sums_of_distances(block, codes, scorer.means))
         drawn |= scorer.strata.draws(block, codes, uniforms)
-    return tuple(sums), [block.take(np.flatnonzero(drawn))]
+    return Labelled((tuple(sums), [block.take(np.flatnonzero(drawn))]), labels)
 
 
 class Scores(NamedTuple):
@@ -126,11 +122,10 @@ class Scores(NamedTuple):
 def score_all(
     runner: Runner,
     fits: Sequence[tuple[Fit, ClusterMoments]],
-    labels: Sequence[Any],
     metric: str,
     rng: np.random.Generator,
 ) -> tuple[list[Scores], Rows]:
-    """Score every fit in one read, and fill each of `labels` that is not None.
+    """Score every fit in one read, which leaves their labels with the runner.
 
     Also returns a sample of the rows, drawn by weight.
     """
@@ -139,8 +134,8 @@ def score_all(
     # With one seed the fits share most of their rows, so that their differences are less noisy.
     seed, rate = new_seed(rng), np.inf if exact else _EXACT_UP_TO / runner.weight
     scorers = [
-        _Scorer(Centers(fit.centers[: len(m.labels)]), m.means, Strata.of(m, n_probes, metric), out)
-        for (fit, m), out in zip(fits, labels, strict=True)
+        _Scorer(Centers(fit.centers[: len(m.labels)]), m.means, Strata.of(m, n_probes, metric))
+        for fit, m in fits
     ]
     sums, parts = runner.reduce(partial(_score_block, scorers, seed, rate), "Scoring")
     sample, scores = join(parts), []
