@@ -25,6 +25,7 @@ X[[7, 411], 1] = np.nan
 WEIGHTS = np.arange(600) % 3 + 1.0
 FRAME = pd.DataFrame(X, np.arange(600) + 5000, list("abc"))
 TABLE = FRAME.assign(w=WEIGHTS, no=np.arange(600) + 2**60)
+RASTER = xr.DataArray(X.reshape(20, 30, 3), dims=["y", "x", "band"])
 ROLES = {"id": "no", "weight": "w"}
 
 
@@ -41,8 +42,8 @@ INPUTS = {
     "sparse": lambda _: scipy.sparse.csr_array(X),
     "dask array": lambda _: da.from_array(X, (250, 2)),
     "dask frame": lambda _: dd.from_pandas(FRAME, 3),
-    "raster": lambda _: dk.read(X.reshape(20, 30, 3), feature_dim=2),
-    "lazy xarray": lambda _: xr.DataArray(X.reshape(20, 30, 3), dims=["y", "x", "band"]).chunk(y=8),
+    "xarray": lambda _: RASTER,
+    "lazy xarray": lambda _: RASTER.chunk(y=8),
     "npy": lambda folder: saved(folder / "x.npy", lambda path: np.save(path, X)),
     "zarr": lambda folder: saved(folder / "x.zarr", lambda path: zarr.create_array(path, data=X)),
     "parquet": lambda folder: saved(folder / "x.parquet", FRAME.reset_index(drop=True).to_parquet),
@@ -93,7 +94,7 @@ def test_outputs_are_those_of_numpy(kind, transform, tmp_path):
         assert_array_equal(written["cluster"], labels)
         assert_allclose(written["distance"], nearest, atol=1e-6)
         if weights is not None:
-            assert_array_equal(written["no"], TABLE["no"])
+            assert_array_equal(written["no"].astype("int64"), TABLE["no"])
             assert remote.index.item() == 2**60 + np.nanargmax(nearest)
 
 

@@ -71,8 +71,7 @@ def has_disk_shuffle(graph: Mapping[Key, Any]) -> bool:
 
 def has_arbitrary_order(graph: Mapping[Key, Any]) -> bool:
     """Whether Dask would give the rows of a frame in another order each time, and not sort them."""
-    sorts = ("sortvaluesblockwise", "sortindexblockwise")
-    return has_disk_shuffle(graph) and not any(key_split(key).startswith(sorts) for key in graph)
+    return has_disk_shuffle(graph) and "set_partitions_pre" not in map(key_split, graph)
 
 
 def in_fixed_order(graph: Mapping[Key, Any]) -> dict[Key, Any]:

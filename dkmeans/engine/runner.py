@@ -7,9 +7,9 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import dask.config
 import numpy as np
@@ -29,7 +29,8 @@ if TYPE_CHECKING:
 Summary = TypeVar("Summary")
 
 
-class Labelled(NamedTuple, Generic[Summary]):
+@dataclass(frozen=True, slots=True)
+class Labelled(Generic[Summary]):
     """A block's summary, with the labels that were found on the way. See `Runner.labels`."""
 
     summary: Summary

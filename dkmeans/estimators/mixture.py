@@ -265,7 +265,7 @@ class GaussianMixture(Labeller):
         Returns
         -------
         probabilities : array or frame of shape (n_samples, n_components)
-            Lazy if `X` is lazy or a path. A frame keeps its index, and has a column for each label.
+            Lazy if `X` is lazy or a path. A Dask frame keeps its index, and has a column for each label.
         """
         blocks, compute = self._fitted_blocks(X), partial(_on_rows, self._gaussians().probabilities)
         labels = list(range(len(self.means_)))

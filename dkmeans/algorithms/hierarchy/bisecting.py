@@ -25,6 +25,7 @@ from dkmeans.engine.runner import Runner
 from dkmeans.kernels.arrays import frozen, working_dtype
 from dkmeans.kernels.hierarchy.descent import Descent
 from dkmeans.kernels.hierarchy.halving import Rules, divide, two_means
+from dkmeans.kernels.nearest.centers import Totals
 from dkmeans.kernels.nearest.sparse import Csr
 from dkmeans.kernels.overflow import check_overflow
 from dkmeans.kernels.pairwise import squared_distances
@@ -76,7 +77,7 @@ class Bisecting:
     def _measure(self, runner: Runner, splits: np.ndarray, guides: np.ndarray, pivots: np.ndarray) -> Tree:
         leaves = leaves_of(splits)
         descent = Descent(splits, guides, leaves, pivots[leaves])
-        totals = runner.reduce(partial(block_totals, descent, runner.keeps_labels), "Measuring")
+        totals: Totals = runner.reduce(partial(block_totals, descent, runner.keeps_labels), "Measuring")
         check_overflow(totals.inertia)
         tree = Tree.measured(splits, guides, pivots, totals, self.rules.spherical)
         if runner.labels is not None:

@@ -13,7 +13,7 @@ from dkmeans.kernels.nearest.rounded import RoundedRows
 from dkmeans.kernels.nearest.screens import ladder
 
 
-def block_totals(centers: Search, label: bool, block: Block) -> Totals | Labelled:
+def block_totals(centers: Search, label: bool, block: Block) -> Totals | Labelled[Totals]:
     """One block's totals, and its labels if asked."""
     if not label:
         return centers.totals(block.X, block.weights)
@@ -23,7 +23,7 @@ def block_totals(centers: Search, label: bool, block: Block) -> Totals | Labelle
 
 def tracked_totals(
     centers: Search, label: bool, run: int, fresh: bool, group: bool, block: Block
-) -> Totals | Labelled:
+) -> Totals | Labelled[Totals]:
     """`block_totals`, from only the rows that changed cluster where the last pass left a ledger.
 
     `fresh` starts a new ledger. With `group`, it keeps a sorted copy of the rows if there is room.

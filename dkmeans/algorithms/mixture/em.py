@@ -46,7 +46,7 @@ def _block_sums(model: Gaussians, pivots: np.ndarray, shape: str, hard: bool, bl
     return model.sums(block.X, block.weights, pivots, shape, hard)
 
 
-def block_likelihood(model: Gaussians, block: Block) -> Labelled:
+def block_likelihood(model: Gaussians, block: Block) -> Labelled[float]:
     """One block's log-likelihood."""
     labels = np.empty(block.n_rows, np.int32)
     return Labelled(model.log_likelihood(block.X, block.weights, labels), labels)
