@@ -34,4 +34,4 @@ def assert_same_model(model, expected):
 
 
 def computed(value):
-    return value.compute() if hasattr(value, "compute") else value
+    return np.asarray(value) if hasattr(value, "compute") else value

@@ -95,7 +95,7 @@ def test_outputs_are_those_of_numpy(kind, transform, tmp_path):
         assert_allclose(written["distance"], nearest, atol=1e-6)
         if weights is not None:
             assert_array_equal(written["no"].astype("int64"), TABLE["no"])
-            assert remote.index.item() == 2**60 + np.nanargmax(nearest)
+            assert int(remote.index.item()) == 2**60 + np.nanargmax(nearest)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import dask.config
 import numpy as np
+from dask.task_spec import Task
 
 from dkmeans.engine import cache
 from dkmeans.engine.block import PIECE_SPAN, Block, RowError
 from dkmeans.engine.blocks import Blocks, Recipe, no_columns
 from dkmeans.engine.executors.graphs import Tick, unless_stopped
 from dkmeans.engine.executors.local import Local
+from dkmeans.engine.executors.threads import reduce_on_threads, thread_count
 from dkmeans.engine.plan import piece_size
 from dkmeans.engine.rows import n_values
 from dkmeans.engine.task import Pass, Receipt
@@ -56,6 +58,16 @@ def client_of(get: Callable[..., Any] | None) -> Any:
     """The Client behind a scheduler's `get`, or None."""
     client, distributed = getattr(get, "__self__", None), sys.modules.get("distributed")
     return client if distributed and isinstance(client, distributed.Client) else None
+
+
+def run_all(jobs: Sequence[Callable[[], None]], here: bool) -> None:
+    """Call each job on the current scheduler, or `here` on threads that all end before an error."""
+    if not here and (get := configured_scheduler()):
+        name = f"dkmeans-job-{uuid.uuid4().hex}"
+        tasks = [Task((name, number), job) for number, job in enumerate(jobs)]
+        get({task.key: task for task in tasks}, [task.key for task in tasks])
+    else:
+        reduce_on_threads(lambda number: jobs[number](), len(jobs), thread_count())
 
 
 def _executor(blocks: Blocks) -> Local | Cluster:

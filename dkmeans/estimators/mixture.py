@@ -279,7 +279,8 @@ class GaussianMixture(Labeller):
     def _log_likelihood(self, X: Any, sample_weight: Any) -> tuple[float, float]:
         """The weighted sum over the rows, and their weight."""
         with Runner(self._fitted_blocks(X, sample_weight), keep=False) as runner:
-            return runner.reduce(partial(block_likelihood, self._gaussians())), runner.weight
+            likelihood: Any = partial(block_likelihood, self._gaussians())
+            return runner.reduce(likelihood), runner.weight
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """The weighted mean log-likelihood of the rows. One read."""

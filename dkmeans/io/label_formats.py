@@ -5,10 +5,8 @@ import gzip
 import io
 import math
 import os
-import uuid
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
@@ -16,11 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from dask.task_spec import Task
 
 from dkmeans.engine.blocks import Blocks
-from dkmeans.engine.executors.threads import thread_count
-from dkmeans.engine.runner import configured_scheduler
+from dkmeans.engine.runner import run_all
 from dkmeans.inputs.files.paths import File, even_ranges
 from dkmeans.io import geotiff
 
@@ -134,7 +130,6 @@ def _write_csv(
 def _write_zarr(parts: Sequence[LabelPart], store: File, blocks: Blocks) -> None:
     """A group that xarray opens too. Each task writes whole chunks, so none shares a file."""
     import zarr
-    from dask.threaded import get
 
     from dkmeans.inputs.files.zarr_stores import store_at
 
@@ -168,38 +163,16 @@ def _write_zarr(parts: Sequence[LabelPart], store: File, blocks: Blocks) -> None
     if blocks.grid and blocks.grid.coords:
         _storable(blocks.grid.coords).to_zarr(place, mode="a", consolidated=False)
 
-    name, first = f"dkmeans-write-{uuid.uuid4().hex}", 0
-    graph: dict[Any, Task] = {}
+    jobs, first = [], 0
     for index in np.ndindex(shape[:axis]):
         for start, stop in even_ranges(shape[axis], step, step):
             last = first + (stop - start) * inner
             low, high = bisect_right(edges, first) - 1, bisect_right(edges, last - 1)
             box = (*index, slice(start, stop))
             rows = slice(first - edges[low], last - edges[low])
-            key: Any = (name, len(graph))
-            graph[key] = Task(
-                key, partial(_write_chunk, arrays, box, parts[low:high], schema, rows)
-            )
+            jobs.append(partial(_write_chunk, arrays, box, parts[low:high], schema, rows))
             first = last
-    on_workers = isinstance(parts[0].content, File) and not blocks.in_memory
-    if on_workers and (scheduler := configured_scheduler()):
-        scheduler(graph, list(graph))
-        return
-    with ThreadPoolExecutor(thread_count()) as pool:  # After an error, no task may write on.
-        get(graph, list(graph), pool=pool)
-
-
-def _storable(coords: Any) -> Any:
-    """xarray's coordinates as a dataset. Those of a stacked dimension become plain ones."""
-    dataset = coords.to_dataset()
-    stacked = [dim for dim in dataset.dims if getattr(dataset.indexes.get(dim), "nlevels", 1) > 1]
-    dataset = dataset.reset_index(stacked).drop_encoding().compute()
-    odd = [
-        name
-        for name, coord in dataset.coords.items()
-        if name in ("cluster", "distance") or coord.dtype.kind not in "biufmMOU"
-    ]
-    return dataset.drop_vars(odd)
+    run_all(jobs, here=blocks.in_memory or not isinstance(parts[0].content, File))
 
 
 def _write_chunk(

@@ -164,6 +164,7 @@ def test_a_truncated_file_is_named_and_the_fit_resumes_once_it_is_restored(tmp_p
         np.save(tmp_path / f"part-{number}.npy", rows)
     source, model = str(tmp_path / "*.npy"), KMeans(5, init="random", random_state=0)
     expected = clone(model).fit(source)
+    expected.labels_ = expected.labels_.compute()
     crash(model.set_params(checkpoint=tmp_path / "run", verbose=1), source, after=3)
     os.truncate(tmp_path / "part-1.npy", 1000)
     with pytest.raises(OSError, match=r"part-1\.npy"):

@@ -138,7 +138,7 @@ def test_indices_count_skipped_rows_in_partitions_of_unknown_length(small_sample
     lazy = dd.from_pandas(frame, npartitions=7, sort=False)
     model = KMedoids(5, "cosine", missing="skip", random_state=0).fit(lazy)
     assert_array_equal(model.cluster_centers_, X[model.medoid_indices_])
-    labels = model.labels_.compute()
+    labels = np.asarray(model.labels_)
     assert_array_equal(labels == -1, np.isnan(X).any(axis=1) | ~X.any(axis=1))
     assert_array_equal(labels[model.medoid_indices_], range(5))
 

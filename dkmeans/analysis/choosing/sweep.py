@@ -99,7 +99,9 @@ class _Scorer(NamedTuple):
     strata: Strata
 
 
-def _score_block(scorers: Sequence[_Scorer], seed: int, rate: float, block: Block) -> Labelled:
+def _score_block(
+    scorers: Sequence[_Scorer], seed: int, rate: float, block: Block
+) -> Labelled[tuple[tuple[np.ndarray, ...], list[Block]]]:
     """Each fit's sums of distances, and every row that some fit's strata draw."""
     uniforms = row_uniforms(block, seed)
     drawn, sums = uniforms < block.weigh(np.array(rate)), []
