@@ -125,7 +125,9 @@ class KMeans(CenterClusterer):
                 if is_auto(self.n_init)
                 else self.n_init
             )
-            lloyd = Lloyd(self.max_iter, spherical=self.metric == "cosine", by_size=not given, guessed=given)
+            lloyd = Lloyd(
+                self.max_iter, spherical=self.metric == "cosine", by_size=not given, guessed=given
+            )
             fit = fit_kmeans(runner, int(self.n_clusters), init, int(n_runs), self.tol, lloyd, rng)
         return self._set_fit(fit, blocks, runner.labels)
 

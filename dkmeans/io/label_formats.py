@@ -175,6 +175,19 @@ def _write_zarr(parts: Sequence[LabelPart], store: File, blocks: Blocks) -> None
     run_all(jobs, here=blocks.in_memory or not isinstance(parts[0].content, File))
 
 
+def _storable(coords: Any) -> Any:
+    """xarray's coordinates as a dataset. Those of a stacked dimension become plain ones."""
+    dataset = coords.to_dataset()
+    stacked = [dim for dim in dataset.dims if getattr(dataset.indexes.get(dim), "nlevels", 1) > 1]
+    dataset = dataset.reset_index(stacked).drop_encoding().compute()
+    odd = [
+        name
+        for name, coord in dataset.coords.items()
+        if name in ("cluster", "distance") or coord.dtype.kind not in "biufmMOU"
+    ]
+    return dataset.drop_vars(odd)
+
+
 def _write_chunk(
     arrays: Sequence[Any], box: Any, parts: Sequence[LabelPart], schema: pa.Schema, rows: slice
 ) -> None:

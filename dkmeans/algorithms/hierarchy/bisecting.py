@@ -74,10 +74,14 @@ class Bisecting:
             centers, weights = tree.centers[tree.leaves], tree.weights[tree.leaves]
             sample = sample_by_error(runner, centers, weights, tree.inertia, size, rng)[0]
 
-    def _measure(self, runner: Runner, splits: np.ndarray, guides: np.ndarray, pivots: np.ndarray) -> Tree:
+    def _measure(
+        self, runner: Runner, splits: np.ndarray, guides: np.ndarray, pivots: np.ndarray
+    ) -> Tree:
         leaves = leaves_of(splits)
         descent = Descent(splits, guides, leaves, pivots[leaves])
-        totals: Totals = runner.reduce(partial(block_totals, descent, runner.keeps_labels), "Measuring")
+        totals: Totals = runner.reduce(
+            partial(block_totals, descent, runner.keeps_labels), "Measuring"
+        )
         check_overflow(totals.inertia)
         tree = Tree.measured(splits, guides, pivots, totals, self.rules.spherical)
         if runner.labels is not None:
