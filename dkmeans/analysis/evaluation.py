@@ -9,19 +9,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dkmeans.algorithms.cosine import unit_rows
-from dkmeans.algorithms.sampling import new_seed, row_uniforms
-from dkmeans.analysis.assigned import assigned, some
-from dkmeans.engine.block import Block, join
+from dkmeans.algorithms.sampling import new_seed
+from dkmeans.analysis.assigned import assigned
+from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
-from dkmeans.estimators.base import Assign, Estimator
-from dkmeans.estimators.params import check_integer, draw_seed, is_auto
+from dkmeans.estimators.base import Estimator, in_metric
+from dkmeans.estimators.params import check_integer, draw_seed
 from dkmeans.estimators.pipelines import inner_assigner, steps_of
 from dkmeans.metrics.cluster_moments import ClusterMoments, can_be_scored, cluster_moments
-from dkmeans.metrics.dispersion import calinski_harabasz, davies_bouldin, sums_of_distances
-from dkmeans.metrics.labelled import codes_among
-from dkmeans.metrics.silhouettes import AUTO_SIZE, EXACT_UP_TO, Silhouette, sampled_silhouette
-from dkmeans.metrics.strata import Strata
+from dkmeans.metrics.labelled import label_codes
+from dkmeans.metrics.scoring import Clustering, score_all
+from dkmeans.metrics.silhouettes import Silhouette, n_probes
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,11 +87,11 @@ def evaluate(
     *transformers, last = steps_of(model)
     ours = all(isinstance(step, Estimator) for step in transformers)
     blocks, assign = inner_assigner(model, X, sample_weight)
-    blocks = blocks.without_ids()
     metric, numeric = getattr(last, "metric", "euclidean"), last._numeric
-    prepare = partial(_prepare, assign, metric)
+    blocks = blocks.without_ids().then(partial(assigned, assign))
+    blocks = in_metric(blocks, metric)
     with Runner(blocks, verbose, keep=ours and numeric and sample_size != 0) as runner:
-        distances, moments = some(runner.reduce(partial(_measure, prepare, numeric), "Measuring"))
+        distances, moments = runner.reduce(partial(_measure, numeric), "Measuring")
         sizes = distances.weights if blocks.weighted else distances.counts
         clusters = pd.RangeIndex(_n_clusters(last), name="cluster")
         n_rows, n_scored = sum(runner.lengths or ()), int(distances.counts.sum())
@@ -107,39 +105,18 @@ def evaluate(
         )
         if sample_size == 0 or not numeric or not can_be_scored(moments):
             return found
-        if is_auto(sample_size):
-            sample_size = AUTO_SIZE if n_scored > EXACT_UP_TO else EXACT_UP_TO
         seed = new_seed(np.random.default_rng(draw_seed(random_state)))
-        strata = Strata.of(moments, sample_size, metric)
-        sums, parts = some(
-            runner.reduce(partial(_score, prepare, moments, strata, seed), "Scoring")
-        )
-    sample = join(parts)
-    codes = codes_among(moments.labels, sample.extras["labels"])
-    return replace(
-        found,
-        silhouette=sampled_silhouette(sample, codes, seed, strata, moments, metric),
-        calinski_harabasz=calinski_harabasz(moments),
-        davies_bouldin=davies_bouldin(moments, sums),
-    )
+        clustering = Clustering(moments, partial(label_codes, moments.labels))
+        [scores], _ = score_all(runner, [clustering], n_probes(sample_size, n_scored), metric, seed)
+    return replace(found, **scores._asdict())
 
 
 def _n_clusters(model: Any) -> int:
     return len(model.means_ if hasattr(model, "means_") else model.cluster_centers_)
 
 
-def _prepare(assign: Assign, metric: str, block: Block) -> Block:
-    block = assigned(assign, block)
-    return unit_rows(block) if metric == "cosine" and block.n_rows else block
-
-
-def _measure(
-    prepare: Any, numeric: bool, block: Block
-) -> tuple[ClusterMoments, ClusterMoments | None] | None:
-    """The moments of the distances, and those of the rows."""
-    block = prepare(block)
-    if not block.n_rows:
-        return None
+def _measure(numeric: bool, block: Block) -> tuple[ClusterMoments, Any]:
+    """The moments of the distances, and those of the rows if they are `numeric`."""
     distances = block._replace(X=block.extras["distances"].astype(np.float64)[:, None])
     return cluster_moments(distances), cluster_moments(block) if numeric else None
 
@@ -151,15 +128,3 @@ def _inertia(model: Any, distances: ClusterMoments, moments: ClusterMoments) -> 
     if not model._assigner().squared:
         return float(distances.weights @ distances.means[:, 0])
     return float(distances.weights @ distances.means[:, 0] ** 2 + distances.squares.sum())
-
-
-def _score(
-    prepare: Any, moments: ClusterMoments, strata: Strata, seed: int, block: Block
-) -> tuple[np.ndarray, list[Block]] | None:
-    """Each cluster's sum of distances to its mean, and the rows that the silhouette needs."""
-    block = prepare(block)
-    if not block.n_rows:
-        return None
-    codes = codes_among(moments.labels, block.extras["labels"])
-    drawn = np.flatnonzero(strata.draws(block, codes, row_uniforms(block, seed)))
-    return sums_of_distances(block, codes, moments.means), [block.take(drawn)]

@@ -4,23 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pandas as pd
 
+from dkmeans.algorithms.top_rows import TopRows
 from dkmeans.analysis.assigned import assigned, column_names, some
 from dkmeans.analysis.tiny import remoteness
-from dkmeans.engine.block import Block, join
+from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign
 from dkmeans.estimators.params import check_integer
 from dkmeans.estimators.pipelines import assigner
 from dkmeans.inputs.dispatch import is_instance
 from dkmeans.inputs.tables.decoding import as_index
-
-#: From labels and distances, the indices of the rows to keep, best first. Ties go to the earlier row.
-Rank = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 def nearest_rows(model: Any, X: Any, n: int = 5) -> pd.DataFrame:
@@ -66,56 +63,29 @@ def outliers(model: Any, X: Any, n: int = 20) -> pd.DataFrame:
     return _select(model, X, partial(_farthest, n), remoteness)
 
 
-def _nearest(n: int, labels: np.ndarray, distances: np.ndarray) -> np.ndarray:
-    # A cluster's n-th nearest among some of the rows bounds its n-th nearest among them all.
-    bounds, step = np.full(labels.max() + 1, np.inf), 16
-    if len(labels) > 4 * step * n * len(bounds):
-        few = step * _nearest(n, labels[::step], distances[::step])
-        full = np.bincount(labels[few], minlength=len(bounds)) == n
-        bounds[full] = distances[few[labels[few].searchsorted(np.flatnonzero(full), "right") - 1]]
-    near = np.flatnonzero(distances <= bounds[labels])
-    near = near[np.lexsort((distances[near], labels[near]))]
-    return near[np.arange(len(near)) - labels[near].searchsorted(labels[near]) < n]
-
-
-def _farthest(n: int, _: np.ndarray, distances: np.ndarray) -> np.ndarray:
-    place = max(len(distances) - n, 0)
-    far = np.flatnonzero(distances >= np.partition(distances, place)[place])
-    return far[np.argsort(-distances[far], kind="stable")[:n]]
-
-
-class _Kept(NamedTuple):
-    """The best rows so far, in the input's order."""
-
-    rank: Rank
-    block: Block
-
-    def order(self) -> np.ndarray:
-        return self.rank(self.block.extras["labels"], self.block.extras["distances"])
-
-    def trimmed(self) -> _Kept:
-        return _Kept(self.rank, self.block.take(np.sort(self.order())))
-
-    def merge(self, other: _Kept) -> _Kept:
-        return _Kept(self.rank, join([self.block, other.block])).trimmed()
-
-
-def _keep(assign: Assign, rank: Rank, block: Block) -> _Kept | None:
+def _nearest(n: int, assign: Assign, block: Block) -> TopRows | None:
     block = assigned(assign, block)
-    return _Kept(rank, block).trimmed() if block.n_rows else None
+    return TopRows.of(block, block.extras["distances"], n, True) if block.n_rows else None
+
+
+def _farthest(n: int, assign: Assign, block: Block) -> TopRows | None:
+    block = assigned(assign, block)
+    return TopRows.of(block, -block.extras["distances"], n) if block.n_rows else None
 
 
 def _index_of(partition: pd.DataFrame) -> pd.Series:
     return partition.index.to_series()
 
 
-def _select(model: Any, X: Any, rank: Rank, last: Any = None) -> pd.DataFrame:
+def _select(
+    model: Any, X: Any, keep: Callable[..., TopRows | None], last: Any = None
+) -> pd.DataFrame:
     blocks, assign = assigner(model, X, last=last)
     lazy_frame = is_instance(X, "dask.dataframe", "DataFrame")
     with Runner(
         blocks.with_column("id", _index_of) if lazy_frame else blocks, keep=False
     ) as runner:
-        kept = some(runner.reduce(partial(_keep, assign, rank), "Finding rows"))
+        kept = some(runner.reduce(partial(keep, assign), "Finding rows"))
     block, extras = kept.block, kept.block.extras
     if "id" in extras:
         index = pd.Index(extras["id"], name=X.index.name) if lazy_frame else as_index(extras["id"])

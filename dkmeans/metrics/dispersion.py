@@ -11,7 +11,7 @@ from dkmeans.estimators.params import check_choice
 from dkmeans.kernels.pairwise import distances
 from dkmeans.kernels.scores.labelled import own_distances
 from dkmeans.metrics.cluster_moments import ClusterMoments, read_moments
-from dkmeans.metrics.labelled import codes_among, labelled_blocks
+from dkmeans.metrics.labelled import label_codes, labelled_blocks
 from dkmeans.metrics.widths import ratio
 
 _METRICS = ("euclidean", "cosine")
@@ -62,7 +62,7 @@ def davies_bouldin_score(
 
 
 def _labelled_sums(labels: np.ndarray, means: np.ndarray, block: Block) -> np.ndarray:
-    return sums_of_distances(block, codes_among(labels, block.extras["labels"]), means)
+    return sums_of_distances(block, label_codes(labels, block), means)
 
 
 def sums_of_distances(block: Block, codes: np.ndarray, means: np.ndarray) -> np.ndarray:

@@ -60,9 +60,9 @@ def encode(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return codes, distinct
 
 
-def codes_among(distinct: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """The place of each label in `distinct`, which an earlier read found."""
-    codes, own = encode(labels)
+def label_codes(distinct: np.ndarray, block: Block) -> np.ndarray:
+    """The place of each row's label in `distinct`, which an earlier read found."""
+    codes, own = encode(block.extras["labels"])
     places = pd.Index(distinct).get_indexer(own)
     if (places < 0).any():
         raise ValueError("The labels changed between two reads. Compute them once, then score.")

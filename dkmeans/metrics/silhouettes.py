@@ -14,7 +14,7 @@ from dkmeans.engine.block import Block, join
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice, check_integer, draw_seed, is_auto
 from dkmeans.metrics.cluster_moments import ClusterMoments, read_moments
-from dkmeans.metrics.labelled import codes_among, labelled_blocks
+from dkmeans.metrics.labelled import label_codes, labelled_blocks
 from dkmeans.metrics.strata import Strata, estimate
 from dkmeans.metrics.widths import Probes, reduce_widths
 
@@ -108,15 +108,14 @@ def silhouette(
     seed = new_seed(np.random.default_rng(draw_seed(random_state)))
     with Runner(labelled_blocks(X, labels, sample_weight, metric)) as runner:
         moments = read_moments(runner)
-        if is_auto(sample_size):
-            sample_size = AUTO_SIZE if runner.n_rows > EXACT_UP_TO else EXACT_UP_TO
+        sample_size = n_probes(sample_size, runner.n_rows)
         if sample_size is None or sample_size >= runner.n_rows > EXACT_UP_TO:
             tally = partial(_tally, len(moments.labels))
             sums, histogram = reduce_widths(runner, moments, metric, tally)
             return _result(moments, sums / moments.weights, histogram, runner.n_rows, 0.0, 0.0)
         strata = Strata.of(moments, sample_size, metric)
         sample = join(runner.reduce(partial(_draw, moments.labels, strata, seed), "Sampling"))
-    codes = codes_among(moments.labels, sample.extras["labels"])
+    codes = label_codes(moments.labels, sample)
     return sampled_silhouette(sample, codes, seed, strata, moments, metric)
 
 
@@ -176,13 +175,20 @@ def sampled_silhouette(
     )
 
 
+def n_probes(sample_size: Any, n_rows: int) -> Any:
+    """`sample_size`, with "auto" resolved."""
+    if not is_auto(sample_size):
+        return sample_size
+    return AUTO_SIZE if n_rows > EXACT_UP_TO else EXACT_UP_TO
+
+
 def _checked_metric(metric: str) -> str:
     check_choice("metric", metric, _METRICS)
     return _METRICS[metric]
 
 
 def _draw(labels: np.ndarray, strata: Strata, seed: int, block: Block) -> list[Block]:
-    codes = codes_among(labels, block.extras["labels"])
+    codes = label_codes(labels, block)
     return [block.take(np.flatnonzero(strata.draws(block, codes, row_uniforms(block, seed))))]
 
 

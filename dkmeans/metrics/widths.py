@@ -21,7 +21,7 @@ from dkmeans.engine.task import merge
 from dkmeans.kernels.pairwise import squared_distances
 from dkmeans.kernels.scores.distance_sums import distance_sums
 from dkmeans.metrics.cluster_moments import ClusterMoments
-from dkmeans.metrics.labelled import codes_among, row_weights
+from dkmeans.metrics.labelled import label_codes, row_weights
 
 #: The most values, features and distances to clusters together, in the rows scored at one time.
 _BATCH_VALUES = 2**22
@@ -36,7 +36,7 @@ class Probes(NamedTuple):
 
     @classmethod
     def of(cls, block: Block, moments: ClusterMoments) -> Probes:
-        return cls(block.X, codes_among(moments.labels, block.extras["labels"]), row_weights(block))
+        return cls(block.X, label_codes(moments.labels, block), row_weights(block))
 
     def take(self, which: np.ndarray | slice) -> Probes:
         return Probes(*(take(field, which) for field in self))
@@ -153,7 +153,7 @@ def _next_batch(after: int, size: int, block: Block) -> _Batch | None:
 def _block_sums(
     rows: Rows, wanted: np.ndarray, labels: np.ndarray, metric: str, block: Block
 ) -> np.ndarray:
-    clusters = by_cluster(codes_among(labels, block.extras["labels"]), len(labels))
+    clusters = by_cluster(label_codes(labels, block), len(labels))
     members = Members(block.X, clusters, row_weights(block), np.zeros(block.n_rows, np.int64), 1)
     return members.sums(rows, wanted, metric)
 

@@ -25,7 +25,7 @@ def test_a_stopped_search_resumes_with_the_same_result(tmp_path, monkeypatch, no
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("dkmeans.analysis.choosing.choice.score_all", stop)
+        patch.setattr("dkmeans.analysis.choosing.choice.score_fits", stop)
         with pytest.raises(KeyboardInterrupt):
             choose_k(naive.Counted(X).array, ks, 0, checkpoint=tmp_path)
     found = choose_k(resumed.array, ks, 0, checkpoint=tmp_path)

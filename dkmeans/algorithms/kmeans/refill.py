@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from dkmeans.algorithms.assignment import Search
+from dkmeans.algorithms.top_rows import TopRows
 from dkmeans.engine.block import Block
-from dkmeans.engine.rows import dense, take
+from dkmeans.engine.rows import dense
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.arrays import NO_TABLE
 from dkmeans.kernels.nearest.centers import Totals
@@ -19,37 +19,12 @@ from dkmeans.kernels.steps import move_centers
 _SAME_DIRECTION = 1e-13
 
 
-class _Worst(NamedTuple):
-    """The `size` rows farthest from their centres, farthest first. Equal distances count once."""
-
-    size: int
-    distances: np.ndarray
-    rows: np.ndarray
-    labels: np.ndarray
-    weights: np.ndarray
-
-    def merge(self, other: _Worst) -> _Worst:
-        fields = [np.concatenate(pair) for pair in zip(self[1:], other[1:], strict=True)]
-        kept = _farthest(fields[0], self.size)
-        return _Worst(self.size, *(field[kept] for field in fields))
-
-
-def _farthest(distances: np.ndarray, size: int) -> np.ndarray:
-    """The first row at each of the `size` largest distances above zero."""
-    largest = np.unique(distances)[-size:]
-    near_top = (
-        np.flatnonzero((distances >= largest[0]) & (distances > 0))
-        if len(largest)
-        else largest.astype(int)
-    )
-    return near_top[np.unique(-distances[near_top], return_index=True)[1]]
-
-
-def _worst_rows(search: Search, size: int, floor: float, block: Block) -> _Worst:
+def _worst_rows(search: Search, size: int, floor: float, block: Block) -> TopRows:
     labels, distances = search.nearest(block.X)
     weights = block.weigh(np.ones(block.n_rows))
-    kept = _farthest(np.where((weights > 0) & (distances > floor), distances, 0), size)
-    return _Worst(size, distances[kept], dense(take(block.X, kept)), labels[kept], weights[kept])
+    keys = np.where((weights > 0) & (distances > floor), -distances, np.inf)
+    block = block._replace(extras={"labels": labels, "weights": weights})
+    return TopRows.of(block, keys, size, distinct=True)
 
 
 def refill(
@@ -65,19 +40,19 @@ def refill(
         partial(_worst_rows, search, len(empty), _SAME_DIRECTION if spherical else 0.0),
         "Refilling",
     )
-    if not len(worst.rows):
+    if not len(order := worst.order()):
         return None
+    rows = dense(worst.block.X)[order]
     if step:
         residuals, weights = totals.residuals.copy(), totals.weights.copy()
-        np.subtract.at(
-            residuals, worst.labels, (worst.rows - centers[worst.labels]) * worst.weights[:, None]
-        )
-        np.subtract.at(weights, worst.labels, worst.weights)
+        labels, leaving = (worst.block.extras[name][order] for name in ("labels", "weights"))
+        np.subtract.at(residuals, labels, (rows - centers[labels]) * leaving[:, None])
+        np.subtract.at(weights, labels, leaving)
         weights[weights < 1e-9 * totals.weights] = 0
         centers = move_centers(
             centers, residuals, weights, totals.costs.copy(), spherical, 0.0, NO_TABLE
         )[0]
     else:
         centers = centers.copy()
-    centers[empty[: len(worst.rows)]] = worst.rows
+    centers[empty[: len(rows)]] = rows
     return centers

@@ -12,10 +12,19 @@ import numpy as np
 from dkmeans.algorithms.distinct import distinct
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans.greedy import greedy_centers
-from dkmeans.algorithms.medoids.measures import MEASURES, Points, Pull, most_central, prepared, pull
+from dkmeans.algorithms.medoids.measures import (
+    MEASURES,
+    Points,
+    Pull,
+    coarse,
+    most_central,
+    prepared,
+    pull,
+)
 from dkmeans.algorithms.medoids.pam import swap_search
 from dkmeans.algorithms.ranking import by_size, largest_first
 from dkmeans.algorithms.sampling import Draw, Sample, check_enough_rows, draw, new_seed, sample_rows
+from dkmeans.algorithms.top_rows import TopRows
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Labelled, Runner
 from dkmeans.kernels.arrays import frozen
@@ -33,18 +42,15 @@ class Nominees(NamedTuple):
 
     n_clusters: int
     labels: np.ndarray
-    gaps: np.ndarray
     positions: np.ndarray
     rows: np.ndarray
 
-    def merge(self, other: Nominees) -> Nominees:
-        fields = (np.concatenate(pair) for pair in zip(self[1:], other[1:], strict=True))
-        return Nominees(self.n_clusters, *fields).shortlisted()
-
-    def shortlisted(self) -> Nominees:
-        kept = most_central(self.labels, self.gaps, self.n_clusters, N_NOMINEES)
-        kept = kept[kept >= 0]
-        return Nominees(self.n_clusters, *(field[kept] for field in self[1:]))
+    @classmethod
+    def of(cls, top: TopRows, n_clusters: int) -> Nominees:
+        block, order = top.block, top.order()
+        return cls(
+            n_clusters, block.extras["labels"][order], block.positions[order], block.X[order]
+        )
 
     def costs(
         self, X: np.ndarray, weights: np.ndarray, labels: np.ndarray, metric: str
@@ -79,7 +85,7 @@ class _Review(NamedTuple):
     ties: int
     middle_cost: float | None = None  # of all clusters, to their middles
     pull: Pull | None = None
-    nominees: Nominees | None = None
+    nominees: TopRows | None = None
     nominee_costs: np.ndarray | None = None  # of the last pass's nominees, for their clusters
 
 
@@ -93,8 +99,11 @@ def _review(points: Points, state: Medoids, block: Block) -> Labelled:
         pulled, gaps = pull(X, weights, labels, state.middles, MEASURES[metric])
         review = review._replace(middle_cost=float(block.weigh(gaps).sum()), pull=pulled)
         gaps[weights == 0] = np.inf
-        everyone = Nominees(n_clusters, labels, gaps, block.positions, block.X)
-        review = review._replace(nominees=everyone.shortlisted())
+        # The kernel rules out all but a few rows far sooner than sorting would.
+        near = np.setdiff1d(most_central(labels, gaps, n_clusters, N_NOMINEES), -1)
+        few = block._replace(extras={"labels": labels}).take(near)
+        top = TopRows.of(few, coarse(gaps[near]), N_NOMINEES, per_cluster=True, distinct=True)
+        review = review._replace(nominees=top)
     if state.nominees is not None:
         review = review._replace(nominee_costs=state.nominees.costs(X, weights, labels, metric))
     return Labelled(tuple(review), labels)  # A plain tuple merges field by field.
@@ -116,13 +125,14 @@ class Refinement:
         check_overflow(inertia)
         n_iter = min(state.n_iter + 1, self.max_iter)
         state = state._replace(weights=review.weights, inertia=inertia, n_iter=n_iter)
-        if review.pull is not None and state.middles is not None:
+        if review.pull and review.nominees and state.middles is not None:
             moved, gain = _elect(state, review)
             if gain > _MIN_GAIN * inertia and n_iter == self.max_iter:
                 return moved._replace(middles=None, nominees=None)
             if gain > _MIN_GAIN * inertia:
                 middles = review.pull.applied(state.middles, self.metric)
-                return moved._replace(middles=middles, nominees=review.nominees)
+                nominees = Nominees.of(review.nominees, len(middles))
+                return moved._replace(middles=middles, nominees=nominees)
         order, done = by_size(state.weights, review.ties, runner.labels)
         rows, positions, weights = state.rows[order], state.positions[order], state.weights[order]
         return Medoids(rows, positions, None, None, weights, inertia, n_iter, done)

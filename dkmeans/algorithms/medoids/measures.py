@@ -85,6 +85,9 @@ def pull(
 
 def most_central(labels: np.ndarray, gaps: np.ndarray, n_clusters: int, size: int) -> np.ndarray:
     """For each cluster, the rows at its `size` lowest finite `gaps`, or else -1."""
-    # Dropping the last bits keeps rounding from choosing between rows that are equally central.
-    coarse = (gaps.view(np.int64) + 0x1234567 & -(2**28)).view(np.float64)
-    return middles.shortlist(labels, coarse, n_clusters, size)
+    return middles.shortlist(labels, coarse(gaps), n_clusters, size)
+
+
+def coarse(gaps: np.ndarray) -> np.ndarray:
+    """Without their last bits, so that rounding does not choose between equally central rows."""
+    return (gaps.view(np.int64) + 0x1234567 & -(2**28)).view(np.float64)

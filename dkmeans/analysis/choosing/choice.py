@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from dkmeans.analysis.choosing.gap import reference_inertia
-from dkmeans.analysis.choosing.sweep import fit_all, score_all
+from dkmeans.analysis.choosing.sweep import fit_all, score_fits
 from dkmeans.analysis.choosing.verdict import elbows, recommend
 from dkmeans.estimators.base import fitting, prepared
 from dkmeans.estimators.kmeans import KMeans
@@ -105,7 +105,7 @@ def choose_k(
     params = {"ks": ks, "random_state": random_state, "checkpoint": checkpoint, **options}
     with fitting(blocks.then(weighty_rows) if weighted else blocks, params) as (runner, rng):
         fits = fit_all(runner, ks, spherical, rng)
-        scores, sample = score_all(runner, fits, metric, rng)
+        scores, sample = score_fits(runner, fits, metric, rng)
     # The scoring read labels the rows on its way, unless it misses those without weight.
     labels = [None] * len(ks) if weighted or runner.labels is None else list(runner.labels)
     for model, (fit, _), own in zip(models.values(), fits, labels, strict=True):
@@ -114,7 +114,7 @@ def choose_k(
     # The gap and the elbow are judged against one cluster, whether or not that is on offer.
     squares = {1: fits[0][1].overall().squares.sum()}
     squares |= {k: moments.squares.sum() for k, (_, moments) in zip(ks, fits, strict=True)}
-    reference = reference_inertia(sample, runner.n_rows, list(squares), spherical, rng)
+    reference = reference_inertia(sample.X, runner.n_rows, list(squares), spherical, rng)
     with np.errstate(divide="ignore", invalid="ignore"):
         gaps = reference.log_inertia - np.log(pd.Series(squares) / runner.weight)
     silhouettes = {k: s.silhouette for k, s in zip(ks, scores, strict=True) if s.silhouette}

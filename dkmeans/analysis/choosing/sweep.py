@@ -4,25 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from dkmeans.algorithms.assignment import Euclidean
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans.fit import passes_are_cheap
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd
 from dkmeans.algorithms.kmeans.pool import draw_pool, sample_size
-from dkmeans.algorithms.sampling import check_enough_rows, new_seed, row_uniforms
+from dkmeans.algorithms.sampling import check_enough_rows, new_seed
 from dkmeans.analysis.choosing.ladder import climb
-from dkmeans.engine.block import Block, join
-from dkmeans.engine.rows import Rows, take
+from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Labelled, Runner
-from dkmeans.kernels.nearest.centers import Centers, Totals
-from dkmeans.metrics.cluster_moments import ClusterMoments, can_be_scored
-from dkmeans.metrics.dispersion import calinski_harabasz, davies_bouldin, sums_of_distances
-from dkmeans.metrics.silhouettes import Silhouette, sampled_silhouette
-from dkmeans.metrics.strata import Strata
+from dkmeans.kernels.nearest.centers import Totals
+from dkmeans.metrics.cluster_moments import ClusterMoments
+from dkmeans.metrics.scoring import Clustering, Scores, score_all
 
 #: Two reads search and one scores. That leaves five of eight for Lloyd: its steps, the pass that
 #: measures the last of them, and one for an emptied cluster or a tie.
@@ -91,62 +88,18 @@ def fit_all(
     ]
 
 
-class _Scorer(NamedTuple):
-    """What the scoring read needs to know of one fit."""
-
-    centers: Centers  # of the clusters that have weight
-    means: np.ndarray
-    strata: Strata
-
-
-def _score_block(
-    scorers: Sequence[_Scorer], seed: int, rate: float, block: Block
-) -> Labelled[tuple[tuple[np.ndarray, ...], list[Block]]]:
-    """Each fit's sums of distances, and every row that some fit's strata draw."""
-    uniforms = row_uniforms(block, seed)
-    drawn, sums = uniforms < block.weigh(np.array(rate)), []
-    labels = np.empty((len(scorers), block.n_rows), np.int32)
-    for scorer, codes in zip(scorers, labels, strict=True):
-        codes[:] = scorer.centers.labels(block.X)
-        sums.append(sums_of_distances(block, codes, scorer.means))
-        drawn |= scorer.strata.draws(block, codes, uniforms)
-    return Labelled((tuple(sums), [block.take(np.flatnonzero(drawn))]), labels)
-
-
-class Scores(NamedTuple):
-    """NaN and None stand for scores that one cluster, or one row in each, does not have."""
-
-    silhouette: Silhouette | None = None
-    calinski_harabasz: float = np.nan
-    davies_bouldin: float = np.nan
-
-
-def score_all(
+def score_fits(
     runner: Runner,
     fits: Sequence[tuple[Fit, ClusterMoments]],
     metric: str,
     rng: np.random.Generator,
-) -> tuple[list[Scores], Rows]:
+) -> tuple[list[Scores], Block]:
     """Score every fit in one read, which leaves their labels with the runner.
 
     Also returns a sample of the rows, drawn by weight.
     """
     exact = runner.n_rows <= _EXACT_UP_TO
-    n_probes = runner.n_rows if exact else _N_PROBES
-    # With one seed the fits share most of their rows, so that their differences are less noisy.
-    seed, rate = new_seed(rng), np.inf if exact else _EXACT_UP_TO / runner.weight
-    scorers = [
-        _Scorer(Centers(fit.centers[: len(m.labels)]), m.means, Strata.of(m, n_probes, metric))
-        for fit, m in fits
-    ]
-    sums, parts = runner.reduce(partial(_score_block, scorers, seed, rate), "Scoring")
-    sample, scores = join(parts), []
-    for (_, moments), scorer, own in zip(fits, scorers, sums, strict=True):
-        if not can_be_scored(moments):
-            scores.append(Scores())
-            continue
-        codes = scorer.centers.labels(sample.X)
-        silhouette = sampled_silhouette(sample, codes, seed, scorer.strata, moments, metric)
-        scores.append(Scores(silhouette, calinski_harabasz(moments), davies_bouldin(moments, own)))
-    plain = row_uniforms(sample, seed) < sample.weigh(np.array(rate))
-    return scores, take(sample.X, np.flatnonzero(plain))
+    n_probes, rate = (runner.n_rows, np.inf) if exact else (_N_PROBES, _EXACT_UP_TO / runner.weight)
+    # The clusters without weight come last, and have no moments.
+    clusterings = [Clustering(m, Euclidean(fit.centers[: len(m.labels)]).labels) for fit, m in fits]
+    return score_all(runner, clusterings, n_probes, metric, new_seed(rng), rate)
