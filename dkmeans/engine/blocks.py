@@ -254,7 +254,9 @@ def _both(first: Callable[[Any], Rows], second: Callable[[Rows], Rows], piece: A
     return second(first(piece))
 
 
-def _columns(places: list[int], rows: Rows) -> Rows:
+def _columns(places: Any, rows: Rows) -> Rows:
+    if places == list(range(len(places))) and hasattr(rows, "iloc"):
+        places = slice(len(places))  # Spares a copy.
     return rows.iloc[:, places] if hasattr(rows, "iloc") else rows[:, places]
 
 

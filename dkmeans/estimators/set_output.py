@@ -25,18 +25,18 @@ class Transforms:
             its index, and `set_output` gives frames for other inputs. A scaler or PCA keeps the
             weights of a `read`, in a result like its own.
         """
-        from dkmeans.engine.internals import as_set_output, empty_like, wants_frames
+        from dkmeans.engine import internals
 
         blocks = self._fitted_blocks(X)
         rows = self._transform(blocks)
-        if not wants_frames(self) or isinstance(rows, Blocks) or blocks.grid:
+        if not internals.wants_frames(self) or isinstance(rows, Blocks) or blocks.grid:
             return rows
         import pandas as pd
 
         if not is_dask_collection(rows):
             like = None if blocks.index is None else pd.DataFrame(index=blocks.index)
-            return as_set_output(self, rows, like)
-        if is_sparse(empty_like(rows)):
+            return internals.as_set_output(self, rows, like)
+        if is_sparse(internals.empty_like(rows)):
             raise ValueError(
                 'A frame cannot hold sparse rows. Use set_output(transform="default").'
             )
