@@ -19,7 +19,7 @@ from dkmeans.engine.rows import stack, take
 from dkmeans.engine.runner import Runner, configured_scheduler
 
 #: The fewest rows of a piece that are worth a thread of their own.
-_SHARE_ROWS = 2**15
+_SPLIT_ROWS = 2**15
 
 
 class RowFunction(NamedTuple):
@@ -51,16 +51,16 @@ class RowFunction(NamedTuple):
                 block = recipe.make(piece, start, {}, check=False)
             return self.compute(block).astype(self.dtype, copy=False)
         result = self.room(n_rows, recipe)
-        n_shares = max(min(n_threads, n_rows // _SHARE_ROWS), 1)
+        n_splits = max(min(n_threads, n_rows // _SPLIT_ROWS), 1)
 
-        def fill(share: int) -> None:
-            for rows in block_slices(piece, share, n_shares):
+        def fill(split: int) -> None:
+            for rows in block_slices(piece, split, n_splits):
                 some = piece if rows.stop - rows.start == n_rows else take(piece, rows)
                 block = recipe.make(some, start + rows.start, {})
                 if block.n_rows:
                     self.write(result, start, block)
 
-        reduce_on_threads(fill, n_shares, n_shares)
+        reduce_on_threads(fill, n_splits, n_splits)
         return result
 
     def room(self, n_rows: int, recipe: Recipe) -> np.ndarray:

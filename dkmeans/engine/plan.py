@@ -44,11 +44,11 @@ class Piece(NamedTuple):
 
 
 class Part(NamedTuple):
-    """Several small pieces, one piece, or one share of a large piece that is already in memory."""
+    """Several small pieces, one piece, or one split of a large piece that is already in memory."""
 
     pieces: Sequence[Piece]
-    share: int = 0
-    n_shares: int = 1
+    split: int = 0
+    n_splits: int = 1
 
     @property
     def inputs(self) -> list[Key]:
@@ -147,12 +147,12 @@ def piece_size(n_rows: int, n_values: int) -> int:
     return n_values + _ROW_OVERHEAD * n_rows
 
 
-def block_slices(piece: Any, share: int, n_shares: int, kept: bool = False) -> list[slice]:
-    """Runs of rows to decode one at a time, in one share of a piece. They bound every per-row array.
+def block_slices(piece: Any, split: int, n_splits: int, kept: bool = False) -> list[slice]:
+    """Runs of rows to decode one at a time, in one split of a piece. They bound every per-row array.
 
     A piece that reads its rows on demand may have a smaller `batch_rows`, for runs that are not `kept`.
     """
-    first, last = (piece.shape[0] * edge // n_shares for edge in (share, share + 1))
+    first, last = (piece.shape[0] * edge // n_splits for edge in (split, split + 1))
     n_rows = max(piece.shape[0], 1)
     count = round(piece_size(n_rows, n_values(piece)) * (last - first) / n_rows / MOST_VALUES)
     if not kept and hasattr(type(piece), "batch_rows"):
@@ -177,14 +177,14 @@ def make_parts(pieces: Sequence[Piece], sizes: Sequence[int] | None, n_threads: 
     group: list[Piece] = []
     filled = 0
     for piece, size in zip(pieces, sizes, strict=True):
-        n_shares = 1 if piece.nodes else max(round(size / target), 1)
+        n_splits = 1 if piece.nodes else max(round(size / target), 1)
         if group and (
-            n_shares > 1 or filled + size > (joined_target if piece.nodes else target * 1.01)
+            n_splits > 1 or filled + size > (joined_target if piece.nodes else target * 1.01)
         ):
             parts.append(Part(group))
             group, filled = [], 0
-        if n_shares > 1:
-            parts.extend(Part([piece], share, n_shares) for share in range(n_shares))
+        if n_splits > 1:
+            parts.extend(Part([piece], split, n_splits) for split in range(n_splits))
         else:
             group.append(piece)
             filled += size

@@ -114,7 +114,7 @@ def _read(
                     f"A block of X has {length} rows but {len(values)} {name}. "
                     "Give one value for each row, in the same partitions or with known chunk sizes."
                 )
-        for rows in block_slices(X, part.share, part.n_shares, kept):
+        for rows in block_slices(X, part.split, part.n_splits, kept):
             cut = as_is if rows.stop - rows.start == length else partial(take, which=rows)
             some = {name: cut(values) for name, values in extras.items()}
             block = job.recipe.make(cut(X), piece.start + rows.start, some, job.check)

@@ -40,10 +40,11 @@ def from_frame(frame: Any, columns: Sequence[Any] | None, numeric: bool) -> Bloc
         whole = whole_vectors(columns, list(frame.columns))
         find_columns(whole, list(frame.columns))
         frame = frame[whole]
-    samples = _samples(frame, frame.dtypes) if numeric else {}
+    dtypes = frame.dtypes
+    samples = _samples(frame, dtypes) if numeric else {}
     if columns is None and (vector := _only_vector(samples)):
-        frame = frame[vector]
-    blocks = _as_features(_partitions(frame), frame.dtypes, numeric, named, samples)
+        frame, dtypes = frame[vector], dtypes[vector]
+    blocks = _as_features(_partitions(frame), dtypes, numeric, named, samples)
     return blocks if columns is None else blocks.select(columns)
 
 

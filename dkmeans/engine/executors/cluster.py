@@ -76,7 +76,7 @@ class Cluster:
         if (
             sizes is None
             or step < 2
-            or any(part.inputs != parts[0].inputs or part.n_shares > 1 for part in parts)
+            or any(part.inputs != parts[0].inputs or part.n_splits > 1 for part in parts)
         ):
             return parts
         groups = (parts[first : first + step] for first in range(0, len(parts), step))
