@@ -126,3 +126,16 @@ def as_set_output(transformer: Any, rows: Any, like: Any) -> Any:
     from sklearn.utils._set_output import _wrap_data_with_container
 
     return _wrap_data_with_container("transform", rows, like, transformer)
+
+
+def decode_with_zarrs(array: Any) -> None:
+    """For one Zarr array. The public way is Zarr's config, which is the user's and has no threads."""
+    from zarrs import ZarrsCodecPipeline
+
+    pipeline = ZarrsCodecPipeline.from_array_metadata_and_store(array.metadata, array.store)
+    object.__setattr__(array._async_array, "codec_pipeline", pipeline)
+
+
+def is_unread(variable: Any) -> bool:
+    """Whether an xarray variable is still in its file, and would be loaded whole if looked at."""
+    return variable.chunks is None and not variable._in_memory

@@ -18,6 +18,7 @@ from dkmeans.inputs.columns import is_saved_index
 from dkmeans.inputs.files.listing import find
 from dkmeans.inputs.files.paths import File, even_ranges, reading
 from dkmeans.inputs.options import Options
+from dkmeans.inputs.readers import is_instance
 from dkmeans.inputs.sources import Source
 from dkmeans.inputs.tables.decoding import Carried, decoded
 from dkmeans.inputs.tables.parts import Part
@@ -65,7 +66,7 @@ def with_id_array(blocks: Blocks, ids: Any, name: str) -> Source:
         raise ValueError(f"id has shape {ids.shape}. Give one value for each row.")
     if is_dask_collection(ids):
         chunks = (chunk.compute() for chunk in ids.to_delayed())
-    elif hasattr(ids, "attrs") and hasattr(ids, "chunks") and not hasattr(ids, "dims"):
+    elif is_instance(ids, "h5py", "Dataset") or is_instance(ids, "zarr", "Array"):
         chunks = (ids[first:last] for first, last in even_ranges(ids.shape[0], _BATCH_ROWS))
     else:
         return Source.described(with_table(blocks, "id", _table(ids, name)), id_names=[name])

@@ -1,4 +1,4 @@
-"""N-d arrays and xarray objects as `Blocks`: one row for each cell, in C order."""
+"""N-d arrays as `Blocks`: one row for each cell, in C order."""
 
 import math
 import uuid
@@ -17,12 +17,7 @@ from dask.task_spec import Task, TaskRef
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import Grid
 from dkmeans.inputs.arrays import check_matrix
-from dkmeans.inputs.columns import loose, match
 from dkmeans.inputs.files.paths import even_ranges, rows_per_piece
-from dkmeans.inputs.options import Options
-
-#: The names of a dimension that holds features without being asked.
-_FEATURE_DIMS = ("feature", "features", "band", "bands", "channel", "variable")
 
 
 def feature_axis(feature_dim: Any, ndim: int, dims: Sequence[Any]) -> int:
@@ -96,66 +91,3 @@ def from_raster(values: Any, axis: int, nodata: Any = None) -> Blocks:
         decode = partial(_masked, np.asarray(nodata).item())
         blocks = blocks.decoded(decode, dtype)
     return replace(blocks, grid=Grid(shape, chunks)).skipping()
-
-
-def from_xarray(
-    data: Any, columns: Sequence[Any] | None = None, feature_dim: Any = None, nodata: Any = None
-) -> Blocks:
-    """A DataArray, or a Dataset whose variables are the features."""
-    if hasattr(data, "data_vars"):
-        if columns is not None and set(map(loose, columns)) <= set(map(loose, data.data_vars)):
-            data, columns = data[match(columns, list(data.data_vars))], None
-        data, feature_dim = _stacked(data, feature_dim)
-    is_table = feature_dim is None and nodata is None and data.ndim == 2
-    if feature_dim is None:
-        likely = [dim for dim in data.dims if dim in _FEATURE_DIMS]
-        if len(likely) != 1 and data.ndim != 2:
-            raise ValueError(
-                f"X has the dimensions {list(data.dims)}. Say which holds the features: "
-                "read(X, feature_dim=...) (--feature-dim)."
-            )
-        feature_dim = likely[0] if len(likely) == 1 else 1
-    axis = feature_axis(feature_dim, data.ndim, data.dims)
-    dim = data.dims[axis]
-    nodata = declared_nodata(data.attrs) if nodata is None else nodata
-    blocks = from_raster(data.data, axis, nodata).skipping(not is_table or nodata is not None)
-
-    names = None
-    if dim in data.indexes and data[dim].dtype.kind not in "mM":
-        names = data[dim].values.tolist()
-        if names == list(range(len(names))) or len(set(names)) < len(names):
-            names = None
-    cells = data.drop_vars([name for name, coord in data.coords.items() if dim in coord.dims])
-    cells = cells.coords.to_dataset().coords
-    assert blocks.grid
-    grid = blocks.grid._replace(dims=[d for d in data.dims if d != dim], coords=cells)
-    blocks = replace(blocks.renamed(names), grid=grid)
-    return blocks if columns is None or names is None else blocks.select(match(columns, names))
-
-
-def open_object(data: Any, options: Options) -> Blocks:
-    return from_xarray(data, options.table.columns, options.feature_dim, options.nodata)
-
-
-def _stacked(dataset: Any, feature_dim: Any) -> tuple[Any, Any]:
-    """One DataArray for a Dataset. Variables of fewer dimensions, such as a CRS, are left out."""
-    ndim = max((variable.ndim for variable in dataset.data_vars.values()), default=0)
-    variables = {
-        name: variable
-        for name, variable in dataset.data_vars.items()
-        if variable.ndim == ndim and variable.dtype.kind in "biuf"
-    }
-    if len(variables) == 1 and ndim > 1 and feature_dim != "variable":
-        return next(iter(variables.values())), feature_dim
-    if len({frozenset(variable.dims) for variable in variables.values()}) != 1 or (
-        feature_dim not in (None, "variable")
-    ):
-        raise ValueError(
-            f"The dataset has the variables {list(dataset.data_vars)}. Choose one that holds all "
-            "features, or several of one shape without feature_dim, with columns (--columns)."
-        )
-    for name, variable in variables.items():
-        if (nodata := declared_nodata(variable.attrs)) is not None:
-            variables[name] = variable.where(variable != nodata)
-    stacked = dataset[list(variables)].assign(variables).to_dataarray("variable")
-    return stacked.drop_attrs(deep=False), "variable" if ndim > 1 else None

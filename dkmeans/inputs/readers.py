@@ -35,6 +35,8 @@ class Reader(NamedTuple):
 
 TABLE = ("id", "weight", "keep")
 RASTER = ("feature_dim", "nodata")
+#: A group may hold a raster or AnnData, so its reader refuses what does not apply.
+GROUP = (*TABLE, *RASTER, "key", "absent_chunks")
 
 
 def packed(*suffixes: str) -> tuple[str, ...]:
@@ -53,14 +55,30 @@ READERS = (
     Reader("jsonl", "files.json_lines", (*TABLE, "encoding"),
            packed(".jsonl", ".ndjson", ".json"), is_text=True),
     Reader("npy", "files.npy", RASTER, (".npy",), (b"\x93NUMPY",)),
-    Reader("zarr", "files.zarr_stores", (*RASTER, "absent_chunks"), markers=ZARR_METADATA,
-           types=("zarr.Array",)),
+    Reader("fvecs", "files.vector_files", (), (".fvecs",)),
+    Reader("bvecs", "files.vector_files", (), (".bvecs",)),
+    Reader("fbin", "files.vector_files", (), (".fbin",)),
+    Reader("u8bin", "files.vector_files", (), (".u8bin",)),
+    Reader("i8bin", "files.vector_files", (), (".i8bin",)),
+    Reader("zarr", "files.zarr_stores", GROUP, markers=ZARR_METADATA,
+           types=("zarr.Array", "zarr.Group")),
+    Reader("hdf5", "files.hdf5", GROUP, (".h5", ".hdf5", ".he5", ".h5ad"), (b"\x89HDF",),
+           types=("h5py.Dataset", "h5py.Group"), needs=("h5py",)),
+    Reader("anndata", "files.anndata", (*TABLE, "key", "absent_chunks"), types=("anndata.AnnData",)),
+    Reader("netcdf", "files.netcdf", (*RASTER, "key"), (".nc", ".nc4", ".cdf"),
+           (b"CDF\x01", b"CDF\x02", b"CDF\x05"), needs=("xarray", "h5netcdf", "h5py")),
+    Reader("geotiff", "files.geotiff", RASTER, (".tif", ".tiff"), (b"II*\0", b"MM\0*", b"II+\0"),
+           needs=("rasterio", "xarray")),
+    Reader("lance", "files.lance", TABLE, markers=("_versions/*.manifest",),
+           types=("lance.LanceDataset",), needs=("lance",)),
+    Reader("huggingface", "huggingface", TABLE,
+           types=("datasets.Dataset", "datasets.IterableDataset", "datasets.DatasetDict")),
     Reader("delta", "files.delta", (*TABLE, "storage_options"), markers=("_delta_log",),
            types=("deltalake.DeltaTable",), needs=("deltalake",), has_log=True),
     Reader("iceberg", "files.refused", TABLE, markers=("metadata/*.metadata.json",), has_log=True),
     Reader("hudi", "files.refused", TABLE, markers=(".hoodie",), has_log=True),
     Reader("frame", "frames", TABLE, types=("pandas.DataFrame", "dask.dataframe.DataFrame")),
-    Reader("xarray", "rasters", RASTER, types=("xarray.DataArray", "xarray.Dataset")),
+    Reader("xarray", "xarrays", RASTER, types=("xarray.DataArray", "xarray.Dataset")),
     Reader("arrow", "files.arrow", TABLE, (".arrow", ".arrows", ".feather", ".ipc"), (b"ARROW1",)),
     Reader("dataset", "arrow_datasets", TABLE, types=("pyarrow.dataset.Dataset",)),
     Reader("table", "arrow_objects", TABLE,

@@ -131,7 +131,7 @@ def _write_zarr(parts: Sequence[LabelPart], store: File, blocks: Blocks) -> None
     """A group that xarray opens too. Each task writes whole chunks, so none shares a file."""
     import zarr
 
-    from dkmeans.inputs.files.zarr_stores import store_at
+    from dkmeans.inputs.files.zarr_arrays import store_at
 
     edges, schema = [0, *accumulate(part.n_rows for part in parts)], _common_schema(parts)
     shape = getattr(blocks.grid, "shape", (edges[-1],))

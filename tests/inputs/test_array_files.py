@@ -1,11 +1,11 @@
 import os
+import shutil
 import subprocess
 import sys
-import threading
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import dask.array as da
 import naive
+import numcodecs
 import numpy as np
 import pandas as pd
 import pytest
@@ -135,43 +135,47 @@ def test_zarr_layouts_and_their_damage(layout):
             rows_of(lost)
 
 
-@pytest.mark.parametrize("layout", ["zstd", "raw", "sharded"])
-def test_chunks_of_fill_values_are_not_taken_for_lost(layout):
+@pytest.mark.parametrize("layout", ["zstd", "raw", "sharded", "v2"])
+def test_absent_chunks_are_rows_of_zeros_only_if_the_user_says_so(layout):
     values = X.copy()
     values[80:400] = 0
     array = zarr.create_array("x.zarr", data=values, **STORES[layout])
-    assert not os.path.exists(second_chunk(array))
-    assert_array_equal(rows_of("x.zarr"), values)
-    array[:] = values = np.where(np.arange(1000)[:, None] // 360 == 1, 0, X)
-    assert_array_equal(rows_of(read("x.zarr", absent_chunks=True)), values)
+    for source, dim in (("x.zarr", None), (array, None), ("x.zarr", 1)):
+        with pytest.raises(FileNotFoundError, match=f"{second_chunk(array)} is missing"):
+            read(source, feature_dim=dim)
+        assert_array_equal(rows_of(read(source, feature_dim=dim, absent_chunks=True)), values)
 
 
-@pytest.mark.parametrize(
-    ("layout", "zeros"),
-    [
-        ({"chunks": (300, 4)}, np.s_[:, 4:]),
-        ({"chunks": (30, 6), "shards": (120, 6)}, np.s_[350:]),
-        ({"chunks": (90, 6), "zarr_format": 2, "fill_value": None}, np.s_[80:400]),
-    ],
-)
-@pytest.mark.filterwarnings("error:Reading absent chunks")
-def test_blank_columns_and_padding_are_not_taken_for_lost(layout, zeros):
+def test_absent_chunks_that_mean_no_data_or_a_blank_column_are_read():
     values = X.copy()
-    values[zeros] = 0
-    zarr.create_array("x.zarr", data=values, **layout)
+    values[:, 4:] = 0
+    zarr.create_array("x.zarr", data=values, chunks=(300, 4))
     assert_array_equal(rows_of("x.zarr"), values)
+    for fill, options in ((np.nan, {}), (-9, {"feature_dim": 1, "nodata": -9})):
+        array = zarr.create_array(
+            f"{fill}.zarr", shape=X.shape, dtype="f4", chunks=(100, 6), fill_value=fill
+        )
+        array[:500] = X[:500]
+        assert_array_equal(rows_of(read(array, **options).skipping()), X[:500])
 
 
-@pytest.mark.parametrize("layout", ["zstd", "raw", "sharded"])
-def test_zeros_that_fill_whole_chunks_are_read_but_an_unfinished_store_is_not(layout):
-    values = X.copy()
-    values[360:720] = 0
-    zarr.create_array("x.zarr", data=values, **STORES[layout])
-    with pytest.warns(UserWarning, match=r"as 0: .*x.zarr/c/\d/0 is missing"):
-        assert_array_equal(rows_of("x.zarr"), values)
-    zarr.create_array("y.zarr", shape=X.shape, dtype=X.dtype, **STORES[layout])[:720] = X[:720]
-    with pytest.raises(FileNotFoundError, match=r"y.zarr/c/\d/0 is missing"):
-        read("y.zarr")
+def test_a_lost_chunk_of_a_dataset_or_an_archive():
+    scene().drop_attrs().to_zarr("d.zarr", consolidated=False)
+    shutil.rmtree("d.zarr/__xarray_dataarray_variable__/c")
+    with zarr.storage.ZipStore("x.zip", mode="w") as store:
+        array = zarr.create_array(store, shape=X.shape, dtype="f4", chunks=(100, 6))
+        array[:500] = X[:500]
+        for source in ("d.zarr", array):
+            with pytest.raises(FileNotFoundError, match="absent_chunks=True"):
+                read(source)
+
+
+def test_a_filter_is_not_rounded():
+    filters = [numcodecs.FixedScaleOffset(1_700_000_077, 100, "f8", "i4")]
+    array = zarr.create_array(
+        "x.zarr", data=1_700_000_077 + X.astype(float), zarr_format=2, filters=filters
+    )
+    assert_array_equal(rows_of("x.zarr"), array[:])
 
 
 def test_zarr_groups_and_open_arrays():
@@ -180,8 +184,9 @@ def test_zarr_groups_and_open_arrays():
     assert_array_equal(rows_of("g.zarr"), X)
     assert_array_equal(rows_of(array), X)
     group.create_array("b", data=X)
-    with pytest.raises(ValueError, match=r"holds \['a', 'b'\].*g.zarr/a"):
+    with pytest.raises(ValueError, match=r"holds \['a', 'b'\].*key='a'"):
         read("g.zarr")
+    assert_array_equal(rows_of(read(group, key="b")), X)
     group.create_array("words", shape=(3, 2), dtype=str)
     with pytest.raises(ValueError, match=r"g.zarr/words.*not numbers"):
         read("g.zarr/words")
@@ -193,22 +198,6 @@ def test_a_path_gives_the_model_of_its_array_and_lazy_labels(client):
     model = KMeans(5, init=X[:5], tol=0).fit("x.zarr")
     assert_allclose(model.cluster_centers_, expected.cluster_centers_, rtol=1e-5)
     assert_array_equal(model.predict("x.zarr").compute(), expected.labels_)
-
-
-def test_a_web_server_that_lists_nothing(tmp_path):
-    class Handler(SimpleHTTPRequestHandler):
-        def list_directory(self, path):
-            self.send_error(404)
-
-    zarr.create_array("x.zarr", data=X, chunks=(500, 6))
-    pd.DataFrame(X.astype(float)).add_prefix("x").to_csv("x.csv")
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            for name in ("x.zarr", "x.csv"):
-                assert_array_equal(rows_of(f"http://127.0.0.1:{server.server_port}/{name}"), X)
-        finally:
-            server.shutdown()
 
 
 CUBE = np.random.default_rng(0).integers(1, 200, (2, 30, 20, 3)).astype(np.int16)

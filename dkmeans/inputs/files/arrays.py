@@ -1,58 +1,82 @@
-"""Zarr and .npy files as `Blocks`."""
+"""Arrays in files of any format, as `Blocks`."""
 
 import math
 import uuid
 from collections.abc import Sequence
 from functools import partial
 from itertools import accumulate, pairwise, product
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from dask.task_spec import Task
 
 from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.arrays import check_matrix
-from dkmeans.inputs.files.paths import Probe, even_ranges, rows_per_piece
+from dkmeans.inputs.files.paths import Box, File, Probe, even_ranges, rows_per_piece
 from dkmeans.inputs.options import Options
 from dkmeans.inputs.rasters import feature_axis, from_raster, piece_chunks
 from dkmeans.inputs.sources import Source
+from dkmeans.messages import Message, Option
+
+
+class Boxes(Protocol):
+    """An array that is read a box at a time. Small, since a copy travels with each task."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def units(self, most_rows: int) -> tuple[int, ...]:
+        """The shape of the parts that are best read whole."""
+
+    def read(self, box: Box) -> np.ndarray: ...
+
+
+class StoredArray(Boxes, Protocol):
+    """What an array format provides."""
+
+    @property
+    def file(self) -> File: ...
 
 
 def open_arrays(
-    arrays: Sequence[Any], options: Options, dims: Sequence[Any] = (), nodata: Any = None
-) -> Blocks:
+    arrays: Sequence[StoredArray], options: Options, dims: Sequence[Any] = (), nodata: Any = None
+) -> Source:
     """Matrices one after another, or one raster. `nodata` is what the file declares."""
+    allowed = ("id", "key", "absent_chunks", "format", "storage_options")
+    probe = Probe([arrays[0].file, arrays[-1].file])
     if options.feature_dim is None:
-        if options.nodata is not None:
-            raise ValueError("nodata does not apply to arrays without feature_dim. Leave it out.")
-        blocks = stacked_rows(arrays)
-    elif len(arrays) > 1:
+        options.refuse_all_but(allowed, "a matrix")
+        file_rows = [(array.file, array.shape[0]) for array in arrays if array.shape]
+        return Source.described(stacked_rows(arrays), probe=probe, file_rows=file_rows)
+    options.refuse_all_but((*allowed, "feature_dim", "nodata"), "a raster")
+    array = only_raster(arrays)
+    axis = feature_axis(options.feature_dim, len(array.shape), dims)
+    nodata = nodata if options.nodata is None else options.nodata
+    return Source.described(from_raster(lazy(array, axis), axis, nodata), probe=probe)
+
+
+def only_raster(files: Sequence[Any]) -> Any:
+    if len(files) > 1:
         raise ValueError(
-            f"feature_dim is for one raster, and there are {len(arrays)} files. Join them with xarray."
+            f"A raster is one file, and there are {len(files)}. Join them with xarray."
         )
-    else:
-        blocks = raster(
-            arrays[0],
-            options.feature_dim,
-            dims,
-            nodata if options.nodata is None else options.nodata,
-        )
-    file_rows = [] if blocks.grid else [(array.file, array.shape[0]) for array in arrays]
-    return Source.described(
-        blocks, probe=Probe([arrays[0].file, arrays[-1].file]), file_rows=file_rows
-    )
+    return files[0]
 
 
-def stacked_rows(arrays: Sequence[Any]) -> Blocks:
+def stacked_rows(arrays: Sequence[StoredArray]) -> Blocks:
     """Matrices, one after another."""
-    name, lengths = f"dkmeans-read-{uuid.uuid4().hex}", []
-    graph: dict[Any, Task] = {}
     first = arrays[0]
     for array in arrays:
         if len(array.shape) > 2:
             raise ValueError(
-                f"{array.file} has shape {array.shape}. Say which axis holds the features: "
-                "read(path, feature_dim=...) (--feature-dim)."
+                Message(
+                    f"{array.file} has shape {array.shape}. Say which axis holds the features, with ",
+                    Option("feature_dim"),
+                    ".",
+                )
             )
         try:
             check_matrix(array.shape, array.dtype)
@@ -65,38 +89,40 @@ def stacked_rows(arrays: Sequence[Any]) -> Blocks:
             )
     dtype, width = np.result_type(*{array.dtype for array in arrays}), first.shape[1]
     most = rows_per_piece(width, dtype.itemsize)
+    readers, lengths = [], []
     for array in arrays:
         for start, stop in even_ranges(array.shape[0], most, array.units(most)[0]):
-            key: Any = (name, len(graph))
-            graph[key] = Task(
-                key, partial(_read, array, (slice(start, stop), slice(0, width)), dtype)
-            )
+            readers.append(partial(_read, array, (slice(start, stop), slice(0, width)), dtype))
             lengths.append(stop - start)
-    return Blocks(graph, list(graph), lengths, width, dtype)
+    return Blocks.from_readers(readers, lengths, width, dtype)
 
 
-def _read(array: Any, box: Any, dtype: np.dtype) -> np.ndarray:
+def _read(array: Boxes, box: Box, dtype: np.dtype) -> np.ndarray:
     return np.asarray(array.read(box), dtype)
 
 
-def raster(array: Any, feature_dim: Any, dims: Sequence[Any], nodata: Any) -> Blocks:
-    """One N-d array, with its features along one axis."""
+def lazy(array: Boxes, axis: int | None, n_features: int = 1) -> Any:
+    """A Dask array whose chunks suit a raster with its features along `axis`.
+
+    With None, the array is one of `n_features` that will be stacked.
+    """
     from dask.array import Array
 
-    axis = feature_axis(feature_dim, len(array.shape), dims)
-    units = array.units(0)
+    shape, units = array.shape, array.units(0)
+    if axis is None:
+        shape, units = (n_features, *shape), (1, *units)
     if math.prod(units) == 1:
-        chunks = piece_chunks([[size] for size in array.shape], axis, array.dtype.itemsize)
+        chunks = piece_chunks([[size] for size in shape], axis or 0, array.dtype.itemsize)
     else:
-        chunks = _joined_chunks(array.shape, units, axis, array.dtype.itemsize)
+        chunks = _joined_chunks(shape, units, axis or 0, array.dtype.itemsize)
+    chunks = chunks[-len(array.shape) :]
     name, graph = f"dkmeans-read-{uuid.uuid4().hex}", {}
     cuts = [[slice(*ends) for ends in pairwise(accumulate(sizes, initial=0))] for sizes in chunks]
     for place in product(*(range(len(sizes)) for sizes in chunks)):
         key: Any = (name, *place)
         box = tuple(along[i] for along, i in zip(cuts, place, strict=True))
         graph[key] = Task(key, partial(array.read, box))
-    values = Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), array.dtype))
-    return from_raster(values, axis, nodata)
+    return Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), array.dtype))
 
 
 def _joined_chunks(

@@ -111,6 +111,9 @@ def data_among(files: Sequence[File], named: Reader | None) -> list[Found]:
     stores = {file.path.rpartition("/")[0] for file in files if file.name in ZARR_METADATA}
     inside = tuple(f"{store}/" for store in stores)
     files = [file for file in files if not file.path.startswith(inside)]
+    # Hugging Face keeps the results of `map` and `filter` beside a saved data set.
+    if any(file.name == "dataset_info.json" for file in files):
+        files = [file for file in files if not file.name.startswith("cache-")]
     readers = {
         f: None if f.name.lower().endswith(_MAYBE_NOTES) else for_suffix(f.name) for f in files
     }

@@ -8,6 +8,9 @@ import pyarrow as pa
 
 from dkmeans.inputs.files.paths import File, Probe, changed
 
+#: A format that can start at any row is cut into groups of this many.
+GROUP_ROWS = 2**10
+
 #: Gives some columns of a run of groups, in batches of about that many rows, or with None in
 #: whatever batches are quickest. It travels to the workers with every task, so it must be small.
 Scan = Callable[[range, Sequence[str], int | None], Iterable[pa.Table | pa.RecordBatch]]
@@ -92,6 +95,10 @@ class Fragment(NamedTuple):
         step = n_rows or self.n_rows or 1
         for first in range(0, self.n_rows, step):
             yield pa.table([pa.nulls(min(step, self.n_rows - first))], [""])
+
+
+def even_groups(n_rows: int) -> list[int]:
+    return [GROUP_ROWS] * (n_rows // GROUP_ROWS) + [n_rows % GROUP_ROWS]
 
 
 def arrow_file(file: File) -> pa.NativeFile:

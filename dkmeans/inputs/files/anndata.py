@@ -1,0 +1,169 @@
+"""AnnData: objects, and their layout in .h5ad files and Zarr stores, which h5py and Zarr read."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.rows import Rows
+from dkmeans.inputs import objects
+from dkmeans.inputs.arrays import as_csr, check_matrix
+from dkmeans.inputs.columns import loose, match
+from dkmeans.inputs.files import paths
+from dkmeans.inputs.files.arrays import StoredArray, stacked_rows
+from dkmeans.inputs.files.paths import File, Probe, reading
+from dkmeans.inputs.options import Options
+from dkmeans.inputs.sources import Source
+from dkmeans.messages import Message, Option
+
+#: A group or an array, of h5py or of Zarr.
+Node = Any
+#: As `id`, the names of the observations.
+_NAMES = "obs_names"
+
+
+def is_anndata(group: Node) -> bool:
+    return group.attrs.get("encoding-type") == "anndata"
+
+
+def refuse_among_several(group: Node, file: File) -> None:
+    if is_anndata(group):
+        raise ValueError(
+            f"{file} is AnnData, whose variables may differ between files. Give one file, or "
+            "join them with anndata.experimental.concat_on_disk."
+        )
+
+
+def open_group(
+    group: Node, stored: Callable[[Node], StoredArray], file: File, options: Options
+) -> Blocks:
+    entries = ["X"] * ("X" in group) + ["raw/X"] * ("raw/X" in group)
+    for kind in ("obsm", "layers"):
+        entries += [f"{kind}/{name}" for name in group.get(kind) or ()]
+    key = _entry(entries, file, options)
+    blocks = from_node(group[key], stored, file)
+    obs, var = group["obs"], group["raw/var" if key == "raw/X" else "var"]
+    names = None if key.startswith("obsm/") else _values(var[var.attrs["_index"]])
+    columns = {str(name): name for name in obs.attrs["column-order"]}
+    columns = {_NAMES: obs.attrs["_index"], **columns}
+    blocks = _annotated(blocks, names, list(columns), lambda n: _values(obs[columns[n]]), options)
+    return Source.described(blocks, probe=Probe([file]))
+
+
+def open_object(data: Any, options: Options) -> Blocks:
+    entries: dict[str, Any] = {f"obsm/{name}": values for name, values in data.obsm.items()}
+    entries |= {f"layers/{name}": values for name, values in data.layers.items() if name}
+    entries |= {"raw/X": None} if data.raw is not None else {}
+    key = _entry(["X", *entries], "The AnnData object", options)
+    owner = data.raw if key == "raw/X" else data
+    if (values := owner.X if key in ("X", "raw/X") else entries[key]) is None:
+        _entry(list(entries), "The AnnData object", options)
+    node = getattr(values, "group", values)  # A sparse matrix that is still in its file
+    if type(node).__module__.startswith("h5py"):
+        from dkmeans.inputs.files import hdf5
+
+        file = hdf5.file_of(node)
+        blocks = from_node(node, partial(hdf5.stored_array, file, options), file)
+    else:
+        plain = np.asarray(values) if isinstance(values, np.ndarray) else values
+        blocks = objects.open_object(plain, Options(options.table))
+    names = None if key.startswith("obsm/") else owner.var_names
+    obs = data.obs
+    return _annotated(
+        blocks,
+        names,
+        [_NAMES, *obs.columns],
+        lambda n: obs.index if n == _NAMES else obs[n],
+        options,
+    )
+
+
+def _entry(entries: list[str], where: object, options: Options) -> str:
+    options.refuse_all_but(
+        ("id", "weight", "keep", "key", "absent_chunks", "format", "storage_options"), where
+    )
+    key = options.key or "X"
+    if found := [name for name in (key, f"obsm/{key}", f"layers/{key}") if name in entries]:
+        return found[0]
+    raise ValueError(
+        Message(f"{where} has no {key!r}. Choose among {entries} with ", Option("key"), ".")
+    )
+
+
+def from_node(node: Node, stored: Callable[[Node], StoredArray], file: File) -> Blocks:
+    """A dense matrix, or the three arrays of a CSR one."""
+    if hasattr(node, "dtype"):
+        return stacked_rows([stored(node)])
+    if (kind := node.attrs.get("encoding-type")) != "csr_matrix":
+        raise ValueError(
+            f"{node.name} in {file} is a {kind}, which cannot be read by rows. Save it as a dense "
+            "or CSR matrix, or load it with anndata and pass the object."
+        )
+    arrays = [stored(node[name]) for name in ("data", "indices", "indptr")]
+    n_rows, width = map(int, node.attrs["shape"])
+    check_matrix((n_rows, width), arrays[0].dtype)
+    # A value comes with its column, and a row with its label and distance.
+    sizes = 2 * arrays[2].read((slice(0, n_rows + 1),)).astype(np.int64) + 4 * np.arange(n_rows + 1)
+    cuts = np.searchsorted(sizes, np.arange(0, sizes[-1], paths.PIECE_VALUES))
+    edges = np.union1d(cuts, [0, n_rows]).tolist() if n_rows else [0, 0]
+    readers = [partial(_sparse_rows, arrays, first, last, width) for first, last in pairwise(edges)]
+    return Blocks.from_readers(
+        readers, np.diff(edges).tolist(), width, arrays[0].dtype, sparse=True
+    )
+
+
+def _sparse_rows(arrays: Sequence[StoredArray], first: int, last: int, width: int) -> Rows:
+    from scipy.sparse import csr_array
+
+    data, indices, indptr = arrays
+    edges = indptr.read((slice(first, last + 1),))
+    box = (slice(int(edges[0]), int(edges[-1])),)
+    with reading(data.file):
+        rows = csr_array(
+            (data.read(box), indices.read(box), edges - edges[0]), (last - first, width)
+        )
+        rows.check_format()  # Kernels trust the column numbers.
+    return as_csr(rows)
+
+
+def _values(node: Node) -> Any:
+    """A column of `obs` or `var`."""
+    import pyarrow as pa
+
+    if hasattr(node, "dtype"):
+        values = node.asstr()[:] if node.dtype.kind in "OS" and hasattr(node, "asstr") else node[:]
+        return pa.array(values.tolist() if values.dtype.kind == "T" else values)
+    if "codes" in node:
+        codes = node["codes"][:]
+        return _values(node["categories"]).take(pa.array(codes, mask=codes < 0))
+    return _values(node["values"]).take(
+        pa.array(np.arange(node["mask"].shape[0]), mask=node["mask"][:])
+    )
+
+
+def _annotated(
+    blocks: Blocks, names: Any, columns: list[str], column: Callable[[str], Any], options: Options
+) -> Blocks:
+    """Name the features after `var`, and take ids, weights and kept columns from `obs`."""
+    import pyarrow as pa
+
+    from dkmeans.engine.extras import attach
+    from dkmeans.inputs.ids import with_table
+
+    request = options.table
+    if names is not None and len(set(names := names.tolist())) == len(names) and names[:1] != ["0"]:
+        blocks = blocks.renamed(names)
+        blocks = blocks if request.columns is None else blocks.select(match(request.columns, names))
+    own = set(map(loose, request.id)) <= set(map(loose, columns))
+    id = match(request.id, columns, "obs") if own else []
+    kept = columns if request.keep == "all" else match(request.keep, columns, "obs")
+    for role, carried in (("id", id), ("kept", kept)):
+        if carried:
+            blocks = with_table(blocks, role, pa.table({n: pa.array(column(n)) for n in carried}))
+    if request.weight is not None:
+        [weight] = match([request.weight], columns, "obs")
+        blocks = attach(blocks, "weights", np.asarray(column(weight), float), "weight")
+    return Source.described(blocks, left_out=tuple(columns), id_names=id, kept_names=kept)

@@ -1,0 +1,84 @@
+"""GeoTIFF files, read by window with rasterio. Their bands are the features."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import rasterio
+from rasterio.enums import ColorInterp, MaskFlags
+from rasterio.windows import Window
+from xarray import DataArray
+
+from dkmeans.engine.blocks import Blocks
+from dkmeans.inputs.columns import loose
+from dkmeans.inputs.files.arrays import lazy, only_raster
+from dkmeans.inputs.files.paths import Box, File, Probe, reading
+from dkmeans.inputs.options import Options
+from dkmeans.inputs.sources import Source
+from dkmeans.inputs.xarrays import open_object
+
+
+def _open(file: File) -> Any:
+    # A handle serves one thread, and GDAL frees the blocks that it cached when it closes.
+    return rasterio.open(file.path, opener=None if file.is_local else file.fs)
+
+
+class _Bands(NamedTuple):
+    file: File
+    bands: Sequence[int]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    block: tuple[int, int]
+    masked: bool  # by a mask or an alpha band
+    scaled: bool
+
+    def units(self, most_rows: int) -> tuple[int, ...]:
+        return (len(self.bands), *self.block)
+
+    def read(self, box: Box) -> np.ndarray:
+        bands, window = list(self.bands[box[0]]), Window.from_slices(*box[1:])
+        with reading(self.file), _open(self.file) as image:
+            values = image.read(bands, window=window, out_dtype=self.dtype)
+            if self.masked:
+                values[image.read_masks(bands, window=window) == 0] = np.nan
+            for band, cells in zip(bands, values, strict=True) if self.scaled else ():
+                cells *= image.scales[band - 1]
+                cells += image.offsets[band - 1]
+        return np.asarray(values)
+
+
+def open_files(files: Sequence[File], options: Options) -> Blocks:
+    file = only_raster(files)
+    with reading(file), _open(file) as image:
+        bands = [b for b in image.indexes if image.colorinterp[b - 1] != ColorInterp.alpha]
+        scaled = (set(image.scales), set(image.offsets)) != ({1}, {0})
+        # Scaling would hide the value for no data, so GDAL marks those cells first.
+        masked = scaled or MaskFlags.per_dataset in image.mask_flag_enums[0]
+        dtype = np.result_type(
+            *image.dtypes, np.float64 if scaled else np.float32 if masked else bool
+        )
+        shape = (len(bands), *image.shape)
+        stored = _Bands(file, bands, shape, dtype, image.block_shapes[0], masked, scaled)
+        attributes = {} if scaled or image.nodata is None else {"nodata": image.nodata}
+        described = {loose(image.descriptions[band - 1]): band for band in bands}
+        coords = {"band": bands, **_coordinates(image)}
+    data = DataArray(lazy(stored, 0), coords, ("band", "y", "x"), attrs=attributes)
+    if (wanted := options.table.columns) is not None:
+        columns = [described.get(loose(name), name) for name in wanted]
+        options = options._replace(table=options.table._replace(columns=columns))
+    return Source.described(open_object(data, options), probe=Probe([file]))
+
+
+def _coordinates(image: Any) -> dict[str, Any]:
+    """The georeference, as rioxarray would give it."""
+    transform = image.transform
+    if image.crs is None and transform.is_identity:
+        return {}
+    attributes = {"GeoTransform": " ".join(map(repr, transform.to_gdal()))}
+    if image.crs is not None:
+        attributes |= dict.fromkeys(("crs_wkt", "spatial_ref"), image.crs.to_wkt())
+    coords: dict[str, Any] = {"spatial_ref": ((), 0, attributes)}
+    if not (transform.b or transform.d):  # A rotated grid has no coordinate along each axis.
+        coords["y"] = transform.f + transform.e * (np.arange(image.height) + 0.5)
+        coords["x"] = transform.c + transform.a * (np.arange(image.width) + 0.5)
+    return coords

@@ -1,0 +1,54 @@
+"""Lance datasets, at the version that was current when they were opened."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from functools import partial
+
+import lance
+import pyarrow as pa
+
+from dkmeans.engine.blocks import Blocks
+from dkmeans.inputs.files.paths import File, native_options, reading
+from dkmeans.inputs.options import Options
+from dkmeans.inputs.tables.blocks import open_table
+from dkmeans.inputs.tables.parts import GROUP_ROWS, Part, even_groups
+
+
+def open_files(files: Sequence[File], options: Options) -> Blocks:
+    parts = []
+    for file in files:
+        with reading(file):
+            parts.append(
+                _part(lance.dataset(str(file), storage_options=native_options(file)), file)
+            )
+    return open_table(parts, options.table)
+
+
+def open_object(dataset: lance.LanceDataset, options: Options) -> Blocks:
+    return open_table([_part(dataset, dataset.uri)], options.table)
+
+
+def _part(dataset: lance.LanceDataset, where: File | str) -> Part:
+    """Lance can start at any row, so a piece is a range of the rows that are not deleted."""
+    group_rows = even_groups(dataset.count_rows())
+    return Part(where, dataset.schema, group_rows, partial(_scan, dataset, where))
+
+
+def _scan(
+    dataset: lance.LanceDataset,
+    where: File | str,
+    groups: range,
+    columns: Sequence[str],
+    n_rows: int | None,
+) -> Iterator[pa.RecordBatch]:
+    first, count = groups.start * GROUP_ROWS, len(groups) * GROUP_ROWS
+    with reading(where) if isinstance(where, File) else nullcontext():
+        yield from dataset.to_batches(
+            # A bare name would be read as SQL, or as a path into a struct.
+            {name: f"`{name}`" for name in columns}
+            if not all(map(str.isidentifier, columns))
+            else list(columns),
+            offset=first,
+            limit=count,
+            batch_size=n_rows,
+        )

@@ -1,0 +1,38 @@
+"""Hugging Face data sets: Arrow tables that may be mapped from disk, shuffled or streamed."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import datasets
+import pyarrow as pa
+
+from dkmeans.engine.blocks import Blocks
+from dkmeans.inputs.options import Options
+from dkmeans.inputs.tables.blocks import open_table
+from dkmeans.inputs.tables.parts import GROUP_ROWS, InMemory, Part, even_groups
+from dkmeans.inputs.tables.streams import open_stream
+
+_CALLED = "The data set"
+
+
+def open_object(data: Any, options: Options) -> Blocks:
+    if isinstance(data, dict):
+        raise ValueError(f"{_CALLED} has the splits {list(data)}. Pass one, as in data['train'].")
+    rows = data.with_format("arrow")
+    if isinstance(data, datasets.IterableDataset):
+        batches = rows.iter(GROUP_ROWS)
+        first = next(batches, pa.table({}))  # It may not know its columns before then.
+        return open_stream(_CALLED, first.schema, lambda _: chain([first], batches), options.table)
+    classes = [n for n, kind in data.features.items() if isinstance(kind, datasets.ClassLabel)]
+    part = Part(_CALLED, rows[:0].schema, even_groups(len(data)), partial(_scan, rows), classes)
+    if not data.cache_files:
+        part = part._replace(group_rows=[len(data)], scan=InMemory(rows[:]))
+    return open_table([part], options.table, in_memory=not data.cache_files)
+
+
+def _scan(
+    rows: datasets.Dataset, groups: range, columns: Sequence[str], n_rows: int | None
+) -> Iterator[pa.Table]:
+    yield rows[groups.start * GROUP_ROWS : groups.stop * GROUP_ROWS]

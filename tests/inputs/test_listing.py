@@ -1,0 +1,174 @@
+"""No file is lost, mixed up with another, or read after it has changed."""
+
+import io
+import os
+import tarfile
+import threading
+from contextlib import contextmanager
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import xarray as xr
+import zarr
+from numpy.testing import assert_array_equal
+from reading import rows_of
+from s3 import s3, s3_endpoint  # noqa: F401
+
+from dkmeans import KMeans, read
+
+X = np.arange(1.0, 201).reshape(100, 2)
+TABLE = pd.DataFrame(X, columns=["a", "b"])
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("t")
+
+
+def test_files_of_any_suffix_are_read_and_notes_are_not():
+    for name in ("a.parquet", "000000_0", "b.parquet.gzip"):
+        TABLE.to_parquet(f"t/{name}")
+    for name in ("README", "about.txt", "make.py", "schema.json", "a.parquet.crc"):
+        Path("t", name).write_text("Made in 2024, by hand\n")
+    assert read("t").n_rows == 300
+    TABLE.to_parquet("t/a.parquet.bak")
+    with pytest.raises(ValueError, match=r"a.parquet.bak may be a part of the data"):
+        read("t")
+
+
+def test_text_files_of_any_suffix():
+    for name in ("1.csv", "2.txt", "3", "4.csv.gz"):
+        TABLE.to_csv(f"t/{name}", index=False)
+    Path("t/about.txt").write_text("Sales, by region\n")
+    assert read("t").n_rows == 400
+    TABLE.to_csv("t/5.csv.zip", index=False)
+    with pytest.raises(ValueError, match=r"5.csv.zip may be a part of the data"):
+        read("t")
+
+
+def test_format_names_what_a_suffix_does_not():
+    TABLE.to_csv("t/part-0", index=False)
+    with pytest.raises(ValueError, match=r"part-0 is not known .* `format` as one of parquet, csv"):
+        read("t/part-0")
+    assert read("t/part-0", format="csv").n_rows == read("t", format="csv").n_rows == 100
+    with pytest.raises(ValueError, match="format='orc' is not known"):
+        read("t", format="orc")
+
+
+@pytest.mark.parametrize("path", ["t", "t/*/*.parquet", "t/**/*.parquet"])
+def test_a_folder_that_cannot_be_listed_is_named(monkeypatch, path):
+    def scandir(folder, real=os.scandir):  # File modes do not stop the root user.
+        if str(folder).rstrip("/").endswith("t/2"):
+            raise PermissionError(13, "Permission denied")
+        return real(folder)
+
+    for folder in ("t/1", "t/2"):
+        os.mkdir(folder)
+        TABLE.to_parquet(f"{folder}/p.parquet")
+    monkeypatch.setattr(os, "scandir", scandir)
+    with pytest.raises(PermissionError, match="t/2 cannot be listed"):
+        read(path)
+
+
+@pytest.mark.parametrize("empty", [pa.null(), pa.string()])
+@pytest.mark.parametrize("name", ["0.pq", "2.pq"])
+def test_a_column_that_is_empty_in_one_file(empty, name):
+    pq.write_table(pa.table({"a": [4.0], "b": pa.nulls(1, empty)}), f"t/{name}")
+    TABLE.to_parquet("t/1.pq")
+    assert_array_equal(rows_of(read("t").skipping()), X)
+
+
+@pytest.mark.parametrize("mode", ["w", "w:gz"])
+def test_members_of_an_archive_are_not_mixed_up(mode):
+    name = Path("t.tar" + ".gz" * (mode != "w")).resolve()
+    with tarfile.open(name, mode, **{} if mode == "w" else {"compresslevel": 1}) as archive:
+        for number in range(20):
+            np.save(content := io.BytesIO(), np.full((20_000, 8), number, np.float32))
+            member = tarfile.TarInfo(f"{number}.npy")
+            member.size = content.tell()
+            archive.addfile(member, io.BytesIO(content.getvalue()))
+    assert (np.arange(20) == rows_of(f"tar://*.npy::{name}").reshape(20, -1).T).all()
+
+
+def write_hdf5(name, rows):
+    with h5py.File(name, "w") as file:
+        file.create_dataset("x", data=rows, chunks=True)
+
+
+WRITERS = {
+    "x.npy": np.save,
+    "x.parquet": lambda name, rows: pd.DataFrame(rows, columns=["a", "b"]).to_parquet(name),
+    "x.feather": lambda name, rows: pd.DataFrame(rows, columns=["a", "b"]).to_feather(name),
+    "x.h5": write_hdf5,
+    "x.nc": lambda name, rows: xr.DataArray(rows).to_netcdf(name, engine="h5netcdf"),
+    "x.zarr": lambda name, rows: zarr.create_array(name, data=rows),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("rows", [X[::-1], X[:7]], ids=["as large", "shorter"])
+def test_a_file_that_is_replaced_is_noticed(name, rows):
+    WRITERS[name](name, X)
+    WRITERS[name](f"t/{name}", rows)
+    model = KMeans(2, init=X[:2]).fit(name)
+    os.rename(name, "old")
+    os.rename(f"t/{name}", name)
+    with pytest.raises(OSError, match=rf"{name}.*has changed"):
+        np.asarray(model.labels_)
+    assert len(model.predict(name)) == len(rows)
+
+
+def test_a_chunk_that_is_rewritten_is_noticed():
+    array = zarr.create_array("x.zarr", data=X, chunks=(10, 2))
+    source = read("x.zarr")
+    array[55] = 0
+    with pytest.raises(OSError, match=r"x.zarr: it has changed"):
+        rows_of(source)
+
+
+def test_s3_folder_markers_and_a_replaced_object(s3):  # noqa: F811
+    bucket = s3.url.removeprefix("s3://")
+    for key in ("t/", "t/2024/", "t/2024_$folder$"):
+        s3.fs.call_s3("put_object", Bucket=bucket, Key=key, Body=b"")
+    s3.fs.pipe_file(f"{s3.url}/t/2024/000000_0", TABLE.to_parquet())
+    for path in ("t", "t/", "t/*", "t/2024/*", "t/**"):
+        assert_array_equal(
+            rows_of(source := read(f"{s3.url}/{path}", storage_options=s3.options)), X
+        )
+    s3.fs.pipe_file(f"{s3.url}/t/2024/000000_0", TABLE[::-1].reset_index(drop=True).to_parquet())
+    with pytest.raises(OSError, match="has changed"):
+        rows_of(source)
+
+
+@contextmanager
+def web_server():
+    class Handler(SimpleHTTPRequestHandler):
+        def list_directory(self, path):
+            self.send_error(404)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+def test_a_web_server_that_lists_nothing():
+    TABLE.to_csv("x.csv.gz", index=False)
+    zarr.create_array("x.zarr", data=X, chunks=(50, 2))
+    xr.Dataset({"t": (("row", "band"), X)}).to_zarr("d.zarr")
+    with web_server() as url:
+        for name in ("x.zarr", "x.csv.gz?download=true", "d.zarr", "d.zarr/t"):
+            assert_array_equal(rows_of(f"{url}/{name}"), X)
+        os.remove("x.zarr/c/1/0")
+        with pytest.raises(FileNotFoundError, match="c/1/0 is missing"):
+            rows_of(f"{url}/x.zarr")

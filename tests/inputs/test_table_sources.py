@@ -1,0 +1,236 @@
+"""Arrow objects and files, Delta Lake and Lance, each written by its own library."""
+
+import json
+import os
+import struct
+import sys
+
+import duckdb
+import naive
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.dataset as ds
+import pyarrow.feather
+import pytest
+from deltalake import DeltaTable, write_deltalake
+from numpy.testing import assert_allclose, assert_array_equal
+from reading import extra_of, rows_of
+from s3 import s3, s3_endpoint  # noqa: F401
+
+from dkmeans import KMeans, KModes, read
+from dkmeans.inputs.files import paths
+from dkmeans.inputs.tables import spool
+
+X = naive.blobs(3000, 2)[0]
+TABLE = pa.table({"no": range(3000), "a": X[:, 0], "b c": X[:, 1], "city": ["Oslo", "Lima"] * 1500})
+
+
+@pytest.fixture(autouse=True)
+def small_pieces(monkeypatch, tmp_path):
+    monkeypatch.setattr(paths, "PIECE_VALUES", 7000)
+    monkeypatch.setattr(spool, "PIECE_BYTES", 2**14)
+    monkeypatch.chdir(tmp_path)
+
+
+def written(write, name):
+    write(name)
+    return name
+
+
+def arrow_stream(name):
+    with pa.ipc.new_stream(name, TABLE.schema) as writer:
+        writer.write_table(TABLE, 700)
+
+
+def dataset(format):
+    ds.write_dataset(
+        TABLE,
+        "t",
+        format=format,
+        max_rows_per_file=2000,
+        max_rows_per_group=500,
+        preserve_order=True,
+    )
+    return ds.dataset("t", format=format)
+
+
+def lance_dataset(name="t.lance", **options):
+    import lance
+
+    return lance.write_dataset(TABLE, name, max_rows_per_file=1300, **options)
+
+
+def hugging_face(saved=False):
+    from datasets import Dataset, load_from_disk
+
+    if not saved:
+        return Dataset(TABLE)
+    Dataset(TABLE).save_to_disk("saved", num_shards=2)
+    data = load_from_disk("saved")
+    data.map(lambda row: row, batched=True)  # It leaves a cache in the folder.
+    return data
+
+
+SOURCES = {
+    "table": lambda: TABLE,
+    "reader": lambda: TABLE.to_reader(100),
+    "feather": lambda: written(
+        lambda n: pa.feather.write_feather(TABLE, n, chunksize=400), "t.feather"
+    ),
+    "arrow by polars": lambda: written(pl.from_arrow(TABLE).write_ipc, "t.arrow"),
+    "arrow stream": lambda: written(arrow_stream, "t.arrows"),
+    "parquet dataset": lambda: dataset("parquet"),
+    "arrow dataset": lambda: dataset("arrow"),
+    "csv dataset": lambda: dataset("csv"),
+    "scanner": lambda: dataset("parquet").scanner(),
+    "polars": lambda: pl.from_arrow(TABLE),
+    "lazy polars": lambda: pl.from_arrow(TABLE).lazy(),
+    "duckdb": lambda: duckdb.from_arrow(TABLE),
+    "delta": lambda: written(lambda n: write_deltalake(n, TABLE), "t"),
+    "open delta": lambda: DeltaTable(written(lambda n: write_deltalake(n, TABLE), "t #1")),
+    "lance": lambda: lance_dataset().uri,
+    "open lance": lance_dataset,
+    "hugging face": hugging_face,
+    "mapped hugging face": lambda: hugging_face(saved=True),
+    "streamed hugging face": lambda: hugging_face().to_iterable_dataset(),
+    "saved hugging face": lambda: hugging_face(saved=True) and "saved",
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_every_source_gives_its_rows_in_order(kind):
+    source = read(SOURCES[kind](), id="no")
+    assert (source.names, source.left_out) == (["a", "b c"], ("no", "city"))
+    assert_array_equal(rows_of(source), X)
+    assert extra_of(source, "id") == list(range(3000))
+    model = KMeans(3, init=X[:3], max_iter=2).fit(source)
+    assert_array_equal(model.labels_, model.predict(X))
+
+
+@pytest.mark.parametrize(
+    "kind", ["table", "feather", "parquet dataset", "duckdb", "delta", "lance"]
+)
+def test_a_cluster_reads_them(client, kind):
+    source = read(SOURCES[kind](), ["a", "b c"])
+    assert_allclose(KMeans(1, init=X[:1]).fit(source).cluster_centers_[0], X.mean(axis=0))
+
+
+def test_an_object_without_read_is_taken_whole():
+    table = pl.from_arrow(TABLE)
+    with pytest.raises(ValueError, match="'city' of The table holds"):
+        KMeans(2).fit(table)
+    assert isinstance(KMeans(2, init=X[:2]).fit_predict(table["a", "b c"]), np.ndarray)
+    assert sorted(KModes(2).fit(table.lazy().select("city")).cluster_centers_[:, 0]) == [
+        "Lima",
+        "Oslo",
+    ]
+
+
+def test_filters_partitions_and_shuffles_are_honoured():
+    ds.write_dataset(TABLE, "t", format="parquet", partitioning=["city"], preserve_order=True)
+    whole = ds.dataset("t", partitioning=["city"])
+    assert extra_of(read(whole, id="city"), "id") == whole.to_table()["city"].to_pylist()
+    assert read(whole.filter(ds.field("no") < 10), id="no").n_rows == 10
+    shuffled = hugging_face(saved=True).shuffle(0)
+    assert_array_equal(rows_of(read(shuffled, id="no")), X[list(shuffled["no"])])
+
+
+def test_a_stream_is_read_once_and_a_stray_value_in_it_is_named():
+    reader = TABLE.to_reader()
+    read(reader)
+    with pytest.raises(ValueError, match="can be read only once"):
+        read(reader)
+    with pytest.raises(ValueError, match="has 'oops' in column 'b'"):
+        read(duckdb.sql("select i a, if(i = 70000, 'oops', i::text) b from range(99999) t(i)"))
+
+
+def test_deleted_rows_of_lance_are_not_read():
+    lance_dataset().delete("no % 3 = 0")
+    assert_array_equal(rows_of(read("t.lance", id="no")), X[np.arange(3000) % 3 > 0])
+
+
+def test_delta_follows_deletes_new_columns_and_partitions():
+    write_deltalake(
+        "t", TABLE.set_column(3, "city", [["a b:c", "Lima"] * 1500]), partition_by=["city"]
+    )
+    DeltaTable("t").delete("no < 100")
+    write_deltalake(
+        "t", TABLE[:5].append_column("new", [[1.0] * 5]), mode="append", schema_mode="merge"
+    )
+    live = DeltaTable("t").to_pyarrow_table()
+    source = read("t", ["a"], id="no")
+    assert extra_of(source, "id") == live["no"].to_pylist()
+    assert extra_of(read("t", ["a"], id="city"), "id") == live["city"].to_pylist()
+    assert len(rows_of(read("t").skipping())) == 5
+    assert read("t/*/*.parquet").n_rows == read("t/*").n_rows == 2905
+    assert read("t/city=Lima").n_rows == 1452
+    os.mkdir("lake")
+    os.rename("t", "lake/t")
+    assert read("lake").n_rows == 2905
+
+
+def z85(content):
+    digits = "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ.-:+=^!/*?&<>()[]{}@%$#"
+    words = np.frombuffer(content + bytes(-len(content) % 4), ">u4").tolist()
+    return "".join(digits[word // 85**power % 85] for word in words for power in range(4, -1, -1))
+
+
+def test_delta_deletion_vectors():
+    """deltalake reads them but writes none, so the commit follows the protocol by hand."""
+    write_deltalake("t", TABLE, configuration={"delta.enableDeletionVectors": "true"})
+    with open(f"t/_delta_log/{0:020}.json") as log:
+        [add] = [action["add"] for action in map(json.loads, log) if "add" in action]
+    dead = [0, 7, 1500, 2998]
+    bitmap = struct.pack("<IQIIIHHI4H", 1681511377, 1, 0, 12346, 1, 0, len(dead) - 1, 16, *dead)
+    vector = {
+        "storageType": "i",
+        "pathOrInlineDv": z85(bitmap),
+        "sizeInBytes": len(bitmap),
+        "cardinality": 4,
+    }
+    actions = [
+        {"remove": {"path": add["path"], "dataChange": True}},
+        {"add": add | {"deletionVector": vector}},
+    ]
+    with open(f"t/_delta_log/{1:020}.json", "w") as log:
+        log.write("\n".join(map(json.dumps, actions)))
+    assert pa.table(DeltaTable("t").scan()).num_rows == 2996
+    for path in ("t", "t/*.parquet"):
+        assert_array_equal(rows_of(read(path, id="no")), np.delete(X, dead, axis=0))
+
+
+def test_delta_column_mapping():
+    write_deltalake(
+        "t", TABLE, partition_by=["city"], configuration={"delta.columnMapping.mode": "name"}
+    )
+    source = read("t", id=["no", "city"])
+    assert_array_equal(rows_of(source), X[extra_of(source, "id")])
+    assert set(extra_of(read("t", id="city"), "id")) == {"Oslo", "Lima"}
+
+
+@pytest.mark.parametrize("kind", ["delta", "lance"])
+def test_tables_on_s3(s3, kind):  # noqa: F811
+    local = SOURCES[kind]()
+    s3.fs.put(f"{local}/", f"{s3.url}/t/", recursive=True)
+    assert_array_equal(rows_of(read(f"{s3.url}/t", id="no", storage_options=s3.options)), X)
+
+
+@pytest.mark.parametrize("path", ["t", "t/data", "t/data/*.parquet", "t/data/0.parquet", "."])
+@pytest.mark.parametrize(
+    ("marker", "name"),
+    [("metadata/00001-a.metadata.json", "Iceberg"), (".hoodie/hoodie.properties", "Hudi")],
+)
+def test_iceberg_and_hudi_are_refused_by_name(path, marker, name):
+    for file in ("t/data/0.parquet", f"t/{marker}"):
+        os.makedirs(os.path.dirname(file), exist_ok=True)
+        TABLE.to_pandas().to_parquet(file)
+    with pytest.raises(ValueError, match=f"/t is an Apache {name} table"):
+        read(path)
+
+
+def test_a_missing_extra_is_named(monkeypatch):
+    write_deltalake("t", TABLE)
+    monkeypatch.setitem(sys.modules, "deltalake", None)
+    with pytest.raises(ImportError, match=r'/t needs deltalake. .* "dkmeans\[delta\]"'):
+        read("t")
