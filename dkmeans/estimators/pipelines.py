@@ -1,6 +1,6 @@
 """Label blocks in the input's own units, through a clusterer or a pipeline that ends in one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -11,6 +11,7 @@ from sklearn.utils import get_tags
 
 from dkmeans.engine.block import Block, checked, checked_weights
 from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.recipe import Columns
 from dkmeans.engine.rows import Rows
 from dkmeans.estimators.base import Assign, Estimator
 from dkmeans.estimators.transformer import transformed
@@ -62,18 +63,20 @@ def assigner(
     model: Any,
     X: Any,
     sample_weight: Any = None,
-    last: Callable[[Any, int | None], Assign] | None = None,
+    last: Callable[[Any, int | None], Columns] | None = None,
+    blanks: Mapping[str, np.generic] = ASSIGNED,
 ) -> tuple[Blocks, Assign]:
     """Open `X` for a fitted model. Returns its blocks, and what gives a block's labels and distances.
 
     Rows with NaN are already left out of the blocks if the model skips them, unless it `is_opaque`.
     Any other row that the model skips gets the label -1 and the distance NaN.
     `last` takes the clusterer and the number of rows, and gives an assigner to use in its place.
+    If that gives more columns, `blanks` names them all.
     """
     blocks, steps = _opened(model, X, sample_weight), steps_of(model)
     inner = _through(steps, blocks.branch())
     assign = steps[-1]._assigner() if last is None else last(steps[-1], blocks.n_rows)
-    return blocks, inner.for_every_row(assign, list(ASSIGNED.values()))
+    return blocks, inner.for_every_row(assign, list(blanks.values()))
 
 
 def inner_assigner(model: Any, X: Any, sample_weight: Any = None) -> tuple[Blocks, Assign]:

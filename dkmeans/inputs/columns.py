@@ -84,7 +84,8 @@ def choose(
     id = match(request.id, names, where)
     weight = None if request.weight is None else match([request.weight], names, where)[0]
     if request.keep == "all":
-        kept = [name for name in names if not is_saved_index(name)]
+        # A column without a name may be R's row names. Parquet's hidden index is no column.
+        kept = [n for n in names if not (is_saved_index(n) and str(n).startswith("__"))]
     else:
         kept = match(request.keep, names, where)
     if request.columns is not None:

@@ -96,13 +96,16 @@ def from_request(frame: Any, request: Request) -> Blocks:
 
     check_unique(list(frame.columns), "The frame")
     in_memory = isinstance(frame, pd.DataFrame)
+    own = set(frame.columns)
     for name in frame.index.names if in_memory else [frame.index.name]:
-        if name is not None and name in request.id and name not in frame.columns:
+        is_kept = request.keep == "all" or name in request.keep
+        if name is not None and (is_kept or name in request.id) and name not in own:
             frame = frame.copy(deep=False)
             frame[name] = frame.index.get_level_values(name) if in_memory else frame.index
     samples: dict[Any, Any] = {}
 
     def usable(names: list[Any]) -> list[Any]:
+        names = [name for name in names if name in own]  # The index is no feature.
         if not request.numeric:
             return names
         dtypes = frame.dtypes[names]

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -104,10 +105,18 @@ def read(
         columns, as_names(id), weight, numeric, "all" if keep == "all" else as_names(keep)
     )
     options = Options(table, csv, feature_dim, nodata, absent_chunks, key, format, storage_options)
-    blocks = open_source(source, options)
+    return _opened(source, options, table.keep)
+
+
+def _opened(source: Any, options: Options, keep: Any) -> Source:
+    if isinstance(source, Source) and keep:
+        return _opened(source.keeping(keep), options, ())
+    columns = options.table.columns
+    blocks = open_source(source, options._replace(table=options.table._replace(keep=keep)))
     if columns is not None and blocks.names is None:
         blocks = _by_position(blocks, columns)
-    return Source.described(blocks)
+    keeps_all = keep == "all" or getattr(blocks, "keeps_all", False)
+    return Source.described(blocks, keeps_all=keeps_all, reopen=partial(_opened, source, options))
 
 
 def _by_position(blocks: Blocks, columns: Sequence[Any]) -> Blocks:

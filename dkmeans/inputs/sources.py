@@ -1,10 +1,11 @@
 """What `read` returns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from dkmeans.engine.blocks import Blocks
+from dkmeans.inputs.columns import loose
 from dkmeans.inputs.files.paths import File
 
 
@@ -17,10 +18,23 @@ class Source(Blocks):
     files: Sequence[File] = ()
     id_files: Sequence[File] = ()  # where the ids of an array came from
     file_rows: Sequence[tuple[File, int]] = ()  # each file that gave rows, with how many
+    keeps_all: bool = False  # whether `kept_names` are all of its columns
+    reopen: Callable[[Any], "Source"] | None = None  # the same `read`, with another `keep`
 
     @classmethod
     def described(cls, blocks: Blocks, **facts: Any) -> "Source":
         return cls(**vars(blocks) | facts)
+
+    def keeping(self, names: str | Sequence[Any]) -> "Source":
+        """The same rows, carrying "all" columns or at least these. It may have to be opened again."""
+        own = set(map(loose, self.kept_names))
+        if self.keeps_all or (names != "all" and own.issuperset(map(loose, names))):
+            return self
+        if self.reopen is None:
+            raise ValueError(
+                f"X has no columns to keep. Give a table, or read(..., keep={names!r})."
+            )
+        return self.reopen(names if names == "all" else tuple(names))
 
     @property
     def id_name(self) -> Any:

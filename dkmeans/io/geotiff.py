@@ -27,13 +27,12 @@ def check(blocks: Blocks) -> None:
     _georeference(blocks.grid)
 
 
-def write(labels: Iterable[np.ndarray], file: File, blocks: Blocks) -> None:
+def write(labels: Iterable[np.ndarray], file: File, grid: Grid) -> None:
     """One band of cluster numbers, from runs of cells in C order."""
-    assert blocks.grid
     if file.is_local:
-        return _write(labels, file.path, blocks.grid)
+        return _write(labels, file.path, grid)
     with tempfile.TemporaryDirectory() as folder:
-        _write(labels, path := os.path.join(folder, "labels.tif"), blocks.grid)
+        _write(labels, path := os.path.join(folder, "labels.tif"), grid)
         file.fs.put_file(path, file.path)
 
 

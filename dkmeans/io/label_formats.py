@@ -16,28 +16,46 @@ import numpy as np
 import pyarrow as pa
 
 from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.outputs import Grid
 from dkmeans.engine.runner import run_all
 from dkmeans.inputs.files.paths import File, even_ranges
 from dkmeans.io import geotiff
+from dkmeans.io.csv_cells import as_text
 
 #: Rows in a Parquet row group, and about as many in a Zarr chunk.
 GROUP_ROWS = 2**19
+#: Wide rows make a row group sooner.
+_GROUP_BYTES = 2**26
 
 
 class LabelPart(NamedTuple):
-    """Successive rows of the output."""
+    """Successive rows of the output, or of one cluster's folder."""
 
     n_rows: int
     schema: pa.Schema
     with_nulls: set[str]  # the columns that have any
     content: Any  # what `Format.encode` gave, or the file that holds it
+    span: range  # its bytes in `content`
+    cluster: int | None
 
     def load(self) -> Any:
-        content = self.content
-        return content.fs.cat_file(content.path) if isinstance(content, File) else content
+        file, span = self.content, self.span
+        if isinstance(file, File):
+            return file.fs.cat_file(file.path, start=span.start, end=span.stop)
+        return self.content
 
     def table(self, schema: pa.Schema) -> pa.Table:
         return pa.ipc.open_stream(self.load()).read_all().cast(schema)
+
+
+class Target(NamedTuple):
+    """One file or store to put together."""
+
+    file: File
+    schema: pa.Schema  # Only the model's results are not nullable.
+    ids: Sequence[str]
+    grid: Grid | None = None
+    here: bool = True  # whether the workers may be unable to see it
 
 
 def _any_input(blocks: Blocks) -> None:
@@ -46,8 +64,10 @@ def _any_input(blocks: Blocks) -> None:
 
 class Format(NamedTuple):
     encode: Callable[[pa.Table], bytes | pa.Buffer]
-    assemble: Callable[[Sequence[LabelPart], File, Blocks], None]
+    assemble: Callable[[Sequence[LabelPart], Target], None]
     check: Callable[[Blocks], object] = _any_input  # refuses an input before the long work
+    in_folders: bool = False  # whether a folder of such files is a table too
+    is_text: bool = False
 
 
 def _arrow_bytes(table: pa.Table) -> pa.Buffer:
@@ -57,20 +77,9 @@ def _arrow_bytes(table: pa.Table) -> pa.Buffer:
     return sink.getvalue()
 
 
-def _common_schema(parts: Sequence[LabelPart]) -> pa.Schema:
-    return pa.unify_schemas([part.schema for part in parts], promote_options="permissive")
-
-
-def _as_text(ids: pa.ChunkedArray) -> Any:
-    if ids.type == pa.uuid():
-        spelt = [None if value is None else str(value) for value in ids.to_pylist()]
-        return pa.chunked_array([spelt], pa.large_string())
-    try:
-        return ids.cast(pa.large_string())
-    except pa.ArrowException:
-        raise ValueError(
-            f"The ids are {ids.type} values that are not text. Write the labels to .parquet."
-        ) from None
+def common_schema(parts: Sequence[LabelPart]) -> pa.Schema:
+    schemas = {id(part.schema): part.schema for part in parts}  # A task's parts share one.
+    return pa.unify_schemas(list(schemas.values()), promote_options="permissive")
 
 
 @contextmanager
@@ -82,73 +91,75 @@ def _durable(file: File) -> Iterator[Any]:
             os.fsync(stream.fileno())
 
 
-def _write_parquet(parts: Sequence[LabelPart], file: File, _: Blocks) -> None:
+def _write_parquet(parts: Sequence[LabelPart], target: Target) -> None:
     import pyarrow.parquet as pq
 
-    schema, waiting = _common_schema(parts), []
-    for name in ("cluster", "distance"):  # They have no nulls, and are quicker to write so.
-        schema = schema.set(schema.get_field_index(name), schema.field(name).with_nullable(False))
-    others = schema.names[:-1]  # Distances do not compress, and span every row group.
-    options = {
-        "use_dictionary": ["cluster", "file"],
-        "write_statistics": others,
-        "compression": dict.fromkeys(others, "snappy") | {"distance": "none"},
-    }
-    with _durable(file) as stream, pq.ParquetWriter(stream, schema, **options) as writer:
+    schema, options = target.schema, {}
+    if not any(
+        field.type.num_fields for field in schema
+    ):  # These go by the names of plain columns.
+        # Distances do not compress, and span every row group. Ids and floats seldom repeat.
+        floats = {field.name for field in schema if pa.types.is_floating(field.type)}
+        others = [field.name for field in schema if field.nullable or field.name not in floats]
+        options = {
+            "use_dictionary": list(set(others) - floats - set(target.ids)),
+            "write_statistics": others,
+            "compression": dict.fromkeys(schema.names, "none") | dict.fromkeys(others, "snappy"),
+        }
+    waiting, n_rows, size = [], 0, 0
+    with _durable(target.file) as stream, pq.ParquetWriter(stream, schema, **options) as writer:
         for part in parts:
             waiting.append(part.table(schema))
-            if sum(map(len, waiting)) >= GROUP_ROWS or part is parts[-1]:
+            n_rows, size = n_rows + part.n_rows, size + len(part.span)
+            if n_rows >= GROUP_ROWS or size >= _GROUP_BYTES or part is parts[-1]:
                 writer.write_table(pa.concat_tables(waiting), 2 * GROUP_ROWS)
-                waiting = []
+                waiting, n_rows, size = [], 0, 0
 
 
 def _csv_bytes(pack: Callable[[bytes], bytes], table: pa.Table) -> bytes:
     import pyarrow.csv
 
-    # A missing distance is an empty cell, which every reader of CSV understands.
-    distance = pa.array(table.column("distance").to_numpy(), from_pandas=True)
-    table = table.set_column(table.num_columns - 1, "distance", distance)
     for place, field in enumerate(table.schema):
-        if not (pa.types.is_primitive(field.type) or pa.types.is_decimal(field.type)):
-            table = table.set_column(place, field.name, _as_text(table.column(place)))
+        # A missing distance is an empty cell, which every reader of CSV understands.
+        if not field.nullable and pa.types.is_floating(field.type):
+            values = pa.array(table.column(place).to_numpy(), from_pandas=True)
+            table = table.set_column(place, field.name, values)
     sink = pa.BufferOutputStream()
     pyarrow.csv.write_csv(table, sink, pyarrow.csv.WriteOptions(include_header=False))
     return pack(bytes(sink.getvalue()))
 
 
-def _write_csv(
-    pack: Callable[[bytes], bytes], parts: Sequence[LabelPart], file: File, _: Blocks
-) -> None:
+def _write_csv(pack: Callable[[bytes], bytes], parts: Sequence[LabelPart], target: Target) -> None:
     header = io.StringIO()
-    csv.writer(header, lineterminator="\n").writerow(parts[0].schema.names)
-    with _durable(file) as stream:
-        stream.write(pack(header.getvalue().encode()))
+    csv.writer(header).writerow(target.schema.names)
+    with _durable(target.file) as stream:
+        stream.write(pack(f"{header.getvalue()[:-2]}\n".encode()))
         for part in parts:
             stream.write(part.load())
 
 
-def _write_zarr(parts: Sequence[LabelPart], store: File, blocks: Blocks) -> None:
+def _write_zarr(parts: Sequence[LabelPart], target: Target) -> None:
     """A group that xarray opens too. Each task writes whole chunks, so none shares a file."""
     import zarr
 
     from dkmeans.inputs.files.zarr_arrays import store_at
 
-    edges, schema = [0, *accumulate(part.n_rows for part in parts)], _common_schema(parts)
-    shape = getattr(blocks.grid, "shape", (edges[-1],))
-    dims = getattr(blocks.grid, "dims", None) or (
+    edges, schema = [0, *accumulate(part.n_rows for part in parts)], target.schema
+    shape = getattr(target.grid, "shape", (edges[-1],))
+    dims = getattr(target.grid, "dims", None) or (
         ["row"] if len(shape) == 1 else [f"dim_{axis}" for axis in range(len(shape))]
     )
     # A chunk is a run of cells: a range along one axis, with all of the axes after it.
     axis = next(i for i in range(len(shape)) if math.prod(shape[i + 1 :]) <= GROUP_ROWS)
     inner = math.prod(shape[axis + 1 :])
-    step = min(GROUP_ROWS // inner, shape[axis])
+    step = max(min(GROUP_ROWS // inner, shape[axis]), 1)
     chunks = (*[1] * axis, step, *shape[axis + 1 :])
 
-    place = store_at(store, writable=True)
+    place = store_at(target.file, writable=True)
     group, arrays = zarr.open_group(place, mode="w"), []
     for field in schema:
         if "/" in field.name or field.name.strip(".") == "":
-            raise ValueError(f"Zarr cannot name an array {field.name!r}. Rename the id column.")
+            raise ValueError(f"Zarr cannot name an array {field.name!r}. Rename the column.")
         plain = pa.types.is_floating(field.type) or (
             pa.types.is_integer(field.type)
             and not any(field.name in part.with_nulls for part in parts)
@@ -160,11 +171,11 @@ def _write_zarr(parts: Sequence[LabelPart], store: File, blocks: Blocks) -> None
                 dimension_names=list(map(str, dims)), config={"write_empty_chunks": True},
             )
         )  # fmt: skip
-    if blocks.grid and blocks.grid.coords:
-        _storable(blocks.grid.coords).to_zarr(place, mode="a", consolidated=False)
+    if target.grid and target.grid.coords:
+        _storable(target.grid.coords).to_zarr(place, mode="a", consolidated=False)
 
     jobs, first = [], 0
-    for index in np.ndindex(shape[:axis]):
+    for index in np.ndindex(shape[:axis]) if edges[-1] else ():
         for start, stop in even_ranges(shape[axis], step, step):
             last = first + (stop - start) * inner
             low, high = bisect_right(edges, first) - 1, bisect_right(edges, last - 1)
@@ -172,7 +183,7 @@ def _write_zarr(parts: Sequence[LabelPart], store: File, blocks: Blocks) -> None
             rows = slice(first - edges[low], last - edges[low])
             jobs.append(partial(_write_chunk, arrays, box, parts[low:high], schema, rows))
             first = last
-    run_all(jobs, here=blocks.in_memory or not isinstance(parts[0].content, File))
+    run_all(jobs, target.here)
 
 
 def _storable(coords: Any) -> Any:
@@ -192,15 +203,16 @@ def _write_chunk(
     arrays: Sequence[Any], box: Any, parts: Sequence[LabelPart], schema: pa.Schema, rows: slice
 ) -> None:
     table = pa.concat_tables([part.table(schema) for part in parts])[rows]
-    for array, column in zip(arrays, table.columns, strict=True):
+    for array, name, column in zip(arrays, schema.names, table.columns, strict=True):
         if array.dtype.kind not in "iuf":
-            column = _as_text(column).fill_null("")
+            column = as_text(name, column).fill_null("")
         array[box] = column.to_numpy().reshape(-1, *array.shape[len(box) :])
 
 
-def _write_geotiff(parts: Sequence[LabelPart], file: File, blocks: Blocks) -> None:
+def _write_geotiff(parts: Sequence[LabelPart], target: Target) -> None:
     labels = (part.table(part.schema).column("cluster").to_numpy() for part in parts)
-    geotiff.write(labels, file, blocks)
+    assert target.grid
+    geotiff.write(labels, target.file, target.grid)
 
 
 def _packed(content: bytes) -> bytes:
@@ -208,9 +220,13 @@ def _packed(content: bytes) -> bytes:
 
 
 FORMATS = {
-    ".parquet": Format(_arrow_bytes, _write_parquet),
-    ".csv": Format(partial(_csv_bytes, bytes), partial(_write_csv, bytes)),
-    ".csv.gz": Format(partial(_csv_bytes, _packed), partial(_write_csv, _packed)),
+    ".parquet": Format(_arrow_bytes, _write_parquet, in_folders=True),
+    ".csv": Format(
+        partial(_csv_bytes, bytes), partial(_write_csv, bytes), in_folders=True, is_text=True
+    ),
+    ".csv.gz": Format(
+        partial(_csv_bytes, _packed), partial(_write_csv, _packed), in_folders=True, is_text=True
+    ),
     ".zarr": Format(_arrow_bytes, _write_zarr),
     ".tif": Format(_arrow_bytes, _write_geotiff, geotiff.check),
     ".tiff": Format(_arrow_bytes, _write_geotiff, geotiff.check),

@@ -1,33 +1,22 @@
-"""Write each row's cluster and distance to a file.
-
-One pass labels the rows. Its tasks leave their parts in a hidden folder beside the output, where the
-output is then put together. It takes its name last.
-"""
+"""Write each row's cluster and distance, with any of its own columns."""
 
 import os
-import uuid
-from collections.abc import Mapping
-from functools import partial
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
-import pyarrow as pa
+import numpy as np
+from sklearn.utils.validation import check_is_fitted
 
-from dkmeans.atomic import check_name, publish, staging
+from dkmeans.atomic import staging
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
-from dkmeans.engine.runner import Runner
 from dkmeans.estimators.pipelines import ASSIGNED, assigner, steps_of, takes_only_numbers
 from dkmeans.inputs.columns import loose
 from dkmeans.inputs.dispatch import open_source
-from dkmeans.inputs.files.paths import ZARR_METADATA, File, locate, writing
 from dkmeans.inputs.options import Options, Request, as_names
-from dkmeans.inputs.origins import Origins
-from dkmeans.io.label_formats import FORMATS, Format, LabelPart
-
-#: Up to this many rows, parts come back to the driver, and workers need not see the output's folder.
-RETURNED_ROWS = 2**22
-#: Each part may become a file, so a task joins the labels of small blocks: about 250,000 rows.
-JOINED_VALUES = 2**22
+from dkmeans.inputs.sources import Source
+from dkmeans.io.rows import Output, write_rows
+from dkmeans.messages import Message, Option
 
 
 def write_labels(
@@ -36,6 +25,10 @@ def write_labels(
     path: str | os.PathLike[str],
     *,
     id: Any = None,
+    keep: Literal["all"] | Sequence[Any] | None = None,
+    by_cluster: bool = False,
+    probabilities: bool = False,
+    escape_formulas: bool = True,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     verbose: bool = False,
@@ -50,10 +43,20 @@ def write_labels(
         ``distance`` is its own measure from a row to its centre. A skipped row gets -1 and NaN.
     X : array, frame, path or the result of ``read``
     path : path or fsspec URL
-        It ends in .parquet, .csv, .csv.gz or .zarr, or .tif for a raster.
+        It ends in .parquet, .csv, .csv.gz or .zarr, or .tif for a raster. With a "/" at its end, it
+        is a folder of Parquet or CSV files, which the workers write side by side.
     id : str, list of str, array or path, optional
         As for ``read``, whose own is the default. Without one, the labels of several files have
         the columns ``file`` and ``row``.
+    keep : "all" or list of str, optional
+        Columns of ``X`` to copy. They keep their names: in a clash, ours gets an underscore, as in
+        ``cluster_``. The default is that of ``read``.
+    by_cluster : bool, default=False
+        Make ``path`` a folder, with a folder ``cluster=N`` for each cluster.
+    probabilities : bool, default=False
+        For a mixture, add the columns ``probability_0``, ``probability_1``, ...
+    escape_formulas : bool, default=True
+        In CSV, put an apostrophe before text that a spreadsheet would run, and warn how often.
     overwrite : bool, default=False
         Replace an earlier output, once the new one is complete.
     storage_options : dict, optional
@@ -80,97 +83,61 @@ def write_labels(
     1  008        0       1.0
     2  009        1       0.0
     """
-    output, form = _checked_output(path, overwrite, storage_options)
-    with staging(output) as folder:
-        blocks, assign = assigner(model, _with_id(X, id, model))
-        _refuse_clashes(output, blocks)
-        form.check(blocks)
-        returned = (blocks.n_rows or 0) <= RETURNED_ROWS and (
-            blocks.n_rows is not None or blocks.n_pieces <= 16
-        )
-        keep = partial(_keep, form, Origins.of(blocks), output, None if returned else folder)
-        with Runner(blocks.results(assign, ASSIGNED, JOINED_VALUES), verbose, keep=False) as runner:
-            parts = runner.reduce(keep, "Labelling")
-        staged = folder.child("output")
-        with writing(output):
-            form.assemble(parts, staged, blocks)
-        _checked_output(path, overwrite, storage_options)
-        publish(staged, output)
-    return runner.n_rows
+    output = Output(path, overwrite, storage_options, by_cluster, escape_formulas)
+    output.checked()
+    blanks = ASSIGNED | (_probability_columns(steps_of(model)[-1]) if probabilities else {})
+    source, kept = with_carried(model, X, id, keep)
+    blocks, assign = assigner(
+        model, source, None, _WithProbabilities if probabilities else None, blanks
+    )
+    return write_rows(blocks, assign, blanks, output, kept, verbose=verbose)
 
 
 def check_output(
     path: str | os.PathLike[str],
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    *,
+    by_cluster: bool = False,
 ) -> None:
     """Raise now what `write_labels` would raise about `path`, before any long work."""
-    with staging(_checked_output(path, overwrite, storage_options)[0]):
+    with staging(Output(path, overwrite, storage_options, by_cluster).checked()[0]):
         pass
 
 
-def _checked_output(path: Any, overwrite: bool, storage_options: Any) -> tuple[File, Format]:
-    output = locate(path, storage_options)
-    form = next((form for end, form in FORMATS.items() if output.path.lower().endswith(end)), None)
-    if form is None:
-        raise ValueError(f"The name of {output} gives no format. End it in {', '.join(FORMATS)}.")
-    check_name(output, overwrite)
-    fs = output.fs
-    if fs.isdir(output.path) and fs.ls(output.path):
-        is_store = any(fs.exists(output.child(name).path) for name in ZARR_METADATA)
-        if not (is_store and form is FORMATS[".zarr"]):
-            raise FileExistsError(f"{output} is a folder of other files. Choose another name.")
-    return output, form
-
-
-def _refuse_clashes(output: File, blocks: Blocks) -> None:
-    for name in set(ASSIGNED).intersection(getattr(blocks, "id_names", ())):
-        raise ValueError(f"The output has its own column {name!r}. Rename the id column.")
-
-    def spelt(file: File) -> str:
-        return f"{os.path.realpath(file.path) if file.is_local else file}/"
-
-    inside = spelt(output)
-    inputs = [*getattr(blocks, "files", ()), *getattr(blocks, "id_files", ())]
-    for file in inputs if output.fs.exists(output.path) else ():
-        if spelt(file).startswith(inside):
-            raise ValueError(f"{output} is the input, and would be lost. Choose another name.")
-
-
-def _with_id(X: Any, id: Any, model: Any) -> Any:
-    if id is None:
-        return X
+def with_carried(
+    model: Any, X: Any, id: Any, keep: Any
+) -> tuple[Any, Literal["all"] | Sequence[Any]]:
+    """`X`, opened for a model so that it carries the ids and the columns to keep, and the latter."""
+    wanted: Any = keep if isinstance(keep, str) and keep == "all" else as_names(keep)
     if not isinstance(X, Blocks):
-        names = getattr(steps_of(model)[0], "feature_names_in_", None)
-        wanted = None if names is None else list(names)
-        request = Request(wanted, as_names(id), numeric=takes_only_numbers(model))
-        return open_source(X, Options(request))
-    if list(map(loose, getattr(X, "id_names", ()))) != list(map(loose, as_names(id))):
+        if id is not None or wanted:
+            names = getattr(steps_of(model)[0], "feature_names_in_", None)
+            columns, numeric = None if names is None else list(names), takes_only_numbers(model)
+            X = open_source(
+                X, Options(Request(columns, as_names(id), numeric=numeric, keep=wanted))
+            )
+        return X, wanted
+    source = X if isinstance(X, Source) else Source.described(X)
+    if id is not None and list(map(loose, source.id_names)) != list(map(loose, as_names(id))):
         raise ValueError(f"X has no id column {id!r}. Give a table, or read(..., id={id!r}).")
-    return X
+    if keep is None:
+        return source, "all" if source.keeps_all else source.kept_names
+    return source.keeping(wanted), wanted
 
 
-def _keep(
-    form: Format, origins: Origins | None, output: File, folder: File | None, block: Block
-) -> list[LabelPart]:
-    ids = origins.at(block.positions) if origins else block.extras.get("id", pa.table({}))
-    columns = {
-        name: values.cast(values.type.value_type) if pa.types.is_dictionary(values.type) else values
-        for name, values in zip(ids.column_names, ids.columns, strict=True)
-    }
-    table = pa.table(columns | {name: pa.array(block.extras[name]) for name in ASSIGNED})
-    content = form.encode(table)
-    part = LabelPart(
-        len(table), table.schema, {n for n in columns if columns[n].null_count}, content
-    )
-    if folder is None:
-        return [part]
-    if not folder.fs.exists(folder.child("open").path):
-        raise FileNotFoundError(
-            f"A worker cannot see the folder of {output}. Write the labels to storage that all workers share."
-        )
-    # A task that runs twice makes two files, and only the one in its result is used.
-    file = folder.child(uuid.uuid4().hex)
-    with writing(output):
-        file.fs.pipe_file(file.path, bytes(content))
-    return [part._replace(content=file)]
+def _probability_columns(clusterer: Any) -> dict[str, np.generic]:
+    if not hasattr(clusterer, "predict_proba"):
+        fault = f" is for mixtures, and a {type(clusterer).__name__} has none. Leave it out."
+        raise ValueError(Message(Option("probabilities"), fault))
+    check_is_fitted(clusterer)
+    return {f"probability_{j}": np.float64(np.nan) for j in range(len(clusterer.means_))}
+
+
+class _WithProbabilities:
+    def __init__(self, mixture: Any, n_rows: int | None) -> None:
+        self.gaussians, self.n_components = mixture._gaussians(), len(mixture.means_)
+
+    def __call__(self, block: Block) -> tuple[np.ndarray, ...]:
+        found = np.empty((block.n_rows, self.n_components))
+        return *self.gaussians.assign(block.X), *self.gaussians.probabilities(block.X, out=found).T

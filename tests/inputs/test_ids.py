@@ -65,7 +65,7 @@ def test_ids_of_several_columns_and_kept_columns_of_any_type(model, kind):
     kept = pa.concat_tables(block.extras["kept"] for block in blocks_of(source))
     assert kept.to_pydict() == table.select(["tags", "price", "a"]).to_pydict()
     labels = labels_of(model, source)
-    assert list(labels) == ["city", "no", "cluster", "distance"]
+    assert list(labels) == ["city", "no", "tags", "price", "a", "cluster", "distance"]
     assert labels["no"].tolist() == TABLE["no"].tolist()
     assert outliers(model, source, 2).index.names == ["city", "no"]
 

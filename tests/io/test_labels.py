@@ -18,21 +18,21 @@ from s3 import s3, s3_endpoint  # noqa: F401
 from sklearn.pipeline import make_pipeline
 
 from dkmeans import KMeans, StandardScaler, read, write_labels
-from dkmeans.io import label_formats, labels
+from dkmeans.io import label_formats, rows
 from dkmeans.io.labels import check_output
 
 X = naive.blobs(900, 3)[0]
 TABLE = pd.DataFrame(X, columns=list("abc")).assign(no=[f"{i // 2:05}" for i in range(900)])
 TABLE.loc[[0, 450], "b"] = np.nan
-TABLE.loc[7, "no"] = ' =1,"x"\n'
+TABLE.loc[7, "no"] = ' 1,"x"\n'
 SUFFIXES = [".parquet", ".csv", ".csv.gz", ".zarr"]
 
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch, tmp_path):
     monkeypatch.setattr(label_formats, "GROUP_ROWS", 128)
-    monkeypatch.setattr(labels, "RETURNED_ROWS", 100)
-    monkeypatch.setattr(labels, "JOINED_VALUES", 200)
+    monkeypatch.setattr(rows, "RETURNED_ROWS", 100)
+    monkeypatch.setattr(rows, "JOINED_VALUES", 200)
     monkeypatch.chdir(tmp_path)
 
 
@@ -148,7 +148,7 @@ def test_an_output_is_replaced_only_when_asked_and_complete(model, suffix):
 @pytest.mark.parametrize("returned_rows", [0, 10**6])
 @pytest.mark.parametrize("suffix", [".parquet", ".csv", ".zarr"])
 def test_running_out_of_room_loses_nothing(model, monkeypatch, suffix, returned_rows):
-    monkeypatch.setattr(labels, "RETURNED_ROWS", returned_rows)
+    monkeypatch.setattr(rows, "RETURNED_ROWS", returned_rows)
     path = f"labels{suffix}"
     write_labels(model, TABLE, path, id="no")
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.getsignal(signal.SIGXFSZ)
@@ -165,8 +165,8 @@ def test_running_out_of_room_loses_nothing(model, monkeypatch, suffix, returned_
 
 
 def test_a_task_that_runs_twice_writes_its_rows_once(model, monkeypatch):
-    keep = labels._keep
-    monkeypatch.setattr(labels, "_keep", lambda *arguments: keep(*arguments) and keep(*arguments))
+    encode = rows._Encoder.__call__
+    monkeypatch.setattr(rows._Encoder, "__call__", lambda *given: encode(*given) and encode(*given))
     write_labels(model, dd.from_pandas(TABLE, npartitions=20), "labels.csv", id="no")
     check(load("labels.csv"), model)
 

@@ -10,15 +10,19 @@ import pyarrow as pa
 
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.inputs.columns import match, whole_vectors
-from dkmeans.inputs.files.paths import File, Probe
+from dkmeans.inputs.files.paths import PIECE_BYTES, File, Probe
 from dkmeans.inputs.options import Request
 from dkmeans.inputs.sources import Source
 from dkmeans.inputs.tables import decoding
 from dkmeans.inputs.tables.decoding import Carried, Categories, Decoder, Matrix, Stream, Weights
+from dkmeans.inputs.tables.kept_text import metadata_of
 from dkmeans.inputs.tables.numbers import first_vector, is_vector
 from dkmeans.inputs.tables.partitions import with_partition_columns
 from dkmeans.inputs.tables.parts import Fragment, InMemory, Part
 from dkmeans.inputs.tables.schemas import Columns, batches_of, settle
+
+#: Enough rows to tell how wide the rest are.
+_TELLING_ROWS = 256
 
 
 def open_table(parts: Sequence[Part], request: Request, in_memory: bool = False) -> Blocks:
@@ -36,12 +40,14 @@ def open_table(parts: Sequence[Part], request: Request, in_memory: bool = False)
         decoders["weights"] = Weights([choice.weight])
     for role, carried in (("id", choice.id), ("kept", choice.kept)):
         if carried:
-            exact = first.verbatim if role == "id" else {}
+            exact, facts = first.verbatim, metadata_of(first.schema) if role == "kept" else None
             kinds = [pa.string() if name in exact else columns.kinds[name] for name in carried]
             stored = [exact.get(name, name) for name in carried]
-            decoders[role] = Carried(stored, pa.schema(zip(carried, kinds, strict=True)))
+            decoders[role] = Carried(stored, pa.schema(zip(carried, kinds, strict=True), facts))
 
     most_rows = decoding.piece_rows(features)
+    if choice.kept and not in_memory:
+        most_rows = min(most_rows, _rows_that_fit(first, decoders["kept"]))
     # Few enough rows for the CPU's cache, though each column of a batch has a fixed cost.
     batch_rows = min(max(most_rows // 8, 64 * len(features.columns)), most_rows)
     fragments = [
@@ -80,6 +86,13 @@ def open_table(parts: Sequence[Part], request: Request, in_memory: bool = False)
         return source
     # Elements of vectors were asked for by name, as a fitted model does.
     return source.select(match(wanted, names, first.where))
+
+
+def _rows_that_fit(part: Part, kept: Decoder) -> int:
+    """How many rows of kept columns fill a piece, going by the first. Text may dwarf the features."""
+    tables = next(part.fragments(1, {})).tables(kept.columns, _TELLING_ROWS)
+    top = next(tables, pa.table({}))[:_TELLING_ROWS]
+    return max(PIECE_BYTES * len(top) // (top.nbytes or 1), _TELLING_ROWS)
 
 
 def features_of(parts: Sequence[Part], columns: Columns, numeric: bool) -> Matrix | Categories:

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from dkmeans.engine.rows import Rows, stack
 from dkmeans.inputs.files.paths import rows_per_piece
+from dkmeans.inputs.tables.kept_text import typed
 from dkmeans.inputs.tables.numbers import (
     UnequalVectors,
     Vector,
@@ -127,7 +128,8 @@ class Carried(NamedTuple):
                 f"{where} has a value that the column's type in the other files cannot hold "
                 f"({error}). Give each of {self.schema.names[:50]} one type in all files."
             ) from None
-        return pa.concat_tables(cast) if cast else self.schema.empty_table()
+        table = pa.concat_tables(cast) if cast else self.schema.empty_table()
+        return table.replace_schema_metadata(self.schema.metadata)
 
 
 class Categories(Carried):
@@ -141,6 +143,7 @@ def as_frame(table: pa.Table) -> "pd.DataFrame":
     """By itself, Arrow would give floats for whole numbers with gaps, merging those above 2**53."""
     import pandas as pd
 
+    table = typed(table)
     exact = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
     has_gaps = any(column.null_count for column in table.columns if column.type in exact)
     return table.replace_schema_metadata().to_pandas(types_mapper=exact.get if has_gaps else None)

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, closing, suppress
 from copy import copy
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.executors.threads import thread_count
@@ -18,12 +20,13 @@ from dkmeans.inputs.files.csv.layout import find_layout
 from dkmeans.inputs.files.csv.text import Text
 from dkmeans.inputs.files.paths import File
 from dkmeans.inputs.options import CsvOptions, Options, Request
+from dkmeans.inputs.tables import kept_text
 from dkmeans.inputs.tables.blocks import open_table
 from dkmeans.inputs.tables.partitions import with_partition_columns
 from dkmeans.inputs.tables.parts import InMemory, Part
 from dkmeans.inputs.tables.schemas import whole_vectors
 from dkmeans.inputs.tables.spool import Spool
-from dkmeans.inputs.written_numbers import Column, NumberColumn, as_arrow, without
+from dkmeans.inputs.written_numbers import Column, Notation, NumberColumn, as_arrow, without
 from dkmeans.messages import Message, Option
 
 #: A spreadsheet adds up exact values, but saves them as they are shown, rounded.
@@ -76,6 +79,8 @@ class _Parser:
             self.columns[choice.weight] = NumberColumn(choice.weight, required=True)
         self.exact = [name for name in dict.fromkeys(choice.id + choice.kept) if name in own]
         self.categories = [] if request.numeric else features
+        self.kept = [name for name in choice.kept if name in own]
+        self.kept_kinds: dict[str, list[str]] = {}  # the types that hold all their cells so far
         self.n_rows, self.empty_rows = 0, list[int]()
 
     def tables(self, cells: Cells) -> Iterator[pa.Table]:
@@ -107,11 +112,26 @@ class _Parser:
                         if name in pending
                         else column.parse(found[name], row)
                     )
+                list(pool.map(partial(self._narrow, layout.notation, found), self.kept))
                 self.empty_rows += [self.n_rows + place for place in empty_rows]
                 self.n_rows += len(table)
                 yield pa.table(
                     list(parsed.values()) or [pa.nulls(len(table))], list(parsed) or [""]
                 )
+
+    def _narrow(self, notation: Notation, found: Mapping[str, Column], name: str) -> None:
+        """Rule out the types that cannot hold these cells of a kept column."""
+        mark = getattr(self.columns.get(name), "mark", None) or notation.mark
+        patterns = kept_text.patterns(mark or notation.likely_mark)
+        if mark is None and len(notation.usual) > 1:  # "1.234" may be in the thousands.
+            patterns["float64"] = patterns["int64"]
+        kinds = self.kept_kinds.get(name, list(patterns))
+        if kinds and len(cells := without(found[name], as_arrow(notation.usual_gaps)).drop_null()):
+            for some in cells[:1], cells:  # The first cell rules most out.
+                kinds = [
+                    k for k in kinds if pc.all(pc.match_substring_regex(some, patterns[k])).as_py()
+                ]
+            self.kept_kinds[name] = kinds
 
     def _open(self) -> dict[str, NumberColumn]:
         """The columns that have not proved to be text."""
@@ -121,10 +141,12 @@ class _Parser:
         needed = list(dict.fromkeys([*self._open(), *self.exact, *self.categories]))
         own = dict(zip(needed, match(needed, names, file), strict=True))
         known = set(map(loose, self.names))
-        if self.request.columns is None and (extra := [n for n in names if loose(n) not in known]):
+        option = "columns" if self.request.columns is None else "keep"
+        takes_all = option == "columns" or self.request.keep == "all"
+        if takes_all and (extra := [n for n in names if loose(n) not in known]):
             fault = f"{file} has the columns {extra}, which {self.first} lacks. "
             raise ValueError(
-                Message(fault, "Choose the columns that they share with ", Option("columns"), ".")
+                Message(fault, "Choose the columns that they share with ", Option(option), ".")
             )
         return own
 
@@ -141,6 +163,8 @@ class _Parser:
                 kinds[name] = pa.list_(kind) if column.holds == "vectors" else kind
                 stored[name] = f"number {name}"
         schema = pa.schema([(name, kinds.get(name, pa.string())) for name in self.names])
+        narrowest = {name: own[0] for name, own in self.kept_kinds.items() if own}
+        schema = schema.with_metadata(kept_text.metadata(narrowest))
         exact = {name: f"text {name}" for name in self.exact}
         parts = spool.parts(schema, set(self.names) - set(kinds), exact)
         return [part._replace(stored_as=exact | stored) for part in parts]
