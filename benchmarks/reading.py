@@ -2,14 +2,18 @@
 
     python benchmarks/reading.py make FOLDER [DATA.npy]
     python benchmarks/reading.py zarr|npy|parquet|csv|labels FOLDER
-    python benchmarks/reading.py memory FILE
+    python benchmarks/reading.py formats|growth FOLDER [NAME...]
+    python benchmarks/reading.py memory FILE [NAME]
 
 `make` saves the first 2**20 rows of DATA.npy, or seeded data, in every format. Times are the best
-of a few runs, with the files in the page cache.
+of a few runs, with the files in the page cache. `formats` races each format of formats.py against its
+own library, and `growth` compares its peak memory at two sizes. Both save their own files.
 """
 
 import shutil
+import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import dask
@@ -21,7 +25,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 import zarr
-from timing import peak_bytes, timed
+from formats import FORMATS
+from timing import peak_bytes, reset_peak, timed
 
 from dkmeans import KMeans, read, write_labels
 from dkmeans.engine.runner import Runner
@@ -36,12 +41,14 @@ STORES = {
 }
 
 
+@cache
+def seeded(n_rows):
+    return np.random.default_rng(0).standard_normal((n_rows, 64), np.float32).round(2)
+
+
 def make(folder, data=None):
     folder.mkdir(parents=True, exist_ok=True)
-    if data:
-        X = np.array(np.load(data, mmap_mode="r")[:N_ROWS])
-    else:
-        X = np.random.default_rng(0).normal(size=(N_ROWS, 64)).round(2).astype(np.float32)
+    X = np.array(np.load(data, mmap_mode="r")[:N_ROWS]) if data else seeded(N_ROWS)
     np.save(folder / "x.npy", X)
     for name, options in STORES.items():
         shapes = {
@@ -146,17 +153,58 @@ def race_labels(folder):
         report(f"labels, {suffix}", lambda suffix=suffix: ours(suffix))
 
 
-def memory(path):
+def saved(folder, form, n_rows):
+    path = folder / str(n_rows) / form.name
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        form.save(path, seeded(n_rows))
+    return path
+
+
+def race_formats(folder, *names):
+    """Both sides open the file, read it and look at every value."""
+    for name in names or FORMATS:
+        form = FORMATS[name]
+        path = saved(folder, form, N_ROWS)
+        ours = timed(lambda: one_pass(form.open(path)), repeats=3).seconds  # noqa: B023
+        own = timed(lambda: sum(map(total, form.stream(path))), repeats=3).seconds  # noqa: B023
+        print(
+            f"{name:24} dkmeans {ours:.2f} s   its library {own:.2f} s   {ours / own:.2f} of its time",
+            flush=True,
+        )
+
+
+def total(values):
+    return np.einsum(values, range(values.ndim), [])
+
+
+def growth(folder, *names):
+    for name in names or FORMATS:
+        for n_rows in (N_ROWS, 4 * N_ROWS):
+            path = saved(folder, FORMATS[name], n_rows)
+            subprocess.run([sys.executable, __file__, "memory", path, name], check=True)
+        shutil.rmtree(path.parent)
+
+
+def memory(path, name=None):
     """Run in a process of its own, on any file. Linux only."""
-    before, n_rows = peak_bytes(), one_pass(path)
+    before = reset_peak()
+    n_rows = one_pass(FORMATS[name].open(path) if name else path)
     print(
-        f"{path.name}: {n_rows:,} rows, peak {(peak_bytes() - before) / 1e6:.0f} MB above the imports"
+        f"{name or path.name}: {n_rows:,} rows, peak {(peak_bytes() - before) / 1e6:.0f} MB above the imports"
     )
 
 
 if __name__ == "__main__":
     races = {"zarr": race_zarr, "npy": race_npy, "parquet": race_parquet, "csv": race_csv}
-    commands = {**races, "labels": race_labels, "memory": memory, "make": make}
+    commands = {
+        **races,
+        "labels": race_labels,
+        "memory": memory,
+        "formats": race_formats,
+        "growth": growth,
+        "make": make,
+    }
     if len(sys.argv) < 3 or sys.argv[1] not in commands:
         sys.exit(__doc__)
     commands[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])

@@ -105,8 +105,8 @@ def from_node(node: Node, stored: Callable[[Node], StoredArray], file: File) -> 
     arrays = [stored(node[name]) for name in ("data", "indices", "indptr")]
     n_rows, width = map(int, node.attrs["shape"])
     check_matrix((n_rows, width), arrays[0].dtype)
-    # A value comes with its column, and a row with its label and distance.
-    sizes = 2 * arrays[2].read((slice(0, n_rows + 1),)).astype(np.int64) + 4 * np.arange(n_rows + 1)
+    # A value comes with its column and is checked for repeats. A row has a label and a distance.
+    sizes = 4 * arrays[2].read((slice(0, n_rows + 1),)).astype(np.int64) + 4 * np.arange(n_rows + 1)
     cuts = np.searchsorted(sizes, np.arange(0, sizes[-1], paths.PIECE_VALUES))
     edges = np.union1d(cuts, [0, n_rows]).tolist() if n_rows else [0, 0]
     readers = [partial(_sparse_rows, arrays, first, last, width) for first, last in pairwise(edges)]

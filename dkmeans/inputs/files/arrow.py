@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
+from struct import unpack_from
 
 import pyarrow as pa
 
@@ -17,27 +18,41 @@ def open_files(files: Sequence[File], options: Options) -> Blocks:
 
 
 def arrow_part(file: File) -> Part:
-    """Only the batches say how many rows they have, so the narrowest column is read to count them."""
     # A map is not read until it is looked at.
     with reading(file), pa.memory_map(file.path) if file.is_local else arrow_file(file) as source:
         indexed = source.read(6) == b"ARROW1"
-        schema = _reader(source, indexed, []).schema
-        narrowest = min(range(len(schema)), key=lambda place: _cost(schema.field(place).type))
-        batches = _reader(source, indexed, [narrowest])
-        if indexed:
-            group_rows = [batches.get_batch(i).num_rows for i in range(batches.num_record_batches)]
-        else:  # A stream can be read only from its start.
-            group_rows = [sum(batch.num_rows for batch in batches)]
-    return Part(file, schema, group_rows, partial(_scan, file, indexed))
+        batches = _reader(source, indexed, [])
+        # A stream has no index, and can be read only from its start.
+        group_rows = _batch_rows(source) if indexed else [sum(map(len, batches))]
+    return Part(file, batches.schema, group_rows, partial(_scan, file, indexed))
 
 
-def _cost(kind: pa.DataType) -> int:
-    """Numbers before text, and text before lists."""
-    return (
-        kind.bit_width
-        if pa.types.is_primitive(kind) and kind != pa.null()
-        else 128 + kind.num_fields
-    )
+def _batch_rows(source: pa.NativeFile) -> list[int]:
+    """The length of each batch, from its header. pyarrow would decompress the batch to tell."""
+    end = source.size() - 10  # The footer's size and the closing "ARROW1" follow it.
+    [size] = unpack_from("<i", source.read_at(4, end))
+    footer = source.read_at(size, end - size)
+    blocks, counts = _follow(footer, _field(footer, _follow(footer, 0), 3)), []
+    for number in range(unpack_from("<I", footer, blocks)[0] if blocks else 0):
+        offset, size = unpack_from("<qi", footer, blocks + 4 + 24 * number)
+        message = source.read_at(size, offset).removeprefix(b"\xff" * 4)[4:]
+        header = _follow(message, _field(message, _follow(message, 0), 2))
+        length = _field(message, header, 0)
+        counts.append(0 if length is None else unpack_from("<q", message, length)[0])
+    return counts
+
+
+def _field(content: bytes, table: int, number: int) -> int | None:
+    """Where a field of a FlatBuffers table is. Arrow's File.fbs and Message.fbs number them."""
+    index = table - unpack_from("<i", content, table)[0]
+    entry = 4 + 2 * number
+    has_entry = entry < unpack_from("<H", content, index)[0]
+    offset = unpack_from("<H", content, index + entry)[0] if has_entry else 0
+    return table + offset if offset else None
+
+
+def _follow(content: bytes, place: int | None) -> int:
+    return 0 if place is None else place + unpack_from("<I", content, place)[0]
 
 
 def _reader(

@@ -13,6 +13,9 @@ from dkmeans.inputs.options import Options
 from dkmeans.inputs.tables.blocks import open_table
 from dkmeans.inputs.tables.parts import GROUP_ROWS, Part, even_groups
 
+#: Lance is several times faster on ranges of a few megabytes, whose memory it can use again.
+_PIECE_SHARE = 0.25
+
 
 def open_files(files: Sequence[File], options: Options) -> Blocks:
     parts = []
@@ -31,7 +34,9 @@ def open_object(dataset: lance.LanceDataset, options: Options) -> Blocks:
 def _part(dataset: lance.LanceDataset, where: File | str) -> Part:
     """Lance can start at any row, so a piece is a range of the rows that are not deleted."""
     group_rows = even_groups(dataset.count_rows())
-    return Part(where, dataset.schema, group_rows, partial(_scan, dataset, where))
+    return Part(
+        where, dataset.schema, group_rows, partial(_scan, dataset, where), piece_share=_PIECE_SHARE
+    )
 
 
 def _scan(
@@ -50,5 +55,5 @@ def _scan(
             else list(columns),
             offset=first,
             limit=count,
-            batch_size=n_rows,
+            batch_size=n_rows or count,
         )

@@ -138,7 +138,14 @@ def vectors(values: pa.Array, width: int, dtype: np.dtype) -> np.ndarray:
     """A column of vectors as rows. A null vector is a row of NaN."""
     if values.null_count == len(values):  # Its type may be anything.
         return np.full((len(values), width), np.nan, dtype)
-    if is_spark_vector(values.type):
+    kind = values.type
+    is_plain = isinstance(kind, pa.FixedSizeListType) and pa.types.is_floating(kind.value_type)
+    if (
+        is_plain and kind.list_size == width and not values.null_count
+    ):  # Spares tiny batches a search.
+        cells = values.values.slice(values.offset * width, len(values) * width)
+        return numbers(cells, dtype).reshape(-1, width)
+    if is_spark_vector(kind):
         fields = _spark_fields(values)
         if not _counts(fields["type"]).all():
             rows = np.asarray(sparse_vectors(values, width, dtype).toarray())

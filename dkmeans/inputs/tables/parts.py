@@ -28,13 +28,14 @@ class Part(NamedTuple):
     verbatim: Mapping[str, str] = {}  # for an id that is also a feature, its column of exact text
     stored_as: Mapping[str, str] = {}  # what `scan` calls a column, where that differs
     partitioned: bool = False  # `constants` has its partition columns, whatever its folders say
+    piece_share: float = 1.0  # small groups are joined up to this share of a piece
     probe: Probe | None = None  # if workers read something other than `where`
 
     def fragments(self, most_rows: int, spelling: Mapping[str, str]) -> Iterator["Fragment"]:
         """Small groups are joined."""
         first = n_rows = 0
         for number, length in enumerate(self.group_rows):
-            if n_rows and n_rows + length > most_rows:
+            if n_rows and n_rows + length > most_rows * self.piece_share:
                 yield self._fragment(range(first, number), n_rows, spelling)
                 first, n_rows = number, 0
             n_rows += length
