@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
+from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner, without_labels
 
@@ -44,4 +45,16 @@ def iterate(
             summaries = runner.reduce(partial(summarize_each, summarizers), task)
         for i, summary in zip(active, summaries, strict=True):
             states[i] = method.advance(runner, states[i], summary)
+        if runner.verbose:
+            progress.report(inertia=_inertia(states))
     return states
+
+
+def _inertia(states: Sequence[Any]) -> float | None:
+    """The lowest so far, if the states have one and are runs for the same number of clusters."""
+    if (
+        all(hasattr(state, "inertia") for state in states)
+        and len({len(s.weights) for s in states}) == 1
+    ):
+        return float(min(state.inertia for state in states))
+    return None

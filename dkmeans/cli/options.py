@@ -146,7 +146,7 @@ running = together(
     option(
         "--progress/--no-progress",
         default=None,
-        help="Show progress bars on stderr.  [default: on a terminal]",
+        help="Show progress on stderr.  [default: on a terminal]",
     ),
 )
 

@@ -17,6 +17,7 @@ import click
 
 import dkmeans
 from dkmeans.cli.text import log, with_flags
+from dkmeans.engine import progress
 
 BAD_DATA, FAILED_IO, INTERRUPTED, TERMINATED = 3, 4, 130, 143
 
@@ -41,7 +42,8 @@ def runs(work: Callable[[Options], Result]) -> Callable[..., None]:
             options.progress = sys.stderr.isatty()
         with _exit_codes(), _plain_warnings(), _tidy_termination(), redirect_stdout(sys.stderr):
             _import_libraries()
-            result = work(options)
+            with progress.showing(options.progress):
+                result = work(options)
         if options.json:
             click.echo(json.dumps(_plain(result.fields), allow_nan=False))
         elif result.lines:

@@ -6,6 +6,7 @@ from typing import Any
 
 import click
 
+from dkmeans.engine import progress
 from dkmeans.formatting import printable, written
 from dkmeans.messages import Message, Option
 
@@ -24,7 +25,8 @@ _FLAGS = {
 
 def log(message: str) -> None:
     """Tell the user something, on stderr."""
-    click.echo("\n".join(map(printable, message.split("\n"))), err=True)
+    with progress.paused():
+        click.echo("\n".join(map(printable, message.split("\n"))), err=True)
 
 
 def with_flags(error: object) -> str:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -22,6 +21,7 @@ import numpy as np
 
 import dkmeans
 from dkmeans.atomic import replacing
+from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.checksum import Checksum, checksum, digest
@@ -172,8 +172,7 @@ class ResumingRunner(Runner):
         question = digest(summarize)
         if found := self._checkpoint.load(question):
             self.n_reads, self.labels = self.n_reads + 1, None
-            if self.verbose:
-                print(f"Pass {self.n_reads}: {task}: from the checkpoint", file=sys.stderr)
+            progress.say(f"Pass {self.n_reads}: {task}: from the checkpoint")
             return found[0]
         answer = super().visit(summarize, task) if self._verified else self._verify(summarize, task)
         if self._checkpoint.header:

@@ -5,8 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -15,10 +14,10 @@ import dask.config
 import numpy as np
 from dask.task_spec import Task
 
-from dkmeans.engine import cache
+from dkmeans.engine import cache, progress
 from dkmeans.engine.block import PIECE_SPAN, Block, RowError
 from dkmeans.engine.blocks import Blocks, Recipe, no_columns
-from dkmeans.engine.executors.graphs import Tick, unless_stopped
+from dkmeans.engine.executors.graphs import unless_stopped
 from dkmeans.engine.executors.local import Local
 from dkmeans.engine.executors.threads import reduce_on_threads, thread_count
 from dkmeans.engine.plan import piece_size
@@ -88,7 +87,7 @@ class Runner:
     Parameters
     ----------
     verbose : bool
-        Show a progress bar on stderr.
+        Show progress on stderr, until it is closed.
     keep : bool
         Cache decoded blocks. Turn it off for a single pass.
     label : bool
@@ -125,16 +124,23 @@ class Runner:
 
     def __enter__(self) -> Self:
         executor = self._executor
+        if self.verbose:
+            self._showing = progress.showing()
+            self._showing.__enter__()
         try:
             executor.open()
             self._parts = executor.cut(self._sizes())
         except BaseException:
-            executor.close()
+            Runner.__exit__(self, *sys.exc_info())
             raise
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._executor.close()
+    def __exit__(self, *error: Any) -> None:
+        try:
+            self._executor.close()
+        finally:
+            if self.verbose:
+                self._showing.__exit__(*error)
 
     def reduce(
         self, summarize: Callable[[Block], Summary | Labelled[Summary]], task: str = "Reading"
@@ -174,9 +180,10 @@ class Runner:
             executor.held if self._owner else (),
         )
         try:
-            if self.verbose:
-                with self._progress(task) as tick:
-                    summary, receipts = executor.run(job, self._parts, self._homes, tick)
+            # A search makes thousands of passes over samples in memory, which are no news.
+            if self.verbose or (not blocks.in_memory and progress.is_shown()):
+                with progress.phase(task, len(self._parts), self.n_reads + 1) as step:
+                    summary, receipts = executor.run(job, self._parts, self._homes, step.advance)
             else:
                 summary, receipts = executor.run(job, self._parts, self._homes, None)
         except RowError as error:
@@ -253,16 +260,6 @@ class Runner:
             return error
         before = replace(self.blocks, keys=self.blocks.keys[: piece - 1])
         return RowError(sum(count_rows(before)) + row, error.args[1])
-
-    @contextmanager
-    def _progress(self, task: str) -> Iterator[Tick]:
-        from tqdm.auto import tqdm
-
-        with tqdm(
-            total=len(self._parts), desc=f"Pass {self.n_reads + 1}: {task}", unit="block"
-        ) as bar:
-            yield bar.update
-            bar.update(len(self._parts) - bar.n)
 
 
 def _ignore(_: Block) -> None:

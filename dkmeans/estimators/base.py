@@ -17,13 +17,14 @@ from sklearn.exceptions import ConvergenceWarning, NotFittedError
 
 from dkmeans.algorithms.assignment import Assigner, CenterAssigner, Euclidean
 from dkmeans.algorithms.cosine import unit_rows
+from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction, map_rows, row_array
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice, draw_seed
 from dkmeans.estimators.set_output import Transforms
-from dkmeans.inputs.dispatch import as_blocks
+from dkmeans.inputs.dispatch import as_blocks, is_paths
 from dkmeans.kernels.arrays import working_dtype
 from dkmeans.messages import Message, Option
 
@@ -64,6 +65,8 @@ def fitting(
         runner = ResumingRunner(blocks, verbose, keep, folder, settings, seed)
         seed = runner.seed
     with runner:
+        if verbose:
+            progress.report(inertia=None)  # That of an earlier fit
         yield runner, np.random.default_rng(seed)
 
 
@@ -79,6 +82,9 @@ class Estimator(BaseEstimator):
     _numeric = True
 
     def _blocks(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Blocks:
+        if getattr(self, "verbose", 0) and is_paths(X):
+            with progress.showing():  # Text files are parsed now.
+                X = as_blocks(X, None, columns, self._numeric)
         return self._prepared(as_blocks(X, sample_weight, columns, self._numeric))
 
     def _prepared(self, blocks: Blocks) -> Blocks:

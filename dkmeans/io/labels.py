@@ -8,6 +8,7 @@ import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
 from dkmeans.atomic import staging
+from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.estimators.pipelines import ASSIGNED, assigner, steps_of, takes_only_numbers
@@ -19,6 +20,7 @@ from dkmeans.io.rows import Output, write_rows
 from dkmeans.messages import Message, Option
 
 
+@progress.if_verbose
 def write_labels(
     model: Any,
     X: Any,
@@ -62,7 +64,7 @@ def write_labels(
     storage_options : dict, optional
         For fsspec, at ``path``. Those of ``X`` go to ``read``.
     verbose : bool, default=False
-        Show a progress bar.
+        Show progress on stderr.
 
     Returns
     -------

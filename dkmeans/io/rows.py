@@ -17,6 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from dkmeans.atomic import check_name, publish, staging
+from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.recipe import Columns
@@ -79,6 +80,7 @@ class Output(NamedTuple):
         return place, suffix, is_folder
 
 
+@progress.if_verbose
 def write_rows(
     blocks: Blocks,
     compute: Columns,
@@ -123,7 +125,7 @@ def write_rows(
             schema = pa.schema(map(pa.Field.with_name, schema, names.to_pylist()))
             n_marked += n_names
         here = blocks.in_memory or not any(isinstance(part.content, File) for part in parts)
-        with writing(place):
+        with writing(place), progress.phase("Writing"):
             if is_folder:
                 jobs = [
                     partial(_write_file, form, some, Target(file, schema, ids))
@@ -137,7 +139,7 @@ def write_rows(
     if n_marked:
         fact = f"{n_marked:,} {'cells' if n_marked > 1 else 'cell'} of {place} got a leading ' so that no "
         remedy = "spreadsheet runs them as formulas. To write text as it came, use Parquet or "
-        warnings.warn(Message(fact, remedy, Option("escape_formulas", False), "."), stacklevel=3)
+        warnings.warn(Message(fact, remedy, Option("escape_formulas", False), "."), stacklevel=5)
     return sum(part.n_rows for part in parts)
 
 

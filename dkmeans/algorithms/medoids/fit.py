@@ -25,6 +25,7 @@ from dkmeans.algorithms.medoids.pam import swap_search
 from dkmeans.algorithms.ranking import by_size, largest_first
 from dkmeans.algorithms.sampling import Draw, Sample, check_enough_rows, draw, new_seed, sample_rows
 from dkmeans.algorithms.top_rows import TopRows
+from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Labelled, Runner
 from dkmeans.kernels.arrays import frozen
@@ -209,6 +210,7 @@ def fit_medoids(
     check_enough_rows(runner.blocks.n_rows, n_clusters)
     sample = _weighted_sample(runner, n_clusters, method.metric, rng)
     check_enough_rows(runner.n_rows, n_clusters)
-    start = _search(sample, n_clusters, method.metric, rng)
+    with progress.phase("Swapping medoids"):
+        start = _search(sample, n_clusters, method.metric, rng)
     del sample
     return iterate(runner, method, [start])[0]

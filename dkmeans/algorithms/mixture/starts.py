@@ -7,6 +7,7 @@ from dkmeans.algorithms.kmeans.lloyd import Lloyd
 from dkmeans.algorithms.kmeans.pool import sample_by_error
 from dkmeans.algorithms.kmeans.seeding import kmeans_plus_plus, random_rows
 from dkmeans.algorithms.mixture.em import EM, Mixture
+from dkmeans.engine import progress
 from dkmeans.engine.runner import Runner
 
 _PLAIN = {"k-means++": kmeans_plus_plus, "random_from_data": random_rows}
@@ -27,7 +28,7 @@ def starting_mixtures(
         return em.start(runner, [best.centers, *_other_centers(runner, count, n_runs - 1, rng)])
     sample, _ = sample_by_error(runner, best.centers, best.weights, best.inertia, size, rng)
     trials = EM(em.shape, reg_covar=em.reg_covar)
-    with sample.runner() as rows:
+    with progress.phase("Comparing starts"), sample.runner() as rows:
         others = _other_centers(rows, count, n_runs + SPARE_TRIALS - 1, rng)
         ranked = trials.run(rows, trials.start(rows, [best.centers, *others]))
     return [

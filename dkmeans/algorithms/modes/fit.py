@@ -17,6 +17,7 @@ from dkmeans.algorithms.modes.search import Search
 from dkmeans.algorithms.modes.survey import Survey, survey
 from dkmeans.algorithms.ranking import by_size, largest_first
 from dkmeans.algorithms.sampling import Draw, check_enough_rows, draw, new_seed
+from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Labelled, Runner
 from dkmeans.kernels.overflow import check_overflow
@@ -139,7 +140,8 @@ def fit_prototypes(
     cells = np.vstack(rows) if len(rows.numbers) else rows.codes
     firsts, weights = distinct(cells.T, sample.weights)
     search = Search(rows.take(firsts), weights, coding.starts, gamma)
-    start = Prototypes(search.best(n_clusters, int(settings.n_runs), rng))
+    with progress.phase("Searching"):
+        start = Prototypes(search.best(n_clusters, int(settings.n_runs), rng))
     min_gain = 1e-13 if sample.complete or passes_are_cheap(runner, n_clusters) else 2e-4
     method = Alternation(coding, gamma, int(settings.max_iter), min_gain)
     return iterate(runner, method, [start])[0], method

@@ -13,6 +13,7 @@ import pandas as pd
 from dkmeans.analysis.choosing.gap import reference_inertia
 from dkmeans.analysis.choosing.sweep import fit_all, score_fits
 from dkmeans.analysis.choosing.verdict import elbows, recommend
+from dkmeans.engine import progress
 from dkmeans.estimators.base import fitting, prepared
 from dkmeans.estimators.kmeans import KMeans
 from dkmeans.estimators.params import check_choice, check_integer
@@ -67,6 +68,7 @@ class Choice:
         return f"<p>{html.escape(self.reason)}</p>{table}"
 
 
+@progress.if_verbose
 def choose_k(
     X: Any,
     ks: Iterable[int],
@@ -114,7 +116,8 @@ def choose_k(
     # The gap and the elbow are judged against one cluster, whether or not that is on offer.
     squares = {1: fits[0][1].overall().squares.sum()}
     squares |= {k: moments.squares.sum() for k, (_, moments) in zip(ks, fits, strict=True)}
-    reference = reference_inertia(sample.X, runner.n_rows, list(squares), spherical, rng)
+    with progress.phase("Clustering uniform rows for the gap"):
+        reference = reference_inertia(sample.X, runner.n_rows, list(squares), spherical, rng)
     with np.errstate(divide="ignore", invalid="ignore"):
         gaps = reference.log_inertia - np.log(pd.Series(squares) / runner.weight)
     silhouettes = {k: s.silhouette for k, s in zip(ks, scores, strict=True) if s.silhouette}

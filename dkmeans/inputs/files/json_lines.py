@@ -42,7 +42,7 @@ def _padded(batch: pa.Table | pa.RecordBatch, names: Sequence[str]) -> pa.Table:
 
 def open_files(files: Sequence[File], options: Options) -> Blocks:
     request, schema = options.table, pa.schema([])
-    with Spool() as spool:
+    with texts.parsing(files), Spool() as spool:
         for file in files:
             spool.begin(file)
             try:

@@ -17,7 +17,7 @@ from dkmeans.engine.executors.threads import thread_count
 from dkmeans.inputs.columns import choose, loose, match
 from dkmeans.inputs.files.csv.cells import Cells
 from dkmeans.inputs.files.csv.layout import find_layout
-from dkmeans.inputs.files.csv.text import Text
+from dkmeans.inputs.files.csv.text import Text, parsing
 from dkmeans.inputs.files.paths import File
 from dkmeans.inputs.options import CsvOptions, Options, Request
 from dkmeans.inputs.tables import kept_text
@@ -47,7 +47,7 @@ def open_texts(
     """Parse files that have the same columns, in any order."""
     options.check()
     parser = None
-    with Spool() as spool:
+    with parsing(files), Spool() as spool:
         for file in files:
             with open_text(file) as text:
                 top = text.top(options.skip_rows or 0)

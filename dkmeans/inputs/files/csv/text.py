@@ -2,16 +2,18 @@
 
 import io
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from typing import TextIO, TypeVar
 
 from fsspec.utils import infer_compression
 
+from dkmeans.engine import progress
 from dkmeans.engine.executors.threads import thread_count
 from dkmeans.inputs.files.paths import File, reading
+from dkmeans.inputs.readers import for_suffix
 from dkmeans.messages import Message, Option
 
 #: Reading stops at a longer row, so that a file without line ends cannot fill the memory.
@@ -45,6 +47,7 @@ class Text:
         """So many characters, and the rest of their last line."""
         with self._reading():
             most, rest = self.stream.read(size), self._line()
+        progress.advance(len(most) + len(rest))
         return most + self._checked(rest)
 
     def top(self, n_skipped: int) -> list[str]:
@@ -79,6 +82,15 @@ class Text:
             fault = f"{self.file} is not {self.stream.encoding.removesuffix('-sig')} text. "
             remedy = "Save it as UTF-8, or name its encoding, as in "
             raise ValueError(Message(fault, remedy, Option("encoding", "cp1252"), ".")) from None
+
+
+def parsing(files: Sequence[File]) -> AbstractContextManager[object]:
+    """The phase in which `Text` reads these files. Only plain ones tell how much text they hold."""
+    is_plain = all(
+        (reader := for_suffix(f.name)) and reader.is_text and not infer_compression(f.name)
+        for f in files
+    )
+    return progress.phase("Parsing", sum(file.size for file in files) if is_plain else None)
 
 
 def too_long(file: File) -> ValueError:
