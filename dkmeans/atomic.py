@@ -13,7 +13,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from dkmeans.inputs.files.paths import ZARR_METADATA, File, each_file, locate, writing
+from dkmeans.inputs.files import ZARR_METADATA
+from dkmeans.inputs.files.paths import File, each_file, locate, writing
 from dkmeans.messages import Message, Option
 
 

@@ -47,6 +47,8 @@ INPUTS = {
     "npy": lambda folder: saved(folder / "x.npy", lambda path: np.save(path, X)),
     "zarr": lambda folder: saved(folder / "x.zarr", lambda path: zarr.create_array(path, data=X)),
     "parquet": lambda folder: saved(folder / "x.parquet", FRAME.reset_index(drop=True).to_parquet),
+    "feather": lambda folder: saved(folder / "x.feather", FRAME.reset_index(drop=True).to_feather),
+    "read arrow stream": lambda _: dk.read(pa.table(TABLE).to_reader(250), **ROLES),
     "read pandas": lambda _: dk.read(TABLE, **ROLES),
     "read dask frame": lambda _: dk.read(dd.from_pandas(TABLE, 3), **ROLES),
     "read parquet": lambda folder: saved(folder / "x.parquet", TABLE.to_parquet, **ROLES),

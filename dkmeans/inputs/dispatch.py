@@ -10,7 +10,6 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.extras import attach
 from dkmeans.inputs.arrays import from_memory
 from dkmeans.inputs.columns import match
-from dkmeans.inputs.files.listing import find
 from dkmeans.inputs.options import Options, Request
 from dkmeans.inputs.readers import Reader, for_object, is_instance
 from dkmeans.inputs.sources import Source
@@ -62,6 +61,8 @@ def open_source(source: Any, options: Options) -> Blocks:
 
 
 def open_paths(source: Any, options: Options) -> Source:
+    from dkmeans.inputs.files.listing import find
+
     paths = [source] if isinstance(source, str | os.PathLike) else source
     reader, files = find(paths, options.storage_options, options.format)
     options.refuse_all_but((*reader.options, "id", "format", "storage_options"), files[0])

@@ -13,7 +13,8 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.rows import Rows
 from dkmeans.inputs.tables.blocks import feature_names
 from dkmeans.inputs.tables.decoding import Matrix
-from dkmeans.inputs.tables.numbers import first_vector, is_number, is_vector
+from dkmeans.inputs.tables.numbers import first_vector, is_number, is_text, is_vector
+from dkmeans.inputs.tables.text_vectors import holds_vectors, parsed
 
 #: The filled cells that show what a column of objects holds.
 _TELLING_CELLS = 100
@@ -59,20 +60,9 @@ def numeric_samples(frame: Any, names: Sequence[Any]) -> dict[Any, pa.Array]:
             continue
         if is_number(values.type) or is_vector(values.type):
             samples[name] = values
-        elif pd.api.types.is_string_dtype(cells):
-            _refuse_written_vectors(name, cells)
+        elif holds_vectors(values):
+            samples[name] = parsed(values, name, "the frame")
     return samples
-
-
-def _refuse_written_vectors(name: Any, cells: pd.Series) -> None:
-    numbers = cells.str.count(r"\d[\d.e+-]*")
-    bracketed = cells.str.fullmatch(r"\[[\d\s.,e+-]+\]").all()
-    if len(cells) and bracketed and numbers.min() == numbers.max() > 1:
-        raise ValueError(
-            f"Column {name!r} holds vectors as text, such as {cells.iloc[0][:40]!r}. Pass the "
-            "path of its CSV file, or parse the column, or name the columns to use. Dask turns "
-            "lists into text unless its setting dataframe.convert-string is False."
-        )
 
 
 def decoded(blocks: Blocks, dtypes: pd.Series, samples: dict[Any, pa.Array]) -> Blocks:
@@ -97,4 +87,9 @@ def decoded(blocks: Blocks, dtypes: pd.Series, samples: dict[Any, pa.Array]) -> 
 
 
 def _matrix(matrix: Matrix, names: Sequence[Any], frame: pd.DataFrame) -> Rows:
-    return matrix([as_table(names, frame)], len(frame), "The frame")
+    table = as_table(names, frame)
+    for place, field in enumerate(table.schema):
+        if field.name in matrix.vectors and is_text(field.type):
+            values = parsed(table.column(place), field.name, "the frame")
+            table = table.set_column(place, field.name, values)
+    return matrix([table], len(frame), "The frame")

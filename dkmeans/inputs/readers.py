@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import NamedTuple
 
-from dkmeans.inputs.files.paths import ZARR_METADATA
+from dkmeans.inputs.files import ZARR_METADATA
 from dkmeans.inputs.options import CsvOptions
 
 
@@ -68,14 +68,15 @@ READERS = (
     Reader("netcdf", "files.netcdf", (*RASTER, "key"), (".nc", ".nc4", ".cdf"),
            (b"CDF\x01", b"CDF\x02", b"CDF\x05"), needs=("xarray", "h5netcdf", "h5py")),
     Reader("geotiff", "files.geotiff", RASTER, (".tif", ".tiff"), (b"II*\0", b"MM\0*", b"II+\0"),
-           needs=("rasterio", "xarray")),
+           types=("rasterio.DatasetReader",), needs=("rasterio", "xarray")),
     Reader("lance", "files.lance", TABLE, markers=("_versions/*.manifest",),
            types=("lance.LanceDataset",), needs=("lance",)),
     Reader("huggingface", "huggingface", TABLE,
            types=("datasets.Dataset", "datasets.IterableDataset", "datasets.DatasetDict")),
     Reader("delta", "files.delta", (*TABLE, "storage_options"), markers=("_delta_log",),
            types=("deltalake.DeltaTable",), needs=("deltalake",), has_log=True),
-    Reader("iceberg", "files.refused", TABLE, markers=("metadata/*.metadata.json",), has_log=True),
+    Reader("iceberg", "files.refused", TABLE, markers=("metadata/*.metadata.json",),
+           types=("pyiceberg.table.Table",), has_log=True),
     Reader("hudi", "files.refused", TABLE, markers=(".hoodie",), has_log=True),
     Reader("frame", "frames", TABLE, types=("pandas.DataFrame", "dask.dataframe.DataFrame")),
     Reader("xarray", "xarrays", RASTER, types=("xarray.DataArray", "xarray.Dataset")),

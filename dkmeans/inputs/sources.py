@@ -1,12 +1,16 @@
 """What `read` returns."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.columns import loose
-from dkmeans.inputs.files.paths import File
+
+if TYPE_CHECKING:
+    from dkmeans.inputs.files.paths import File
 
 
 @dataclass(frozen=True, repr=False)
@@ -19,13 +23,13 @@ class Source(Blocks):
     id_files: Sequence[File] = ()  # where the ids of an array came from
     file_rows: Sequence[tuple[File, int]] = ()  # each file that gave rows, with how many
     keeps_all: bool = False  # whether `kept_names` are all of its columns
-    reopen: Callable[[Any], "Source"] | None = None  # the same `read`, with another `keep`
+    reopen: Callable[[Any], Source] | None = None  # the same `read`, with another `keep`
 
     @classmethod
-    def described(cls, blocks: Blocks, **facts: Any) -> "Source":
+    def described(cls, blocks: Blocks, **facts: Any) -> Source:
         return cls(**vars(blocks) | facts)
 
-    def keeping(self, names: str | Sequence[Any]) -> "Source":
+    def keeping(self, names: str | Sequence[Any]) -> Source:
         """The same rows, carrying "all" columns or at least these. It may have to be opened again."""
         own = set(map(loose, self.kept_names))
         if self.keeps_all or (names != "all" and own.issuperset(map(loose, names))):

@@ -156,7 +156,7 @@ class NumberColumn:
             return cells
         if cells.type != pa.string():
             return self._counted(cells.cast(pa.float64(), safe=False))
-        self.holds = self.holds or self._kind_of(cells)
+        self.holds = self.holds or self.kind_of(cells)
         if (
             self.categories
             and self.holds == "numbers"
@@ -169,7 +169,7 @@ class NumberColumn:
             return self._counted(self._numbers(cells, first_row))
         return pa.nulls(len(cells))
 
-    def _kind_of(self, text: Column) -> Literal["numbers", "vectors", "text"] | None:
+    def kind_of(self, text: Column) -> Literal["numbers", "vectors", "text"] | None:
         text = without(text, as_arrow(self.notation.gaps)).drop_null()
         if len(vectors := text[:100].filter(_matches(text[:100], _VECTOR))) > len(text[:100]) / 2:
             lengths = pc.list_value_length(_split(vectors)).to_pylist()
@@ -181,7 +181,7 @@ class NumberColumn:
         counts = tally.field("counts")
         numbers, words = (counts.filter(kind).to_pylist() for kind in (like, pc.invert(like)))
         if not numbers and not words:
-            return self._kind_of(text[_TELLING_CELLS:]) if len(text) > _TELLING_CELLS else None
+            return self.kind_of(text[_TELLING_CELLS:]) if len(text) > _TELLING_CELLS else None
         if self.categories and (
             (words and len(numbers) <= _FEW_CATEGORIES) or _any(_matches(text, r"^0\d+$"))
         ):

@@ -10,7 +10,7 @@ import numpy as np
 from xarray import DataArray, Dataset, Variable
 
 from dkmeans.engine.blocks import Blocks
-from dkmeans.inputs.columns import loose, match
+from dkmeans.inputs.columns import loose, match, whole_vectors
 from dkmeans.inputs.files.arrays import Boxes, lazy
 from dkmeans.inputs.files.paths import Box, File, reading
 from dkmeans.inputs.options import Options
@@ -60,12 +60,15 @@ def open_object(data: DataArray | Dataset, options: Options) -> Blocks:
 def from_xarray(data: DataArray | Dataset, options: Options, unread: Unread) -> Blocks:
     """A DataArray, or a Dataset whose variables are the features."""
     columns, feature_dim, nodata = options.table.columns, options.feature_dim, options.nodata
+    chosen = []
     if isinstance(data, Dataset):
         variables = list(data.data_vars)
+        whole = columns and whole_vectors(columns, variables)
         if options.key is not None:
             data = data[match([options.key], variables, "The dataset")]
-        elif columns is not None and set(map(loose, columns)) <= set(map(loose, variables)):
-            data, columns = data[match(columns, variables)], None
+        elif whole and set(map(loose, whole)) <= set(map(loose, variables)):
+            chosen = match(whole, variables)
+            data, columns = data[chosen], None if whole == list(columns or ()) else columns
         data, feature_dim = _stacked(data, feature_dim, unread)
     is_table = feature_dim is None and nodata is None and data.ndim == 2
     if feature_dim is None:
@@ -91,6 +94,8 @@ def from_xarray(data: DataArray | Dataset, options: Options, unread: Unread) -> 
         names = data[dim].values.tolist()
         if names == list(range(len(names))) or len(set(names)) < len(names):
             names = None
+    if names is None and len(chosen) == 1:  # So that a model remembers its variable.
+        names = [f"{chosen[0]}[{place}]" for place in range(blocks.n_features)]
     cells = data.drop_vars([name for name, coord in data.coords.items() if dim in coord.dims])
     assert blocks.grid
     dims = [other for other in data.dims if other != dim]

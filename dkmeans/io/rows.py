@@ -23,7 +23,8 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.recipe import Columns
 from dkmeans.engine.runner import Runner, run_all
 from dkmeans.inputs.columns import loose, match
-from dkmeans.inputs.files.paths import ZARR_METADATA, File, locate, writing
+from dkmeans.inputs.files import ZARR_METADATA
+from dkmeans.inputs.files.paths import File, locate, writing
 from dkmeans.inputs.origins import Origins
 from dkmeans.inputs.tables.kept_text import typed
 from dkmeans.io.csv_cells import as_text, without_formulas

@@ -187,6 +187,13 @@ def test_an_xarray_store_and_its_variable_are_decoded_alike(version, packing):
         assert_array_equal(rows_of(read(source, feature_dim="band")), CELLS)
 
 
+def test_a_model_remembers_its_variable():
+    xr.Dataset({"t": scene(), "other": -scene()}).to_netcdf("x.nc", engine="h5netcdf")
+    model = KMeans(3, init=CELLS[:3]).fit(read("x.nc", ["t"]))
+    assert list(model.feature_names_in_) == ["t[0]", "t[1]", "t[2]"]
+    assert_array_equal(model.predict("x.nc"), model.predict(scene()))
+
+
 def write_geotiff(name, how="nodata", **options):
     profile = (
         {"count": 3, "dtype": "int16", "nodata": None if how == "mask" else -9} | PLACE | options
@@ -217,6 +224,15 @@ def test_geotiff_labels_keep_their_georeference(model, how, layout):
     with rasterio.open("x.tif") as image, rasterio.open("labels.tif") as labels:
         assert (labels.crs, labels.transform, labels.nodata) == (image.crs, image.transform, -1)
         assert_array_equal(labels.read(1), expected_labels(model))
+
+
+def test_an_open_image_and_a_file_of_several():
+    write_geotiff("x.tif")
+    with rasterio.open("x.tif") as image:
+        assert_array_equal(rows_of(image), CELLS)
+    write_geotiff("x.tif", append_subdataset="yes")
+    with pytest.raises(ValueError, match="holds 2 separate images"):
+        read("x.tif")
 
 
 def test_geotiff_labels_of_an_xarray_object_lie_at_its_coordinates(model):

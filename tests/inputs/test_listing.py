@@ -58,6 +58,9 @@ def test_format_names_what_a_suffix_does_not():
     with pytest.raises(ValueError, match=r"part-0 is not known .* `format` as one of parquet, csv"):
         read("t/part-0")
     assert read("t/part-0", format="csv").n_rows == read("t", format="csv").n_rows == 100
+    TABLE.to_parquet("x.parquet")
+    with pytest.raises(ValueError, match=r"is parquet. Check the path and format='delta'"):
+        read("x.parquet", format="delta")
     with pytest.raises(ValueError, match="format='orc' is not known"):
         read("t", format="orc")
 

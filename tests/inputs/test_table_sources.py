@@ -18,7 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reading import extra_of, rows_of
 from s3 import s3, s3_endpoint  # noqa: F401
 
-from dkmeans import KMeans, KModes, read
+from dkmeans import KMeans, KModes, outliers, read, write_labels
 from dkmeans.inputs.files import paths
 from dkmeans.inputs.tables import spool
 
@@ -125,6 +125,14 @@ def test_an_object_without_read_is_taken_whole():
         "Lima",
         "Oslo",
     ]
+
+
+def test_the_text_of_polars_travels_as_ids():
+    table = pl.from_arrow(TABLE).with_columns(kind=pl.col("city").cast(pl.Categorical))
+    source = read(table, ["a"], id=["city", "kind"], keep="all")
+    model = KMeans(1).fit(source)
+    assert outliers(model, source, 1).index[0] in [("Oslo", "Oslo"), ("Lima", "Lima")]
+    assert write_labels(model, source, "labels.zarr") == 3000
 
 
 def test_filters_partitions_and_shuffles_are_honoured():

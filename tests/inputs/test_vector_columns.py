@@ -80,11 +80,22 @@ def test_a_model_of_a_file_takes_its_table_in_any_form():
     assert_array_equal(rows_of(frame), X)
 
 
-def test_vectors_that_became_text_are_not_left_out():
-    frame = pd.DataFrame({"row": range(40), "v": X.tolist()})
-    for source in (frame.astype({"v": str}), dd.from_pandas(frame, 2)):
-        with pytest.raises(ValueError, match="'v' holds vectors as text"):
-            read(source)
+def test_vectors_that_became_text_are_parsed():
+    frame = pd.DataFrame({"row": range(40), "v": X.tolist(), "tags": ["[1]", "[2, 3]"] * 20})
+    text = frame.astype({"v": str})
+    text.to_parquet("t.parquet")
+    table = pa.table(text)
+    for source in (text, dd.from_pandas(frame, 2), "t.parquet", table, table.to_reader()):
+        assert_array_equal(rows_of(read(source)), X)
+    assert_array_equal(rows_of(read("t.parquet", ["v[1]"]))[:, 0], X[:, 1])
+    with pytest.raises(ValueError, match="'v' of the frame holds vectors as text, and one is not"):
+        read(pd.DataFrame({"v": [str(np.ones(2000))] * 2}))
+
+
+def test_vectors_inside_a_record_are_not_left_out():
+    table = pa.table({"row": range(40), "v": [{"values": row} for row in X.tolist()]})
+    with pytest.raises(ValueError, match="'v' of The table has vectors inside struct"):
+        read(table)
 
 
 def test_long_sparse_vectors_stay_sparse():

@@ -26,7 +26,10 @@ _NAMES = "obs_names"
 
 
 def is_anndata(group: Node) -> bool:
-    return group.attrs.get("encoding-type") == "anndata"
+    """Before version 0.8, nothing marked the root."""
+    return group.attrs.get("encoding-type") == "anndata" or all(
+        n in group for n in ("X", "obs", "var")
+    )
 
 
 def refuse_among_several(group: Node, file: File) -> None:
@@ -46,6 +49,10 @@ def open_group(
     key = _entry(entries, file, options)
     blocks = from_node(group[key], stored, file)
     obs, var = group["obs"], group["raw/var" if key == "raw/X" else "var"]
+    if "_index" not in obs.attrs:
+        raise ValueError(
+            f"{file} is from before anndata 0.7. Load it with anndata, and pass the object."
+        )
     names = None if key.startswith("obsm/") else _values(var[var.attrs["_index"]])
     columns = {str(name): name for name in obs.attrs["column-order"]}
     columns = {_NAMES: obs.attrs["_index"], **columns}
@@ -68,6 +75,7 @@ def open_object(data: Any, options: Options) -> Blocks:
         file = hdf5.file_of(node)
         blocks = from_node(node, partial(hdf5.stored_array, file, options), file)
     else:
+        values = values.to_memory() if hasattr(values, "to_memory") else values
         plain = np.asarray(values) if isinstance(values, np.ndarray) else values
         blocks = objects.open_object(plain, Options(options.table))
     names = None if key.startswith("obsm/") else owner.var_names
@@ -133,6 +141,9 @@ def _values(node: Node) -> Any:
     """A column of `obs` or `var`."""
     import pyarrow as pa
 
+    if "categories" in node.attrs:  # Before version 0.8
+        codes = node[:]
+        return _values(node.file[node.attrs["categories"]]).take(pa.array(codes, mask=codes < 0))
     if hasattr(node, "dtype"):
         values = node.asstr()[:] if node.dtype.kind in "OS" and hasattr(node, "asstr") else node[:]
         return pa.array(values.tolist() if values.dtype.kind == "T" else values)

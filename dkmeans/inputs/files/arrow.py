@@ -20,7 +20,9 @@ def open_files(files: Sequence[File], options: Options) -> Blocks:
 def arrow_part(file: File) -> Part:
     # A map is not read until it is looked at.
     with reading(file), pa.memory_map(file.path) if file.is_local else arrow_file(file) as source:
-        indexed = source.read(6) == b"ARROW1"
+        if (mark := source.read(6)).startswith(b"FEA1"):
+            raise OSError("it is in version 1 of Feather. Save it again, as version 2")
+        indexed = mark == b"ARROW1"
         batches = _reader(source, indexed, [])
         # A stream has no index, and can be read only from its start.
         group_rows = _batch_rows(source) if indexed else [sum(map(len, batches))]

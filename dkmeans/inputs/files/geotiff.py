@@ -12,10 +12,10 @@ from xarray import DataArray
 from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.columns import loose
 from dkmeans.inputs.files.arrays import lazy, only_raster
-from dkmeans.inputs.files.paths import Box, File, Probe, reading
+from dkmeans.inputs.files.paths import Box, File, Probe, locate, reading
 from dkmeans.inputs.options import Options
 from dkmeans.inputs.sources import Source
-from dkmeans.inputs.xarrays import open_object
+from dkmeans.inputs.xarrays import from_xarray
 
 
 def _open(file: File) -> Any:
@@ -62,11 +62,25 @@ def open_files(files: Sequence[File], options: Options) -> Blocks:
         attributes = {} if scaled or image.nodata is None else {"nodata": image.nodata}
         described = {loose(image.descriptions[band - 1]): band for band in bands}
         coords = {"band": bands, **_coordinates(image)}
+        n_pages = len(image.subdatasets)
+    if n_pages > 1:
+        raise ValueError(
+            f"{file} holds {n_pages} separate images. Save them as the bands of one, "
+            "or pass them as an array."
+        )
     data = DataArray(lazy(stored, 0), coords, ("band", "y", "x"), attrs=attributes)
     if (wanted := options.table.columns) is not None:
         columns = [described.get(loose(name), name) for name in wanted]
         options = options._replace(table=options.table._replace(columns=columns))
-    return Source.described(open_object(data, options), probe=Probe([file]))
+    return Source.described(from_xarray(data, options, lambda _: None), probe=Probe([file]))
+
+
+def open_object(image: rasterio.DatasetReader, options: Options) -> Blocks:
+    place = locate(image.name, None)
+    if not place.is_local or not place.fs.isfile(place.path):
+        raise ValueError(f"{image.name} is not a local file. Pass its URL, or rioxarray's array.")
+    file = File.listed(place.fs, place.fs.info(place.path))
+    return Source.described(open_files([file], options), files=[file])
 
 
 def _coordinates(image: Any) -> dict[str, Any]:

@@ -29,16 +29,22 @@ def find(
             )
         )
     named = None if format is None else of_files()[format]
-    found = [pair for url in urls for pair in _expand(locate(url, storage_options), named)]
+    of_file = named if named and named.suffixes else None  # A store is known by what is in it.
+    found = [pair for url in urls for pair in _expand(locate(url, storage_options), of_file)]
     found = recognition.by_their_tables(found)
     reader, first = found[0]
+    if named not in (None, reader) and not reader.has_log:
+        raise ValueError(
+            Message(f"{first} is {reader.name}. Check the path and ", Option("format", format), ".")
+        )
     for other_reader, other in found:
         if other_reader != reader:
             raise ValueError(
                 f"{first} is {reader.name}, but {other} is {other_reader.name}. "
                 "Give files of one format, with a glob such as '*.parquet'."
             )
-    return reader, [file for _, file in found]
+    # Text is read only once, and a web server may stamp each copy of it with the present time.
+    return reader, [f._replace(version="") if reader.is_text and f.is_web else f for _, f in found]
 
 
 def _expand(place: File, named: Reader | None) -> list[Found]:
@@ -148,7 +154,7 @@ def _followed(fs: Any, info: Info) -> Info:
 
 
 def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "_"))
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
 def _in_order(paths: list[str], infos: Mapping[str, Info]) -> list[str]:

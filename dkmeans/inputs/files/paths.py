@@ -29,7 +29,6 @@ _S3_OPTIONS = {
     "region_name": "aws_region",
     "anon": "aws_skip_signature",
 }
-ZARR_METADATA = ("zarr.json", ".zarray", ".zgroup")
 
 #: A part of an array: a range along every axis.
 Box = tuple[slice, ...]

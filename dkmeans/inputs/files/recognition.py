@@ -6,7 +6,8 @@ from contextlib import suppress
 from glob import has_magic
 from typing import NamedTuple
 
-from dkmeans.inputs.files.paths import ZARR_METADATA, File, each_file, reading
+from dkmeans.inputs.files import ZARR_METADATA
+from dkmeans.inputs.files.paths import File, each_file, reading
 from dkmeans.inputs.readers import READERS, Reader, for_suffix, of_files
 from dkmeans.messages import Message, Option
 

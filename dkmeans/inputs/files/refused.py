@@ -20,3 +20,7 @@ def open_files(files: Sequence[File], options: Options) -> NoReturn:
         f"{table.file} is an Apache {table.reader.name.title()} table, whose folder keeps replaced "
         f"and deleted rows too. {_REMEDIES[table.reader.name]}."
     )
+
+
+def open_object(table: object, options: Options) -> NoReturn:
+    raise ValueError("X is an Apache Iceberg table. Pass table.scan().to_arrow_batch_reader().")

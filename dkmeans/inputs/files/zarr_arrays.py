@@ -22,11 +22,12 @@ import numpy as np
 import zarr
 from zarr.codecs import TransposeCodec
 
+from dkmeans.inputs.files import ZARR_METADATA
 from dkmeans.inputs.files.arrays import StoredArray
 from dkmeans.inputs.files.groups import absent_chunks
 from dkmeans.inputs.files.npy import NpyArray
 from dkmeans.inputs.files.packing import Packing
-from dkmeans.inputs.files.paths import ZARR_METADATA, Box, File, changed, reading
+from dkmeans.inputs.files.paths import Box, File, changed, reading
 from dkmeans.inputs.options import Options
 from dkmeans.inputs.rasters import declared_nodata
 

@@ -20,6 +20,7 @@ from dkmeans.inputs.tables.numbers import first_vector, is_vector
 from dkmeans.inputs.tables.partitions import with_partition_columns
 from dkmeans.inputs.tables.parts import Fragment, InMemory, Part
 from dkmeans.inputs.tables.schemas import Columns, batches_of, settle
+from dkmeans.inputs.tables.text_vectors import with_vectors_parsed
 
 #: Enough rows to tell how wide the rest are.
 _TELLING_ROWS = 256
@@ -32,7 +33,7 @@ def open_table(parts: Sequence[Part], request: Request, in_memory: bool = False)
     """
     # Writers often give an empty part a schema of their own invention.
     parts = [part for part in parts if sum(part.group_rows)] or parts[:1]
-    parts = with_partition_columns(parts, request)
+    parts = with_partition_columns(with_vectors_parsed(parts, request), request)
     columns, first = settle(parts, request), parts[0]
     choice, features = columns.choice, features_of(parts, columns, request.numeric)
     decoders: dict[str, Decoder] = {"rows": features}
@@ -41,7 +42,9 @@ def open_table(parts: Sequence[Part], request: Request, in_memory: bool = False)
     for role, carried in (("id", choice.id), ("kept", choice.kept)):
         if carried:
             exact, facts = first.verbatim, metadata_of(first.schema) if role == "kept" else None
-            kinds = [pa.string() if name in exact else columns.kinds[name] for name in carried]
+            kinds = [
+                pa.string() if name in exact else _workable(columns.kinds[name]) for name in carried
+            ]
             stored = [exact.get(name, name) for name in carried]
             decoders[role] = Carried(stored, pa.schema(zip(carried, kinds, strict=True), facts))
 
@@ -88,6 +91,19 @@ def open_table(parts: Sequence[Part], request: Request, in_memory: bool = False)
     return source.select(match(wanted, names, first.where))
 
 
+def _workable(kind: pa.DataType) -> pa.DataType:
+    """Arrow cannot yet take rows of the "view" types, which Polars uses for all text."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _workable(kind.value_type), kind.ordered)
+    if pa.types.is_large_list(kind):
+        return pa.large_list(kind.value_field.with_type(_workable(kind.value_type)))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_workable(field.type)) for field in kind])
+    if pa.types.is_string_view(kind):
+        return pa.large_string()
+    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+
+
 def _rows_that_fit(part: Part, kept: Decoder) -> int:
     """How many rows of kept columns fill a piece, going by the first. Text may dwarf the features."""
     tables = next(part.fragments(1, {})).tables(kept.columns, _TELLING_ROWS)
@@ -99,7 +115,7 @@ def features_of(parts: Sequence[Part], columns: Columns, numeric: bool) -> Matri
     names = columns.choice.features
     kinds = [columns.kinds[name] for name in names]
     if not numeric:
-        return Categories(names, pa.schema(zip(names, kinds, strict=True)))
+        return Categories(names, pa.schema(zip(names, map(_workable, kinds), strict=True)))
     nested = set(filter(is_vector, set(kinds)))
     firsts = {
         n: first_vector(batches_of(parts, columns, n), f"Column {n!r} of {parts[0].where}")

@@ -37,6 +37,12 @@ def is_vector(kind: pa.DataType) -> bool:
     return element != getattr(kind, "storage_type", kind) and is_number(element)
 
 
+def wraps_vector(kind: pa.DataType) -> bool:
+    """Whether it is a record with a list of floats in it, but no Spark ML vector."""
+    inner = [field.type for field in kind] if isinstance(kind, pa.StructType) else []
+    return any(is_vector(own) and pa.types.is_floating(_element(own)) for own in inner)
+
+
 def _element(kind: pa.DataType) -> pa.DataType:
     kind = getattr(kind, "storage_type", kind)
     if is_spark_vector(kind):

@@ -22,6 +22,7 @@ from dkmeans.inputs.tables.numbers import (
     is_number,
     is_text,
     is_vector,
+    wraps_vector,
 )
 from dkmeans.inputs.tables.parts import Part
 from dkmeans.messages import Message, Option
@@ -148,6 +149,15 @@ def _check_types(
         for name in choice.left_out:
             if name not in passed_over and is_text(first.schema.field(name).type):
                 _refuse_stray_value(name, parts)
+            elif name not in passed_over and wraps_vector(kind := first.schema.field(name).type):
+                raise ValueError(
+                    Message(
+                        f"Column {name!r} of {first.where} has vectors inside {kind}. Save them as "
+                        "a column of their own, or name the other columns with ",
+                        Option("columns"),
+                        ".",
+                    )
+                )
     features = set(choice.features)
     for name, kind in kinds.items():
         plain = kind.value_type if pa.types.is_dictionary(kind) and not request.whole else kind

@@ -34,7 +34,10 @@ def open_stream(
         doubtful = [n for n in choice.left_out if n not in used and is_text(schema.field(n).type)]
     tables = _joined(run(used + doubtful))
     if (first := next(tables, None)) is None:
-        raise ValueError(f"{where} has no rows. A stream can be read only once: see dkmeans.read.")
+        raise ValueError(
+            f"{where} has no rows. If it is a stream that was read before, keep the result of "
+            "dkmeans.read, since a stream can be read only once."
+        )
     stored = used + [name for name in doubtful if not _holds_words(first, name, where)]
     with Spool() as spool:
         spool.begin(where)
@@ -46,8 +49,7 @@ def open_stream(
 def _holds_words(table: pa.Table, name: str, where: str) -> bool:
     column = NumberColumn(name)
     column.begin(where, Notation())
-    column.parse(table.column(name).cast(pa.string()), 0)
-    return column.holds in ("text", "vectors")
+    return column.kind_of(table.column(name).cast(pa.string())) == "text"
 
 
 def _joined(batches: Batches) -> Iterator[pa.Table]:

@@ -1,0 +1,85 @@
+"""Vectors such as "[1.5, 2]" in a column of text, as other libraries leave them when they read CSV."""
+
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
+
+import pyarrow as pa
+
+from dkmeans.inputs.columns import loose, whole_vectors
+from dkmeans.inputs.options import Request
+from dkmeans.inputs.tables.numbers import is_text, is_vector
+from dkmeans.inputs.tables.parts import InMemory, Part, Scan
+
+#: The cells that show whether a column holds vectors.
+_TELLING_CELLS = 100
+
+Column = pa.Array | pa.ChunkedArray
+
+
+def holds_vectors(cells: Column) -> bool:
+    cells = cells[:_TELLING_CELLS]
+    if not is_text(cells.type) or not any(
+        (c or "").startswith(("[", "{")) for c in cells.to_pylist()
+    ):
+        return False
+    from dkmeans.inputs.written_numbers import Notation, NumberColumn
+
+    column = NumberColumn("")
+    column.begin("", Notation())
+    return column.kind_of(cells.cast(pa.string())) == "vectors"
+
+
+def parsed(text: Column, name: object, where: object) -> Column:
+    from dkmeans.inputs.written_numbers import Notation, as_vectors
+
+    try:
+        return as_vectors(text.cast(pa.string()), Notation())
+    except pa.ArrowInvalid as error:
+        raise ValueError(
+            f"Column {name!r} of {where} holds vectors as text, and one is not whole ({error}). "
+            "Keep them as lists. Dask needs its setting dataframe.convert-string to be False for that."
+        ) from None
+
+
+def with_vectors_parsed(parts: Sequence[Part], request: Request) -> Sequence[Part]:
+    """Parse those columns of text that could be features, and start with vectors."""
+    first, names = parts[0], parts[0].schema.names
+    texts = [field.name for field in first.schema if is_text(field.type)] if request.numeric else []
+    if request.columns is not None:
+        wanted = set(map(loose, whole_vectors(request.columns, names))) if texts else ()
+        texts = [name for name in texts if loose(name) in wanted]
+    elif texts and any(map(is_vector, set(first.schema.types))):
+        return parts
+    found = {
+        name
+        for name in texts
+        if name not in first.aside
+        and name not in request.id
+        and holds_vectors(next(first.column(name, _TELLING_CELLS), pa.nulls(0)))
+    }
+    return [_parsing(part, found) for part in parts] if found else parts
+
+
+def _parsing(part: Part, names: Collection[str]) -> Part:
+    names = [f.name for f in part.schema if f.name in names and is_text(f.type)]
+    fields = [f.with_type(pa.list_(pa.float64())) if f.name in names else f for f in part.schema]
+    stored = [part.stored_as.get(name, name) for name in names]
+    scan: Scan = partial(_scan, part.scan, stored, part.where)
+    if isinstance(part.scan, InMemory):
+        scan = InMemory(pa.concat_tables(scan(range(1), (), None)))
+    return part._replace(schema=pa.schema(fields, part.schema.metadata), scan=scan)
+
+
+def _scan(
+    scan: Scan,
+    names: Sequence[str],
+    where: object,
+    groups: range,
+    columns: Sequence[str],
+    n_rows: int | None,
+) -> Iterator[pa.Table]:
+    for table in map(pa.table, scan(groups, columns, n_rows)):
+        for name in set(names).intersection(table.column_names):
+            place = table.schema.get_field_index(name)
+            table = table.set_column(place, name, parsed(table.column(name), name, where))
+        yield table
