@@ -8,6 +8,7 @@ import numpy as np
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice
+from dkmeans.kernels.nearest.centers import Centers
 from dkmeans.kernels.pairwise import distances
 from dkmeans.kernels.scores.labelled import own_distances
 from dkmeans.metrics.cluster_moments import ClusterMoments, read_moments
@@ -15,6 +16,8 @@ from dkmeans.metrics.labelled import label_codes, labelled_blocks
 from dkmeans.metrics.widths import ratio
 
 _METRICS = ("euclidean", "cosine")
+#: The clusters that are compared first. One farther away matters only if it is wide.
+_NEIGHBOURS = 16
 
 
 def calinski_harabasz_score(
@@ -82,9 +85,21 @@ def calinski_harabasz(moments: ClusterMoments) -> float:
 def davies_bouldin(moments: ClusterMoments, sums: np.ndarray) -> float:
     """The score, from the moments of two clusters or more and their `sums_of_distances`."""
     radii, means = sums / moments.weights, moments.means
-    step = max(2**22 // len(means), 1)
-    worst = [
-        ratio(radii[i : i + step, None] + radii, distances(means[i : i + step], means)).max(axis=1)
-        for i in range(0, len(means), step)
-    ]
-    return float(np.concatenate(worst).mean())
+    return float(_worst_overlaps(means, radii).mean())
+
+
+def _worst_overlaps(means: np.ndarray, radii: np.ndarray) -> np.ndarray:
+    """For each cluster: the most, over all others, of their two radii over their distance."""
+    near, squares = Centers(means).ranked(means, min(_NEIGHBOURS, len(means)))
+    gaps = np.sqrt(squares)
+    worst = ratio(radii[:, None] + radii[near], gaps).max(axis=1)
+    # Only a radius above `needed` could beat that from beyond the last neighbour.
+    needed, widest = worst * gaps[:, -1] - radii, np.argsort(-radii, kind="stable")
+    counts = np.searchsorted(-radii[widest], -needed)
+    order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+    while len(order):
+        wide = widest[: counts[order[0]]]
+        own, order = np.split(order, [max(2**20 // len(wide), 1)])
+        overlaps = ratio(radii[own, None] + radii[wide], distances(means[own], means[wide]))
+        worst[own] = np.maximum(worst[own], overlaps.max(axis=1))
+    return np.asarray(worst)

@@ -61,13 +61,15 @@ def score_all(
     Also returns a plain sample, in which a row's chance is its weight times `rate`.
     """
     # With one seed the clusterings share most of their rows, so their differences are less noisy.
-    strata = [Strata.of(moments, n_probes, metric) for moments, _ in clusterings]
+    strata = [
+        Strata.of(moments, n_probes, metric, len(clusterings) == 1) for moments, _ in clusterings
+    ]
     summarize: Callable[[Block], Any] = partial(_score_block, clusterings, strata, seed, rate)
     sums, parts = runner.reduce(summarize, "Scoring")
     sample = join(parts)
     scores = [
         Scores(
-            sampled_silhouette(sample, codes(sample), seed, own, moments, metric),
+            sampled_silhouette(runner, sample, codes, seed, own, moments, metric),
             calinski_harabasz(moments),
             davies_bouldin(moments, distances),
         )

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy.special import ndtri
 
 from dkmeans.algorithms.sampling import new_seed, row_uniforms
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice, check_integer, draw_seed, is_auto
 from dkmeans.metrics.cluster_moments import ClusterMoments, read_moments
-from dkmeans.metrics.labelled import label_codes, labelled_blocks
+from dkmeans.metrics.labelled import label_codes, labelled_blocks, row_weights, rows_where
+from dkmeans.metrics.many_clusters import measured_widths
 from dkmeans.metrics.strata import Strata, estimate
-from dkmeans.metrics.widths import Probes, reduce_widths
+from dkmeans.metrics.widths import Probes, cosine_widths, ratio, reduce_widths
 
 EXACT_UP_TO, AUTO_SIZE = 20_000, 8_000
 _N_BINS = 200
@@ -36,7 +39,8 @@ class Silhouette:
     low, high : float
         A 95% interval for the exact score. Both equal `score` if every row was scored.
     per_cluster : pandas.Series
-        The mean width in each cluster, indexed by label.
+        The mean width in each cluster, indexed by label. Of more than 2,000 clusters, a sample
+        misses some, which get NaN.
     histogram : pandas.DataFrame
         The weight of each cluster (rows) at each width (columns, the middles of equal bins).
     n_scored, n_rows : int
@@ -115,8 +119,8 @@ def silhouette(
             return _result(moments, sums / moments.weights, histogram, runner.n_rows, 0.0, 0.0)
         strata = Strata.of(moments, sample_size, metric)
         sample = join(runner.reduce(partial(_draw, moments.labels, strata, seed), "Sampling"))
-    codes = label_codes(moments.labels, sample)
-    return sampled_silhouette(sample, codes, seed, strata, moments, metric)
+        codes = partial(label_codes, moments.labels)
+        return sampled_silhouette(runner, sample, codes, seed, strata, moments, metric)
 
 
 def silhouette_score(
@@ -160,19 +164,48 @@ def silhouette_samples(
 
 
 def sampled_silhouette(
+    runner: Runner,
     sample: Block,
-    codes: np.ndarray,
+    codes: Callable[[Block], np.ndarray],
     seed: int,
     strata: Strata,
     moments: ClusterMoments,
     metric: str,
 ) -> Silhouette:
     """The result for rows in memory, which include all that `strata` draws with `seed`."""
-    found = estimate(sample, codes, seed, strata, moments, metric)
+    if strata.plain:
+        return _of_plain_sample(runner, sample, codes, seed, strata, moments, metric)
+    found = estimate(sample, codes(sample), seed, strata, moments, metric)
     histogram = _histogram(len(moments.labels), found.codes, found.widths, found.weights)
     return _result(
         moments, found.per_cluster, histogram, len(found.codes), found.below, found.above
     )
+
+
+def _of_plain_sample(
+    runner: Runner,
+    sample: Block,
+    codes: Callable[[Block], np.ndarray],
+    seed: int,
+    strata: Strata,
+    moments: ClusterMoments,
+    metric: str,
+) -> Silhouette:
+    sample = rows_where(sample, strata.draws(sample, codes(sample), row_uniforms(sample, seed)))
+    probes, n_clusters = Probes(sample.X, codes(sample), row_weights(sample)), len(moments.labels)
+    if metric == "cosine":
+        widths = cosine_widths(probes, moments)
+    else:
+        widths = measured_widths(runner, codes, probes, moments, metric)
+    chances = strata.chances(strata.probe_rates, probes.codes, sample.weights)
+    shares = probes.weights / chances
+    shares /= shares.sum()
+    score = float(shares @ widths)
+    reach = ndtri(0.975) * np.sqrt((1 - chances) @ (shares * (widths - score)) ** 2)
+    sums, totals = (np.bincount(probes.codes, v, n_clusters) for v in (shares * widths, shares))
+    per_cluster = np.where(totals > 0, ratio(sums, totals), np.nan)
+    histogram = _histogram(n_clusters, probes.codes, widths, shares)
+    return _result(moments, per_cluster, histogram, len(widths), reach, reach, score)
 
 
 def n_probes(sample_size: Any, n_rows: int) -> Any:
@@ -218,17 +251,18 @@ def _result(
     n_scored: int,
     below: float,
     above: float,
+    score: float | None = None,
 ) -> Silhouette:
-    score = float(np.average(per_cluster, weights=moments.weights))
+    score = float(np.average(per_cluster, weights=moments.weights)) if score is None else score
     index = pd.Index(moments.labels, name="cluster")
-    scales = moments.weights / np.maximum(histogram.sum(axis=1), np.finfo(float).tiny)
+    histogram *= ratio(moments.weights, histogram.sum(axis=1))[:, None]
     middles = (np.arange(_N_BINS) + 0.5) * (2 / _N_BINS) - 1
     return Silhouette(
         score,
         max(score - float(below), -1.0),
         min(score + float(above), 1.0),
         pd.Series(per_cluster, index, name="silhouette"),
-        pd.DataFrame(histogram * scales[:, None], index, middles),
+        pd.DataFrame(histogram, index, middles, copy=False),
         n_scored,
         int(moments.counts.sum()),
     )

@@ -28,6 +28,9 @@ from dkmeans.metrics.widths import (
 
 _N_GROUPS = 16
 _FEWEST_PROBES = 16  # of a cluster
+#: Above this many clusters, the fewest probes of each add up to several times the usual sample.
+_MOST_STRATA = 2000
+_FEWEST_PLAIN = 100  # so that the normal interval of a plain sample holds
 _MEMBERS_PER_PROBE, _FEWEST_MEMBERS = 4, 8000
 
 
@@ -37,11 +40,19 @@ class Strata(NamedTuple):
     probe_rates: np.ndarray
     member_rates: np.ndarray
     mean_weights: np.ndarray
+    plain: bool = False  # no cluster gets more than its share, and the probes are the only members
 
     @classmethod
-    def of(cls, moments: ClusterMoments, n_probes: int, metric: str) -> Strata:
-        """Share `n_probes` out by weight, then raise the small clusters' shares."""
+    def of(cls, moments: ClusterMoments, n_probes: int, metric: str, alone: bool = True) -> Strata:
+        """Share `n_probes` out by weight, then raise the small clusters' shares.
+
+        Thousands of clusters get a plain sample instead, if they are scored `alone`: it costs a read.
+        """
         weights, counts = moments.weights, moments.counts
+        short = n_probes < min(_FEWEST_PROBES * len(counts), counts.sum())
+        if alone and short and len(counts) > _MOST_STRATA:
+            rates = max(n_probes, _FEWEST_PLAIN) * weights / weights.sum() / counts
+            return cls(rates, rates, weights / counts, plain=True)
         floor = max(n_probes / (4 * len(weights)), _FEWEST_PROBES)
         quotas = np.maximum(n_probes * weights / weights.sum(), floor)
         if n_probes >= counts.sum():

@@ -101,12 +101,13 @@ def widths(
     others = np.flatnonzero(~own)
     others = others[np.argsort(rows[others], kind="stable")]
     firsts = np.searchsorted(rows[others], np.arange(len(within)))
-    return _compare(probes, moments, within, np.minimum.reduceat(means[others], firsts))
+    return compared(probes, moments, within, np.minimum.reduceat(means[others], firsts))
 
 
-def _compare(
+def compared(
     probes: Probes, moments: ClusterMoments, within: np.ndarray, nearest: np.ndarray
 ) -> np.ndarray:
+    """Widths from each probe's mean distance to the rest of its cluster, and to the nearest other."""
     # A row of weight 3 stands for three equal rows, two of which are its neighbours at distance 0.
     totals = moments.weights[probes.codes]
     neighbours = totals - np.minimum(probes.weights, 1)
@@ -129,7 +130,7 @@ def cosine_widths(probes: Probes, moments: ClusterMoments) -> np.ndarray:
     own, totals = (np.arange(n_probes), probes.codes), moments.weights[probes.codes]
     within = means[own] * ratio(totals, totals - probes.weights)
     means[own] = np.inf
-    return _compare(probes, moments, within[:, None], means.min(axis=1, keepdims=True))[:, 0]
+    return compared(probes, moments, within[:, None], means.min(axis=1, keepdims=True))[:, 0]
 
 
 class _Batch(NamedTuple):

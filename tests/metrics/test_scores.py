@@ -146,3 +146,12 @@ def test_sparse_rows_get_the_dense_scores(metric):
         score = getattr(metrics, name)
         expected = pytest.approx(score(X, labels, metric=metric), abs=1e-9)
         assert score(sparse, labels, metric=metric) == expected
+
+
+def test_davies_bouldin_finds_a_wide_cluster_beyond_the_nearest():
+    rng = np.random.default_rng(0)
+    labels = np.arange(3000) % 300
+    spreads = rng.lognormal(-3, 2, 300)[labels, None]
+    X = rng.normal(size=(300, 2))[labels] + spreads * rng.normal(size=(3000, 2))
+    expected = peer.davies_bouldin_score(X, labels)
+    assert metrics.davies_bouldin_score(X, labels) == pytest.approx(expected)

@@ -4,6 +4,7 @@ import naive
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from numpy.testing import assert_allclose
 from scipy.spatial.distance import cdist
 from sklearn import metrics as peer
@@ -157,3 +158,22 @@ def test_labels_made_from_a_dask_frame_share_its_reads():
         seen.clear()
         metrics.silhouette(frame, labels)
         assert len(seen) == 2 * frame.npartitions
+
+
+@pytest.mark.parametrize("metric", ["euclidean", "manhattan", "cosine"])
+@pytest.mark.parametrize("kind", [np.asarray, scipy.sparse.csr_array])
+def test_thousands_of_clusters_get_a_plain_sample_with_exact_widths(metric, kind, monkeypatch):
+    monkeypatch.setattr("dkmeans.metrics.strata._MOST_STRATA", 50)
+    rng = np.random.default_rng(0)
+    X, weights = rng.normal(size=(1500, 3)), rng.integers(1, 4, 1500)
+    labels = naive.squared_distances(X, X[:200]).argmin(axis=1)
+    options = {"metric": metric, "sample_weight": weights}
+    exact = metrics.silhouette_samples(X, labels, **options)
+    found = metrics.silhouette(kind(X), labels, 300, 0, **options)
+    assert 240 < found.n_scored < 360
+    assert found.low < np.average(exact, weights=weights) < found.high < found.low + 0.15
+    assert found.per_cluster.isna().any()
+    lone = found.per_cluster[(found.histogram > 0).sum(axis=1) == 1]
+    misses = [np.abs(exact[labels == label] - width).min() for label, width in lone.items()]
+    assert np.median(misses) < 1e-12
+    assert max(misses) < 0.005
