@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from dkmeans.estimators.minibatch import MiniBatchKMeans as MiniBatchKMeans
     from dkmeans.estimators.mixture import GaussianMixture as GaussianMixture
     from dkmeans.estimators.pca import PCA as PCA
+    from dkmeans.estimators.preparer import Preparer as Preparer
     from dkmeans.estimators.scaler import StandardScaler as StandardScaler
     from dkmeans.estimators.transformer import transformed as transformed
     from dkmeans.inputs.reading import read as read
@@ -42,6 +43,7 @@ _HOMES = {
     "KPrototypes": "estimators.kmodes",
     "GaussianMixture": "estimators.mixture",
     "StandardScaler": "estimators.scaler",
+    "Preparer": "estimators.preparer",
     "PCA": "estimators.pca",
     "read": "inputs.reading",
     "write_labels": "io.labels",

@@ -9,14 +9,16 @@ import numpy as np
 import pandas as pd
 
 from dkmeans.algorithms.sampling import draw, known_total, new_seed
+from dkmeans.analysis.advice import remote_beyond
 from dkmeans.analysis.assigned import assigned, column_names, some
 from dkmeans.analysis.projection import principal_axes
 from dkmeans.engine.block import Block
-from dkmeans.engine.rows import dense
+from dkmeans.engine.rows import dense, take
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign
 from dkmeans.estimators.params import check_choice, check_integer, draw_seed
 from dkmeans.estimators.pipelines import assigner, inner_assigner, is_opaque, steps_of
+from dkmeans.estimators.preparer import Preparer
 from dkmeans.metrics.cluster_moments import cluster_moments
 from dkmeans.metrics.silhouettes import Silhouette
 from dkmeans.metrics.widths import ratio
@@ -38,6 +40,8 @@ _CRITERIA = {
 }
 #: Past this many clusters, their names would overlap.
 _MOST_NAMED = 40
+#: Past this many, their marks would hide the rows, and each would be thinner than a line.
+_MOST_MARKED = 500
 
 
 def _axes(ax: Axes | None) -> Axes:
@@ -107,6 +111,8 @@ def silhouette(result: Silhouette | Choice, ax: Axes | None = None) -> Axes:
     if not isinstance(result, Silhouette):
         return against_k(result, ax)
     ax, histogram = _axes(ax), result.histogram
+    if len(histogram) > _MOST_MARKED:
+        histogram = histogram.sum().to_frame("all").T
     sizes, widths = histogram.sum(axis=1).to_numpy(), histogram.columns.to_numpy()[::-1]
     space = 0.2 / len(sizes)
     heights = np.maximum(sizes / sizes.sum(), space)  # So that a tiny cluster shows.
@@ -179,18 +185,31 @@ def _sample_and_means(assign: Assign, seed: int, size: int, total: float, block:
     return (draw(block, seed, size, total=total), cluster_moments(block)) if block.n_rows else None
 
 
+def _beyond(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Which points are remote along either axis, and the lower and upper limits of a plot of the rest."""
+    offsets, ones = np.abs(points - np.median(points, axis=0)), np.ones(len(points))
+    remote = (offsets > [remote_beyond(axis, ones, len(points)) for axis in offsets.T]).any(axis=1)
+    if not remote.any() or remote.all():
+        return np.zeros(len(points), bool), np.array([-np.inf, np.inf])
+    low, high = points[~remote].min(axis=0), points[~remote].max(axis=0)
+    return remote, np.array([low - (high - low) / 12, high + (high - low) / 12])
+
+
 def scatter(
     model: Any, X: Any, ax: Axes | None = None, *, sample_size: int = 5000, random_state: Any = 0
 ) -> Axes:
     """A sample of the rows by cluster, with each cluster's mean marked. One read.
 
-    Above two features, the axes are the sample's first two principal components. For a pipeline,
-    whose columns may be in any units, those are taken after scaling each column to unit variance.
-    One that starts by imputing or encoding is drawn in its clusterer's space.
+    Above two features, the axes are the sample's first two principal components, in the space that
+    a pipeline's clusterer sees. A few remote rows set neither the axes nor their limits: they are
+    drawn as triangles at the edge.
     """
     check_integer("sample_size", sample_size)
-    opaque = is_opaque(model)
-    blocks, assign = (inner_assigner if opaque else assigner)(model, X)
+    first, *others = steps_of(model)
+    prepared = is_opaque(model) or isinstance(first, Preparer)
+    inner = bool(others) and (prepared or getattr(first, "n_features_in_", 0) > 2)
+    blocks, assign = (inner_assigner if inner else assigner)(model, X)
+    blocks = blocks.without_ids()
     if not steps_of(model)[-1]._numeric:
         raise ValueError("A scatter plot needs numeric columns. Use describe for categories.")
     rng = np.random.default_rng(draw_seed(random_state))
@@ -202,14 +221,11 @@ def scatter(
     rows, centers = drawn.sample().rows, moments.means
     labels, _ = assign(Block(rows, 0, {}))
     names = [_text(name) for name in column_names(blocks)[:2]]
-    if opaque:
+    if inner:
         names = [f"Transformed feature {i + 1}" for i in range(min(rows.shape[1], 2))]
     if rows.shape[1] > 2:
-        if len(steps_of(model)) > 1 and not blocks.sparse and not opaque:
-            whole = moments.overall()
-            deviations = np.sqrt(whole.squares / whole.weights)
-            rows, centers = (ratio(values - whole.means, deviations) for values in (rows, centers))
-        axes = principal_axes(rows, None, 2, rng)
+        points = principal_axes(rows, None, 2, rng)(rows)
+        axes = principal_axes(take(rows, np.flatnonzero(~_beyond(points)[0])), None, 2, rng)
         points, centers = axes(rows), axes(centers)
         shares = ratio(axes.variances, np.array(axes.variance))
         names = [f"Principal component {i + 1} ({s:.0%} of variance)" for i, s in enumerate(shares)]
@@ -220,10 +236,12 @@ def scatter(
         names.append("Cluster")
 
     ax, order = _axes(ax), rng.permutation(len(points))  # So that no cluster always lies on top.
-    ax.scatter(
-        points[order, 0], points[order, 1], s=6, c=_colors(labels[order]), alpha=0.6, linewidths=0
-    )
-    named = len(centers) <= _MOST_NAMED
+    (remote, limits), colors = _beyond(points), _colors(labels)
+    points, centers, order = points.clip(*limits), centers.clip(*limits), order[~remote[order]]
+    ax.scatter(points[order, 0], points[order, 1], s=6, c=colors[order], alpha=0.6, linewidths=0)
+    if len(centers) > _MOST_MARKED:
+        centers = centers[:0]
+    named = len(moments.labels) <= _MOST_NAMED
     edges: Any = _colors(moments.labels) if named else "black"
     ax.scatter(
         centers[:, 0],
@@ -235,5 +253,18 @@ def scatter(
     )
     for label, (x, y) in zip(moments.labels, centers, strict=True) if named else ():
         ax.text(x, y, str(label), fontsize="x-small", ha="center", va="center_baseline")
+    if remote.any():
+        ax.scatter(
+            points[remote, 0],
+            points[remote, 1],
+            s=40,
+            c=colors[remote],
+            marker="^",
+            zorder=0.9,
+            edgecolors="black",
+            linewidths=0.5,
+        )
+        count = f"{remote.sum()} remote row{'s lie' if remote.sum() > 1 else ' lies'}"
+        ax.set_title(f"▲ {count} beyond the edge", fontsize="small", loc="right")
     ax.set(xlabel=names[0], ylabel=names[1])
     return ax

@@ -21,6 +21,7 @@ from dkmeans import (
     KModes,
     KPrototypes,
     MiniBatchKMeans,
+    Preparer,
     StandardScaler,
     merge_clusters,
 )
@@ -63,6 +64,11 @@ KINDS = {
         for shape in ("full", "tied", "diag", "spherical")
     },
     "scaler": lambda rows: StandardScaler().fit(numbers(rows)),
+    "preparer": lambda rows: make_pipeline(
+        Preparer(exclude=["y"], impute="median", log=["x"], one_hot=["plan"], standardize=True),
+        KMeans(3, random_state=0),
+    ).fit(rows),
+    "preparer-numbers": lambda rows: Preparer(impute="mean", log="all").fit(numbers(rows)),
     "pca": _on_numbers(PCA, 2, whiten=True),
     "pipeline": lambda rows: make_pipeline(
         make_pipeline(StandardScaler(), "passthrough"), PCA(2), KMeans(3, random_state=0)

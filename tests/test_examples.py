@@ -41,9 +41,11 @@ def test_quickstart():
 
 
 def test_segmentation(example):
-    output = example("segmentation", "--rows 1000")
-    assert output.startswith("k = 4 is the pick")
-    assert len(re.findall(r"^200000\d .* [0-3]$", output, re.MULTILINE)) == 5
+    output = example("segmentation", "--days 2")
+    segments = re.findall(r"^Segment \d, (\d+)% of flights: (.*)", output, re.MULTILINE)
+    assert sum(int(share) for share, _ in segments) == pytest.approx(100, abs=3)
+    assert any(re.match(r"\w+_delay \d\d against", words) for _, words in segments)
+    assert output.count("%", output.index("February's shares")) == len(segments)
     assert Path("out/segments.html").exists()
 
 

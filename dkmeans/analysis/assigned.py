@@ -1,13 +1,19 @@
 """What the summaries of a fitted model's rows have in common."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.estimators.base import Assign
+from dkmeans.estimators.pipelines import steps_of, takes_only_numbers
+from dkmeans.inputs.columns import match
+from dkmeans.inputs.options import as_names
+from dkmeans.inputs.reading import read
+from dkmeans.inputs.sources import Source
 from dkmeans.metrics.labelled import rows_where, weighty_rows
 
 
@@ -18,14 +24,42 @@ def assigned(assign: Assign, block: Block) -> Block:
     return weighty_rows(rows_where(block, labels >= 0))
 
 
+def with_columns(model: Any, X: Any, by: Any) -> tuple[Any, list[Any]]:
+    """`X`, opened so that its blocks carry the columns `by`, and its own names for them."""
+    if not (wanted := list(by if isinstance(by, pd.Index | np.ndarray) else as_names(by))):
+        return X, []
+    if isinstance(X, Blocks):
+        X = Source.described(X).keeping(wanted)
+    else:
+        names = getattr(steps_of(model)[0], "feature_names_in_", None)
+        exclude = wanted if names is None else None
+        X = read(X, names, keep=wanted, exclude=exclude, numeric=takes_only_numbers(model))
+    return X, match(wanted, X.kept_names)
+
+
+def carried(block: Block, by: Sequence[Any]) -> pd.DataFrame:
+    """The columns that `with_columns` added. Whole numbers stay exact beside a missing one."""
+    if not by:
+        return pd.DataFrame(index=range(block.n_rows))
+    from dkmeans.inputs.tables.decoding import as_frame
+
+    return as_frame(block.extras["kept"].select([str(name) for name in by])).set_axis(by, axis=1)
+
+
+def unused(name: Any, taken: Collection[Any]) -> Any:
+    """`name`, with underscores after it if it is taken."""
+    while name in taken:
+        name = f"{name}_"
+    return name
+
+
 def column_names(blocks: Blocks, taken: Sequence[str] = ()) -> list[Any]:
     """The input's names, or x0, x1, ... One that is `taken` gets underscores after it."""
     if blocks.names is None:
         return [f"x{number}" for number in range(blocks.n_features)]
     names, used = list(blocks.names), {*taken, *blocks.names}
     for place in np.flatnonzero([name in taken for name in names]):
-        while names[place] in used:
-            names[place] += "_"
+        names[place] = unused(names[place], used)
         used.add(names[place])
     return names
 

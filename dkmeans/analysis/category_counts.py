@@ -26,6 +26,8 @@ class CategoryCounts(NamedTuple):
     def of(cls, block: Block, column: pd.Series, most_values: float = np.inf) -> CategoryCounts:
         """For a block with labels, and one value for each of its rows."""
         codes, found = pd.factorize(column)
+        if len(found) > most_values:
+            return cls([], codes[:0], codes[:0], np.empty(0), most_values)
         values, labels = [*found.tolist(), None], block.extras["labels"]
         return cls(values, labels, codes % len(values), row_weights(block), most_values)._summed()
 
@@ -51,7 +53,7 @@ class CategoryCounts(NamedTuple):
         )
         firsts = np.unique(codes, return_index=True)[1]
         if len(firsts) - 1 > self.most_values:
-            return CategoryCounts([], *np.empty((3, 0), int), self.most_values)
+            return CategoryCounts([], firsts[:0], firsts[:0], np.empty(0), self.most_values)
         pairs = coo_array((self.weights, (self.labels, codes[self.codes]))).tocsr().tocoo()
         values = [self.values[first] for first in firsts]
         return CategoryCounts(values, pairs.row, pairs.col, pairs.data, self.most_values)

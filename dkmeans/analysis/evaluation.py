@@ -37,6 +37,8 @@ class Evaluation:
         means of their components.
     means : ndarray of shape (n_clusters, n_features) or None
         The mean of each cluster's rows, with NaN where it has none. None for categories.
+    variances : ndarray of shape (n_features,) or None
+        Each column's variance over all rows. None for categories.
     silhouette : metrics.Silhouette or None
     calinski_harabasz, davies_bouldin : float or None
         These three are None for categories, for one cluster, and for one row in each cluster.
@@ -50,6 +52,7 @@ class Evaluation:
     calinski_harabasz: float | None = None
     davies_bouldin: float | None = None
     means: np.ndarray | None = None
+    variances: np.ndarray | None = None
 
 
 def evaluate(
@@ -100,6 +103,7 @@ def evaluate(
             n_rows - n_scored,
             pd.Series(sizes, distances.labels, name="size").reindex(clusters, fill_value=0),
             _inertia(last, distances, moments),
+            variances=moments and moments.overall().squares[0] / moments.weights.sum(),
             means=moments
             and pd.DataFrame(moments.means, moments.labels).reindex(clusters).to_numpy(),
         )

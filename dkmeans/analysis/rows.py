@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from dkmeans.algorithms.top_rows import TopRows
-from dkmeans.analysis.assigned import assigned, column_names, some
+from dkmeans.analysis.assigned import assigned, carried, column_names, some, unused, with_columns
 from dkmeans.analysis.tiny import remoteness
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
@@ -20,7 +20,9 @@ from dkmeans.inputs.dispatch import is_instance
 from dkmeans.inputs.tables.decoding import as_index
 
 
-def nearest_rows(model: Any, X: Any, n: int = 5) -> pd.DataFrame:
+def nearest_rows(
+    model: Any, X: Any, n: int = 5, *, by: Sequence[Any] | None = None
+) -> pd.DataFrame:
     """The `n` rows nearest to the centre of each cluster. One read.
 
     Parameters
@@ -28,6 +30,8 @@ def nearest_rows(model: Any, X: Any, n: int = 5) -> pd.DataFrame:
     model : a fitted dkmeans clusterer, or a Pipeline that ends in one
     X : array, frame or path, of shape (n_samples, n_features)
     n : int, default=5
+    by : list of names, optional
+        Other columns of a table to show, such as the text behind an embedding. They come last.
 
     Returns
     -------
@@ -43,10 +47,10 @@ def nearest_rows(model: Any, X: Any, n: int = 5) -> pd.DataFrame:
     [1, 3]
     """
     check_integer("n", n)
-    return _select(model, X, partial(_nearest, n))
+    return _select(model, X, by, partial(_nearest, n))
 
 
-def outliers(model: Any, X: Any, n: int = 20) -> pd.DataFrame:
+def outliers(model: Any, X: Any, n: int = 20, *, by: Sequence[Any] | None = None) -> pd.DataFrame:
     """The `n` rows farthest from their centres, farthest first, as in `nearest_rows`. One read.
 
     A fit gives very remote rows a tiny cluster of their own. Their `distance` is therefore to the
@@ -60,7 +64,7 @@ def outliers(model: Any, X: Any, n: int = 20) -> pd.DataFrame:
     {2: {'cluster': 0, 'distance': 3.0, 'x0': 5.0}}
     """
     check_integer("n", n)
-    return _select(model, X, partial(_farthest, n), remoteness)
+    return _select(model, X, by, partial(_farthest, n), remoteness)
 
 
 def _nearest(n: int, assign: Assign, block: Block) -> TopRows | None:
@@ -78,9 +82,10 @@ def _index_of(partition: pd.DataFrame) -> pd.Series:
 
 
 def _select(
-    model: Any, X: Any, keep: Callable[..., TopRows | None], last: Any = None
+    model: Any, X: Any, by: Any, keep: Callable[..., TopRows | None], last: Any = None
 ) -> pd.DataFrame:
-    blocks, assign = assigner(model, X, last=last)
+    opened, by = with_columns(model, X, by)
+    blocks, assign = assigner(model, opened, last=last)
     lazy_frame = is_instance(X, "dask.dataframe", "DataFrame")
     with Runner(
         blocks.with_column("id", _index_of) if lazy_frame else blocks, keep=False
@@ -97,4 +102,7 @@ def _select(
     if not blocks.sparse:
         values = pd.DataFrame(block.X).set_axis(column_names(blocks, list(table)), axis=1)
         table = pd.concat([table, values.reset_index(drop=True)], axis=1)
+    for name, column in carried(block, by).items():
+        if name not in (blocks.names or ()):
+            table[unused(name, set(table.columns))] = column
     return table.set_axis(index).iloc[kept.order()]

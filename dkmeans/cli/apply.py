@@ -6,12 +6,11 @@ from typing import Any
 import click
 
 import dkmeans
-from dkmeans.cli import files, models, summary
+from dkmeans.cli import files, models, profiles, summary
 from dkmeans.cli import options as shared
 from dkmeans.cli.running import Options, Result, on_cluster, runs
-from dkmeans.cli.text import listed, log, table
+from dkmeans.cli.text import listed, log
 
-_MOST_COLUMNS = 8
 _model_and_input = shared.together(shared.saved_model, shared.inputs)
 _reading = shared.together(shared.columns, shared.missing, shared.running, shared.formats)
 
@@ -19,6 +18,10 @@ _reading = shared.together(shared.columns, shared.missing, shared.running, share
 def _read_for(options: Options, model: Any) -> Any:
     """The input, with the columns that the model was fitted on."""
     names = getattr(models.steps_of(model)[0], "feature_names_in_", None)
+    if names is not None and not options.columns:  # So that the other columns are read as numbers.
+        first = models.steps_of(model)[0]
+        if getattr(first, "one_hot", None) and not first.categorical:
+            options.one_hot = list(names[first.is_one_hot_])
     read = partial(
         files.read, options, models.is_numeric(model), None if names is None else list(names)
     )
@@ -65,7 +68,7 @@ def score(options: Options) -> Result:
 
 
 @click.command(short_help="Profile the clusters of a saved model.")
-@shared.together(_model_and_input, shared.id, shared.weight)
+@shared.together(_model_and_input, shared.id, shared.weight, profiles.by)
 @click.option(
     "--typical", type=click.IntRange(1), metavar="N", help="List the N rows nearest to each centre."
 )
@@ -80,51 +83,20 @@ def describe(options: Options) -> Result:
     model = models.load(options)
     with on_cluster(options):
         source = _read_for(options, model)
-        profile = dkmeans.describe(model, source)
-        result = _profiles(profile, models.column_names(options, source))
+        profile = dkmeans.describe(model, source, by=options.by, own_units=True)
+        result = profiles.of_clusters(profile, models.column_names(options, source))
         for key, title, find in (
             ("typical", "Typical rows", dkmeans.nearest_rows),
             ("outliers", "Remote rows", dkmeans.outliers),
         ):
             if count := getattr(options, key):
-                rows = find(model, source, count)
+                rows = find(model, source, count, by=options.by)
                 if key == "typical":
                     rows = rows[~rows["cluster"].isin(profile.attrs["tiny"])]
-                fields, lines = _rows(rows, result.fields["columns"])
+                fields, lines = profiles.of_rows(
+                    rows, result.fields["columns"], len(profile.attrs["by"])
+                )
                 result.fields[key] = fields
                 result.lines.extend(["", title, *lines])
         files.write_report(options, model, source, profile=profile)
     return result
-
-
-def _heads(names: list[Any]) -> list[str]:
-    return [str(name) for name in names[:_MOST_COLUMNS]]
-
-
-def _profiles(profile: Any, names: list[Any]) -> Result:
-    clusters = [
-        {"cluster": cluster, "size": size, "share": share, "spread": spread}
-        | {"distinctive": distinctive, "values": values}
-        for cluster, size, share, spread, distinctive, *values in profile.itertuples(name=None)
-    ]
-    overview = [
-        (c["cluster"], c["size"], f"{c['share']:.1%}", c["spread"], c["distinctive"])
-        for c in clusters
-    ]
-    lines = table(["cluster", "size", "share", "spread", "distinctive"], overview, left=[4])
-    for first in range(0, min(len(names), 5 * _MOST_COLUMNS), _MOST_COLUMNS):
-        rows = [(c["cluster"], *c["values"][first : first + _MOST_COLUMNS]) for c in clusters]
-        lines += ["", *table(["cluster", *_heads(names[first:])], rows)]
-    if len(names) > 5 * _MOST_COLUMNS:
-        lines += ["", f"--json has all {len(names):,} columns."]
-    return Result({"columns": names, "clusters": clusters}, lines)
-
-
-def _rows(rows: Any, names: list[Any]) -> tuple[list[dict[str, Any]], list[str]]:
-    key, found = rows.index.name, list(rows.itertuples(name=None))
-    fields = [
-        {key: id, "cluster": cluster, "distance": distance, "values": values}
-        for id, cluster, distance, *values in found
-    ]
-    cells = [(str(id), *rest[: 2 + _MOST_COLUMNS]) for id, *rest in found]
-    return fields, table([key, "cluster", "distance", *_heads(names)], cells)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import dkmeans
-from dkmeans.cli import files, models
+from dkmeans.cli import files, models, preparing, profiles
 from dkmeans.cli import options as shared
 from dkmeans.cli.running import Options, Result, on_cluster, runs
 from dkmeans.cli.text import table
@@ -39,7 +39,8 @@ def _ks(text: str) -> list[int]:
     metavar="RANGE",
     help="2:20 (both ends count), 10:100:10 or 3,5,8.  [default: 2:10]",
 )
-@shared.together(shared.columns, shared.id, shared.weight, shared.method, shared.outputs)
+@shared.together(shared.columns, shared.id, shared.weight, preparing.options, shared.method)
+@shared.together(shared.outputs, profiles.by)
 @shared.together(shared.checkpoint, shared.running, shared.formats)
 @runs
 def choose_k(options: Options) -> Result:
@@ -48,6 +49,9 @@ def choose_k(options: Options) -> Result:
     With kmeans, all fits share their reads. Other algorithms fit one k after another.
     """
     models.check_method(options)
+    preparing.check(options)
+    if options.by and options.report is None:
+        raise click.UsageError("--by adds columns to the report here. Give --report too.")
     numeric = models.ALGORITHMS[options.algorithm].numeric
     wanted = any(path is not None for path in (options.model, options.labels, options.report))
     if wanted and not numeric:
@@ -59,7 +63,7 @@ def choose_k(options: Options) -> Result:
     best_k: int | None
     with on_cluster(options):
         source = files.read(options, numeric)
-        steps, rows = models.fit_transformers(options, source)
+        steps, rows = preparing.fit_transformers(options, source)
         if options.algorithm == "kmeans":
             settings = models.given(
                 metric=options.metric, missing=options.missing, checkpoint=options.checkpoint

@@ -78,17 +78,24 @@ def _protect(outputs: dict[str, str], inputs: Iterable[Any], what: str, stores: 
 def read(options: Options, numeric: bool, columns: Sequence[Any] | None = None) -> Any:
     """Open the input, once, and say which columns count. --columns wins over `columns`."""
     options.columns = options.columns or columns
+    exclude = getattr(options, "exclude", None)
     source = dkmeans.read(
         list(options.inputs),
         options.columns,
         id=getattr(options, "id", None),
         weight=getattr(options, "weight", None),
         numeric=numeric,
+        exclude=exclude,
+        categories=getattr(options, "one_hot", None),
+        keep=getattr(options, "by", None),
         **{name: getattr(options, name) for name in FORMAT_OPTIONS},
     )
     _protect(_outputs(options), [*source.files, *source.id_files], "an input", stores=True)
     if "--labels" in _outputs(options) and source.id_name in ("cluster", "distance"):
         raise _refuse("--id", f"the labels have their own column {source.id_name!r}. Rename it.")
+    if exclude and source.names is None and not options.columns:  # A model keeps the positions.
+        places = range(source.n_features + len(exclude))
+        options.columns = [str(place) for place in places if place not in map(int, exclude)]
     if source.names is not None:
         log(f"Columns used: {listed(source.names)}")
     if source.left_out:
@@ -109,7 +116,12 @@ def write_model_and_labels(options: Options, model: Any, source: Any) -> None:
 
 def write_labels(options: Options, model: Any, source: Any) -> int:
     n_rows: int = dkmeans.write_labels(
-        model, source, options.labels, overwrite=options.overwrite, verbose=options.progress
+        model,
+        source,
+        options.labels,
+        keep=[],
+        overwrite=options.overwrite,
+        verbose=options.progress,
     )
     log(f"Wrote {n_rows:,} labels to {options.labels}")
     return n_rows
@@ -120,6 +132,12 @@ def write_report(options: Options, model: Any, source: Any, **found: Any) -> Non
         names = [os.path.basename(name.rstrip("/")) for name in options.inputs]
         title = f"Clusters of {names[0]}" + (f" and {len(names) - 1} more" if names[1:] else "")
         dkmeans.report(
-            model, source, options.report, title=title, overwrite=options.overwrite, **found
+            model,
+            source,
+            options.report,
+            title=title,
+            by=options.by,
+            overwrite=options.overwrite,
+            **found,
         )
         log(f"Wrote the report to {options.report}")

@@ -1,6 +1,5 @@
 """From options to a fitted model, and from a saved model to the input that it needs."""
 
-import os
 from typing import Any, NamedTuple
 
 import click
@@ -49,31 +48,13 @@ def given(**parameters: Any) -> dict[str, Any]:
     return {name: value for name, value in parameters.items() if value is not None}
 
 
-def fit_transformers(options: Options, source: Any) -> tuple[list[Any], Any]:
-    """The steps that --standardize and --pca ask for, and the rows that come out of them."""
-    shared = given(missing=options.missing, verbose=int(options.progress))
-    scaled = options.standardize and options.algorithm != "kprototypes"  # It scales by itself.
-    steps = [dkmeans.StandardScaler(**shared)] if scaled else []
-    if options.pca is not None:
-        if options.pca > source.n_features:
-            raise ValueError(
-                f"--pca {options.pca} is more than the {source.n_features} columns. Ask for fewer."
-            )
-        folder = getattr(options, "checkpoint", None)
-        shared["checkpoint"] = folder and os.path.join(folder, "pca")
-        steps.append(dkmeans.PCA(options.pca, random_state=options.seed, **shared))
-    for step in steps:
-        source = dkmeans.transformed(step.fit(source), source)
-    return steps, source
-
-
 def clusterer(options: Options, k: int, source: Any) -> Any:
     """The estimator that the options describe, not yet fitted."""
     parameters = given(
         metric=options.metric,
         missing=options.missing,
         covariance_type=options.covariance,
-        categorical=options.categorical and _categorical(options, source),
+        categorical=own_names(options, source, "categorical"),
         gamma=options.gamma,
         standardize=options.standardize if options.algorithm == "kprototypes" else None,
         checkpoint=getattr(options, "checkpoint", None),
@@ -82,14 +63,23 @@ def clusterer(options: Options, k: int, source: Any) -> Any:
     return make(k, random_state=options.seed, verbose=int(options.progress), **parameters)
 
 
-def _categorical(options: Options, source: Any) -> list[Any]:
-    """--categorical names columns as --columns does, and the estimator needs its own spelling."""
+def own_names(options: Options, source: Any, option: str) -> list[Any] | None:
+    """An option names columns as --columns does, and an estimator needs the input's own spelling."""
+    if (wanted := getattr(options, option)) is None:
+        return None
+    flag = f"--{option.replace('_', '-')}"
     if source.names is not None:
-        return list(dkmeans.read(source, options.categorical, numeric=False).names or ())
+        try:
+            return list(dkmeans.read(source, wanted, numeric=False).names or ())
+        except ValueError:
+            raise ValueError(
+                f"{flag} {listed(wanted)}: name each once, from the columns used, "
+                f"which are {listed(source.names)}."
+            ) from None
     positions = [str(place) for place in column_names(options, source)]
-    if not set(positions).issuperset(options.categorical):
-        raise ValueError(f"--categorical must be among the positions {listed(positions)}.")
-    return [positions.index(place) for place in options.categorical]
+    if not set(positions).issuperset(wanted):
+        raise ValueError(f"{flag} must be among the positions {listed(positions)}.")
+    return [positions.index(place) for place in wanted]
 
 
 def column_names(options: Options, source: Any) -> list[Any]:
@@ -117,14 +107,14 @@ def finished(options: Options, steps: list[Any], source: Any) -> Any:
 
 
 def steps_of(model: Any) -> list[Any]:
-    if hasattr(model, "steps"):
-        return [inner for _, step in model.steps for inner in steps_of(step)]
-    return [] if model is None or isinstance(model, str) else [model]
+    from dkmeans.estimators.pipelines import flattened
+
+    return flattened(model)
 
 
 def is_numeric(model: Any) -> bool:
-    name = type(steps_of(model)[0]).__name__
-    return all(known.numeric for known in ALGORITHMS.values() if known.estimator == name)
+    """Whether the model's input holds only numbers."""
+    return bool(steps_of(model)[0]._numeric)
 
 
 def load(options: Options) -> Any:
@@ -136,16 +126,20 @@ def load(options: Options) -> Any:
             f"{options.saved} holds a {type(last).__name__}, which makes no clusters. "
             "Give a model that dkmeans fit saved."
         )
-    if options.missing == "category" and is_numeric(model):
+    if options.missing == "category" and is_numeric(last):
         raise click.UsageError(f"--missing category does not apply to a {type(last).__name__}.")
     for step in steps_of(model) if options.missing else ():
-        step.set_params(missing=options.missing)
+        step.set_params(
+            missing="raise"
+            if options.missing == "category" and step is not last
+            else options.missing
+        )
     return model
 
 
 def means_in(profile: Any, k: int) -> Any:
     """The input's columns of a `describe` table, with a row for every cluster."""
-    return profile.iloc[:, 4:].astype(object).reindex(range(k)).to_numpy()
+    return profile[profile.attrs["columns"]].astype(object).reindex(range(k)).to_numpy()
 
 
 def input_centers(model: Any, means: Any) -> Any:

@@ -10,7 +10,9 @@ from dkmeans.engine import progress
 from dkmeans.formatting import printable, written
 from dkmeans.messages import Message, Option
 
-_MOST_NAMES, _LONGEST_CELL = 20, 80
+#: The most that a table shows. --json has the rest.
+MOST_COLUMNS, MOST_CLUSTERS = 8, 100
+_MOST_NAMES, _LONGEST_CELL = 20, 160
 #: The library's names that are not those of the command's options.
 _FLAGS = {
     "n_clusters": "k =",

@@ -91,10 +91,13 @@ def _opened(model: Any, X: Any, sample_weight: Any) -> Blocks:
     columns = getattr(steps[0], "feature_names_in_", None)
     blocks = as_blocks(X, sample_weight, columns, takes_only_numbers(model) and not text)
     judge = steps[0] if isinstance(steps[0], Estimator) else steps[-1]
-    if not opaque and (blocks.skips_missing or getattr(judge, "missing", None) == "skip"):
+    fills = opaque or getattr(judge, "impute", None)
+    if (blocks.skips_missing and not opaque) or (
+        getattr(judge, "missing", None) == "skip" and not fills
+    ):
         return blocks.skipping()
     # An imputer, or a model of categories, judges the values itself.
-    return blocks.checking(checked_weights) if opaque or not judge._numeric else blocks
+    return blocks.checking(checked_weights) if fills or not judge._numeric else blocks
 
 
 def _through(steps: list[Any], blocks: Blocks) -> Blocks:

@@ -88,10 +88,13 @@ def choose(
         kept = [n for n in names if not (is_saved_index(n) and str(n).startswith("__"))]
     else:
         kept = match(request.keep, names, where)
+    gone, categories = (match(own, names, where) for own in (request.exclude, request.categories))
     if request.columns is not None:
-        features = match(request.columns, names, where)
+        features = [name for name in match(request.columns, names, where) if name not in gone]
     else:
-        features = usable([n for n in names if n not in (*id, weight) and not is_saved_index(n)])
+        named = {*id, weight, *gone, *categories}
+        features = usable([n for n in names if n not in named and not is_saved_index(n)])
+    features += [name for name in categories if name not in features]
     if not features:
         kind = "numeric columns" if request.numeric else "columns"
         raise ValueError(

@@ -106,7 +106,7 @@ def from_request(frame: Any, request: Request) -> Blocks:
 
     def usable(names: list[Any]) -> list[Any]:
         names = [name for name in names if name in own]  # The index is no feature.
-        if not request.numeric:
+        if not request.picks_numbers:
             return names
         dtypes = frame.dtypes[names]
         samples.update(_samples(frame, dtypes))

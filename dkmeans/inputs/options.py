@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from dkmeans.messages import Message, Option
 
+_FOR_ANY_SOURCE = ("table", "csv", "columns", "numeric", "whole", "exclude", "categories")
+
 
 class Request(NamedTuple):
     """What the user asked of a table."""
@@ -15,6 +17,13 @@ class Request(NamedTuple):
     numeric: bool = True
     keep: Literal["all"] | tuple[Any, ...] = ()  # columns that travel beside the features
     whole: bool = False  # The table is an object that did not come through `read`.
+    exclude: tuple[Any, ...] = ()  # never features
+    categories: tuple[Any, ...] = ()  # features beside the numbers; `numeric` is then False
+
+    @property
+    def picks_numbers(self) -> bool:
+        """Whether the features are the numeric columns, apart from any that are named."""
+        return self.numeric or bool(self.categories)
 
 
 def as_names(names: Any) -> tuple[Any, ...]:
@@ -64,7 +73,7 @@ class Options(NamedTuple):
         for group in (self.table, self.csv, self):
             for name, default in group._field_defaults.items():
                 value = getattr(group, name)
-                if name in allowed or name in ("table", "csv", "columns", "numeric", "whole"):
+                if name in allowed or name in _FOR_ANY_SOURCE:
                     continue
                 if value is not default and (default is None or value != default):
                     raise ValueError(

@@ -24,6 +24,8 @@ def read(
     weight: Any = None,
     numeric: bool = True,
     keep: Any = None,
+    exclude: Any = None,
+    categories: Any = None,
     format: str | None = None,
     key: str | None = None,
     nodata: float | None = None,
@@ -58,6 +60,10 @@ def read(
         A column of sample weights.
     numeric : bool, default=True
         False keeps text columns too, for ``KModes`` and ``KPrototypes``.
+    exclude : list, optional
+        Columns that are never features: by name, or by position if there are no names.
+    categories : list of str, optional
+        Columns of any type to take beside the numeric ones, as for a ``Preparer``'s ``one_hot``.
     keep : "all" or list of str, optional
         Columns of a table, of any type, that travel beside the features to written outputs.
     key : str, optional
@@ -104,6 +110,8 @@ def read(
     table = Request(
         columns, as_names(id), weight, numeric, "all" if keep == "all" else as_names(keep)
     )
+    table = table._replace(exclude=as_names(exclude), categories=as_names(categories))
+    table = table._replace(numeric=numeric and not table.categories)
     options = Options(table, csv, feature_dim, nodata, absent_chunks, key, format, storage_options)
     return _opened(source, options, table.keep)
 
@@ -111,12 +119,24 @@ def read(
 def _opened(source: Any, options: Options, keep: Any) -> Source:
     if isinstance(source, Source) and keep:
         return _opened(source.keeping(keep), options, ())
-    columns = options.table.columns
+    columns, exclude = options.table.columns, options.table.exclude
     blocks = open_source(source, options._replace(table=options.table._replace(keep=keep)))
     if columns is not None and blocks.names is None:
+        columns = [column for column in columns if str(column) not in map(str, exclude)]
         blocks = _by_position(blocks, columns)
+    elif exclude:
+        blocks = _without(blocks, exclude)
     keeps_all = keep == "all" or getattr(blocks, "keeps_all", False)
     return Source.described(blocks, keeps_all=keeps_all, reopen=partial(_opened, source, options))
+
+
+def _without(blocks: Blocks, exclude: Sequence[Any]) -> Blocks:
+    """A table's reader has left them out already. Arrays, rasters and open sources have not."""
+    names = blocks.names or range(blocks.n_features)
+    gone = set(match(exclude, [*names, *blocks.left_out]))
+    if not (rest := [name for name in names if name not in gone]):
+        raise ValueError(Message(Option("exclude"), " leaves no column. Name fewer."))
+    return blocks.select(rest) if blocks.names else _by_position(blocks, rest)
 
 
 def _by_position(blocks: Blocks, columns: Sequence[Any]) -> Blocks:

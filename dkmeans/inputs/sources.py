@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
 from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.columns import loose
@@ -28,6 +28,10 @@ class Source(Blocks):
     @classmethod
     def described(cls, blocks: Blocks, **facts: Any) -> Source:
         return cls(**vars(blocks) | facts)
+
+    def map(self, *arguments: Any, **options: Any) -> Self:
+        """Opening the input again would not give the transformed rows."""
+        return replace(super().map(*arguments, **options), reopen=None)
 
     def keeping(self, names: str | Sequence[Any]) -> Source:
         """The same rows, carrying "all" columns or at least these. It may have to be opened again."""

@@ -20,6 +20,7 @@ from dkmeans.estimators.merged import MergedClusters
 from dkmeans.estimators.minibatch import MiniBatchKMeans
 from dkmeans.estimators.mixture import GaussianMixture
 from dkmeans.estimators.pca import PCA
+from dkmeans.estimators.preparer import Preparer
 from dkmeans.estimators.scaler import StandardScaler
 
 ESTIMATORS: dict[str, Any] = {
@@ -32,6 +33,7 @@ ESTIMATORS: dict[str, Any] = {
     "KPrototypes": KPrototypes,
     "GaussianMixture": GaussianMixture,
     "StandardScaler": StandardScaler,
+    "Preparer": Preparer,
     "PCA": PCA,
 }
 _NAMES = {kind: name for name, kind in ESTIMATORS.items()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
@@ -11,15 +11,19 @@ import jinja2
 import pandas as pd
 
 import dkmeans
+from dkmeans.analysis.advice import dominant_in
+from dkmeans.analysis.assigned import with_columns
 from dkmeans.analysis.evaluation import Evaluation, evaluate
 from dkmeans.analysis.profiles import describe
 from dkmeans.analysis.rows import nearest_rows, outliers
+from dkmeans.analysis.skipped import why_skipped
 from dkmeans.atomic import check_place, write_file
 from dkmeans.estimators.pipelines import steps_of, takes_only_numbers
 from dkmeans.formatting import printable, score_lines, written
 from dkmeans.inputs.dispatch import as_blocks, is_paths
 from dkmeans.reports import tables
 from dkmeans.reports.figures import figures
+from dkmeans.reports.verdict import method, plain, verdict
 
 if TYPE_CHECKING:
     from dkmeans.analysis.choosing.choice import Choice
@@ -33,15 +37,17 @@ def report(
     path: str | os.PathLike[str],
     *,
     title: str = "Clusters",
+    by: Sequence[Any] | None = None,
     evaluation: Evaluation | None = None,
     profile: pd.DataFrame | None = None,
     choice: Choice | None = None,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write sizes, scores, profiles, typical and remote rows and plots as one HTML page. Six reads.
+    """Write a verdict, profiles, plots, typical and remote rows and scores as one HTML page.
 
-    The page has no scripts and loads nothing. It quotes some rows of ``X``, ids included.
+    Six reads, and one more if rows were skipped. The page has no scripts and loads nothing. It
+    quotes some rows of ``X``, ids included.
 
     Parameters
     ----------
@@ -50,9 +56,11 @@ def report(
         Give ``read`` an ``id`` to name the rows, and a ``weight`` to weigh them.
     path : path or fsspec URL
     title : str, default="Clusters"
+    by : list of names, optional
+        Other columns of a table to profile and to show beside the rows, as in ``describe``.
     evaluation : the result of ``evaluate(model, X)``, optional
         Saves two reads.
-    profile : the result of ``describe(model, X)``, optional
+    profile : the result of ``describe(model, X, by=by, own_units=True)``, optional
         Saves one.
     choice : a result of ``choose_k``, optional
         Adds the reason for k, and its plots.
@@ -75,27 +83,35 @@ def report(
     steps = steps_of(model)
     if is_paths(X):  # So that a CSV file is parsed once.
         names = getattr(steps[0], "feature_names_in_", None)
-        X = as_blocks(X, columns=names, numeric=takes_only_numbers(model))
+        X = (
+            with_columns(model, X, by)[0]
+            if by
+            else as_blocks(X, None, names, takes_only_numbers(model))
+        )
+    if profile is None:
+        profile = describe(model, X, by=by, own_units=True)
     found = evaluation or evaluate(model, X, random_state=0)
-    profile = describe(model, X) if profile is None else profile
     view = tables.View.of(profile)
-    typical, tiny = nearest_rows(model, X, _N_TYPICAL), profile.attrs["tiny"]
+    typical = nearest_rows(model, X, _N_TYPICAL, by=by)
+    patterns = view.clusters.index.difference(profile.attrs["tiny"])
     page = _template().render(
         title=title,
         version=dkmeans.__version__,
-        steps=[type(step).__name__ for step in steps],
-        metric=getattr(steps[-1], "metric", None),
+        verdict=verdict(found, profile),
+        warning=dominant_in(model, found, profile),
+        skipped=why_skipped(model, X, found.n_skipped) if found.n_skipped else [],
+        method=method(steps),
+        transformed=len(steps) > 1,
         found=found,
         scores=score_lines(found),
         view=view,
         left_out=getattr(X, "left_out", ()),
         clusters=tables.overview(view, found),
+        shares=tables.shares(view),
         profiles=tables.profiles(view),
-        typical=tables.rows(
-            view, typical[typical["cluster"].isin(view.clusters.index.difference(tiny))]
-        ),
-        tiny=[cluster for cluster in view.clusters.index if cluster in tiny],
-        remote=tables.rows(view, outliers(model, X, _N_REMOTE)),
+        typical=tables.rows(view, typical[typical["cluster"].isin(patterns)]),
+        remote=tables.rows(view, outliers(model, X, _N_REMOTE, by=by)),
+        any_tiny=bool(profile.attrs["tiny"]),
         choice=choice,
         figures=figures(model, X, found, choice),
     )
@@ -106,5 +122,5 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters |= {"text": printable, "written": written}
+    environment.filters |= {"text": printable, "written": written, "plain": plain}
     return environment.from_string((files(__package__) / "page.html").read_text("utf-8"))

@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 
 from dkmeans.analysis.evaluation import Evaluation
+from dkmeans.formatting import shares_in_words
 from dkmeans.metrics.widths import ratio
+from dkmeans.reports.verdict import distinctness
 
 MOST_CLUSTERS, MOST_COLUMNS = 100, 30
 #: `describe` and `nearest_rows` put this many columns of their own before the input's.
@@ -16,10 +18,10 @@ _PROFILE_HEADS, _ROW_HEADS = 4, 2
 
 
 class View(NamedTuple):
-    """The largest clusters, and the columns in which clusters differ most."""
+    """The largest clusters, and the columns in which clusters differ most, and all those of `by`."""
 
     clusters: pd.DataFrame  # their rows of a `describe` table
-    places: np.ndarray  # of the columns, among the input's
+    places: np.ndarray  # of the columns, among the clustered ones and then those of `by`
     contrasts: np.ndarray  # (clusters, columns), in standard deviations; NaN for categories
     overall: np.ndarray  # each column's mean
     n_clusters: int
@@ -28,14 +30,23 @@ class View(NamedTuple):
     @classmethod
     def of(cls, profile: pd.DataFrame) -> View:
         clusters = profile.nlargest(MOST_CLUSTERS, "size").sort_index()
-        values, moments = clusters.iloc[:, _PROFILE_HEADS:], profile.attrs["moments"]
+        attrs, n_columns = profile.attrs, len(profile.attrs["columns"])
+        values, moments = clusters[attrs["columns"] + attrs["by"]], attrs["moments"]
+        values.attrs = {}  # pandas would copy them at every step.
         mean, deviation = np.transpose([moments.get(name, (np.nan, np.nan)) for name in values])
         numeric, contrasts = ~np.isnan(mean), np.full(values.shape, np.nan)
         means = values.loc[:, numeric].to_numpy(np.float64)
         contrasts[:, numeric] = ratio(means - mean[numeric], deviation[numeric])
-        strengths = np.nan_to_num(clusters["share"].to_numpy() @ contrasts**2, nan=np.inf)
-        places = np.sort(np.argsort(-strengths, kind="stable")[:MOST_COLUMNS])
-        return cls(clusters, places, contrasts[:, places], mean[places], len(profile), len(mean))
+        strengths = np.where(
+            numeric, clusters["share"].to_numpy() @ np.nan_to_num(contrasts) ** 2, np.inf
+        )
+        places = np.sort(np.argsort(-strengths[:n_columns], kind="stable")[:MOST_COLUMNS])
+        places = np.r_[places, n_columns : len(mean)].astype(int)
+        return cls(clusters, places, contrasts[:, places], mean[places], len(profile), n_columns)
+
+    @property
+    def n_shown(self) -> int:
+        return int((self.places < self.n_columns).sum())
 
     @property
     def names(self) -> list[Any]:
@@ -48,9 +59,22 @@ def overview(view: View, found: Evaluation) -> list[dict[str, Any]]:
     table = own.assign(
         cluster=own.index,
         bar=100 * own["share"] / own["share"].max(),
-        silhouette=found.silhouette and found.silhouette.per_cluster,
+        tiny=own.index.isin(view.clusters.attrs["tiny"]),
+        silhouette=found.silhouette
+        and found.silhouette.per_cluster.reindex(own.index).map(distinctness),
     )
     return list(table.to_dict("records"))
+
+
+def shares(view: View) -> dict[str, list[tuple[Any, str]]]:
+    """For each column of categories in `by`: each cluster's most common ones, in words."""
+    return {
+        heading: [
+            (cluster, shares_in_words(own, usual))
+            for cluster, own in view.clusters[heading].items()
+        ]
+        for heading, usual in view.clusters.attrs["shares"].items()
+    }
 
 
 def profiles(view: View) -> list[tuple[Any, float, list[tuple[Any, str]]]]:
@@ -58,6 +82,7 @@ def profiles(view: View) -> list[tuple[Any, float, list[tuple[Any, str]]]]:
     return [
         (name, mean, list(zip(view.clusters[name], map(_tint, contrasts), strict=True)))
         for name, mean, contrasts in zip(view.names, view.overall, view.contrasts.T, strict=True)
+        if view.clusters[name].notna().any()
     ]
 
 
@@ -67,11 +92,16 @@ def _tint(contrast: float) -> str:
 
 
 def rows(view: View, table: pd.DataFrame) -> dict[str, Any]:
-    """A `nearest_rows` table in the view's columns. That of sparse input has none of them."""
-    places = view.places if table.shape[1] > _ROW_HEADS else view.places[:0]
-    cells = table.iloc[:, [*range(_ROW_HEADS), *(_ROW_HEADS + places)]]
+    """A `nearest_rows` table: the columns of `by`, then the view's, which sparse input lacks."""
+    others = view.places >= view.n_columns
+    first_other = table.shape[1] - others.sum()
+    own = view.places[~others] if first_other > _ROW_HEADS else view.places[:0]
+    cells = table.iloc[
+        :, [*range(_ROW_HEADS), *range(first_other, table.shape[1]), *(_ROW_HEADS + own)]
+    ]
+    names = np.fromiter(view.names, object)
     return {
         "key": table.index.name or "row",
-        "names": view.names[: len(places)],
+        "names": [*names[others], *names[: len(own)]],
         "rows": list(cells.itertuples(name=None)),
     }

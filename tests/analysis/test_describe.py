@@ -161,3 +161,44 @@ def test_large_codes_beside_a_missing_one_are_exact(dtype):
     model = dkmeans.KModes(3, random_state=0).fit(frame)
     assert describe(model, frame)["code"].tolist() == [2**60 + 1, 2**60 + 2, None]
     assert nearest_rows(model, frame, 1)["code"].tolist()[:2] == [2**60 + 1, 2**60 + 2]
+
+
+@pytest.mark.parametrize("kind", ["pandas", "dask", "parquet"])
+def test_other_columns_are_profiled_and_shown(kind, tmp_path):
+    frame = customers().sort_index()
+    model = KMeans(3, random_state=0).fit(frame[["age", "spend"]])
+    rng, labels = np.random.default_rng(0), model.labels_
+    frame["plan"] = np.where(rng.random(900) < 0.6, np.array(["a", "b", None])[labels], "c")
+    frame["share"], frame["floor"] = frame["rate"].mask(rng.random(900) < 0.1), labels + 1
+    frame.to_parquet(path := tmp_path / "rows.parquet", row_group_size=200)
+    X = {"pandas": frame, "dask": dd.from_pandas(frame, npartitions=3), "parquet": path}[kind]
+
+    table, groups = describe(model, X, by=["PLAN", "share", "floor", "age"]), frame.groupby(labels)
+    assert list(table)[4:] == [
+        "age",
+        "spend",
+        "plan",
+        "share_",
+        "floor",
+        "plan shares",
+        "floor shares",
+    ]
+    assert_allclose(table["share_"], groups["share"].mean())
+    assert table["plan"].tolist() == ["a", "b", None]
+    for cluster, own in groups["plan"]:
+        shares = own.fillna("(missing)").value_counts(normalize=True).to_dict()
+        assert table["plan shares"][cluster] == pytest.approx(shares)
+    assert table.attrs["shares"]["plan shares"]["c"] == pytest.approx((frame["plan"] == "c").mean())
+    assert table["floor shares"][2] == {"3": 1}
+
+    rows = nearest_rows(model, X, 2, by="rate")
+    expected = frame.iloc[rows.index] if kind == "parquet" else frame.loc[rows.index]
+    assert_allclose(rows[["age", "rate"]], expected[["age", "rate"]])
+    with pytest.raises(ValueError, match=r"lacks the columns \['plam'\]"):
+        describe(model, X, by=["plam"])
+    source = dkmeans.read(X, ["age", "spend"])
+    assert describe(model, source, by=["plan"])["plan"].tolist() == ["a", "b", None]
+    with pytest.raises(ValueError, match=r"keep=\['plan'\]"):
+        describe(
+            model, dkmeans.transformed(dkmeans.StandardScaler().fit(source), source), by="plan"
+        )

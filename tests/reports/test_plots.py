@@ -83,3 +83,13 @@ def test_profiles_and_convergence_of_a_pipeline(ax, frame):
     assert_allclose(ax.images[0].get_array(), expected.T)
     history = plots.convergence(model, Figure().add_subplot()).lines[0].get_ydata()
     assert_allclose(history, model[-1].history_)
+
+
+@pytest.mark.parametrize("n_features", [2, 5])
+def test_two_outliers_do_not_squash_the_scatter(ax, n_features):
+    X = naive.blobs(400, n_features, k=3)[0]
+    X[:2] = 1e4 * np.eye(n_features)[:2]
+    plots.scatter(KMeans(5, random_state=0).fit(X), X, ax)
+    rows, _, remote = (np.asarray(points.get_offsets()) for points in ax.collections)
+    assert (len(rows), len(remote)) == (398, 2)
+    assert (np.ptp(rows, axis=0) > 0.7 * np.ptp([ax.get_xlim(), ax.get_ylim()], axis=1)).all()

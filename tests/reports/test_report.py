@@ -55,7 +55,7 @@ def test_the_page_has_sizes_means_rows_and_plots(tmp_path):
     assert [int(row[1]) for row in sizes[1:]] == model[-1].cluster_sizes_.tolist()
     means = table["spend"].groupby(model[-1].labels_).mean()
     assert profiles[2] == ["spend", *(f"{mean:.4g}" for mean in [table["spend"].mean(), *means])]
-    distances = model.transform(table)
+    distances = pd.DataFrame(model.transform(table), table.index)
     assert typical[1][:2] == ["0", distances.iloc[:, 0].idxmin()]
     assert remote[1][1] == distances.min(axis=1).idxmax()
 
@@ -95,3 +95,23 @@ def test_a_row_with_a_cluster_of_its_own_is_remote_and_not_typical(tmp_path):
     *_, typical, remote = page_of(tmp_path, KMeans(4, random_state=0).fit(rows), rows).tables
     assert {row[0] for row in typical[1:]} == {"0", "1", "2"}
     assert remote[1][:2] == ["3", "200"]
+
+
+def test_the_page_opens_in_words_and_says_why_rows_were_skipped(tmp_path):
+    late = np.arange(200) % 4 == 0
+    table = pd.DataFrame({"hour": 12 + 8.0 * late + X[:, 0] / 99, "gate": X[:, 1] / 99, "w": 1.0})
+    table["carrier"] = np.where(late, "<b>EV", "UA")
+    table.loc[[1, 2, 4], "hour"] = table.loc[[2, 3], "gate"] = np.nan
+    table.loc[[3, 5], "w"] = 0
+    source = read(table, weight="w", keep="carrier")
+    model = KMeans(2, missing="skip", random_state=0).fit(source)
+    page = page_of(tmp_path, model, source, by=["carrier"])
+    opening = page.text[: page.text.index("<table")]
+    assert "The 195 rows fall into 2 clusters. They are natural groups" in opening
+    assert "The column hour holds" in opening
+    assert "4 for a missing value, in hour (3) and gate (2)" in opening
+    assert "1 for a weight of zero" in opening
+    assert "Inertia" not in opening
+    assert page.tables[0][2][4].startswith("hour 20 against 14 overall")
+    assert page.tables[1][1] == ["Cluster 1", "<b>EV 100% (25%)"]
+    assert page.tables[3][-1][3] == "<b>EV"

@@ -18,6 +18,7 @@ from dkmeans.kernels.prototypes import Coded, code_dtype
 from dkmeans.messages import Message, Option
 
 _NUMBERS = {"integer", "integer-na", "floating", "mixed-integer-float", "decimal", "empty"}
+_CATEGORICAL = Option("categorical")
 
 
 def plain(value: Any) -> Any:
@@ -39,7 +40,10 @@ def key_of(value: Any) -> str | None:
     return None if value is None else str(int(value) if isinstance(value, bool) else value)
 
 
-def holds_numbers(column: pd.Series) -> bool:
+def holds_numbers(column: pd.Series, objects: bool = False) -> bool:
+    """With `objects`, numbers that are stored as objects count too."""
+    if objects and column.dtype == object:
+        return pd.api.types.infer_dtype(column) in _NUMBERS
     return column.dtype.kind in "iuf"
 
 
@@ -50,8 +54,10 @@ def factorize(column: pd.Series) -> tuple[np.ndarray, pd.Index]:
     return pd.factorize(column)
 
 
-def _as_numbers(block: Block, column: pd.Series, name: Any) -> np.ndarray:
-    """A column as float64, with NaN where it is missing."""
+def as_numbers(
+    block: Block, column: pd.Series, name: Any, remedy: Option = _CATEGORICAL
+) -> np.ndarray:
+    """A column as float64, with NaN where it is missing. `remedy` is the option for text."""
     numbers = column
     if column.dtype.kind not in "biuf":
         numbers = pd.to_numeric(column.astype(object), errors="coerce")
@@ -60,7 +66,7 @@ def _as_numbers(block: Block, column: pd.Series, name: Any) -> np.ndarray:
             fault = f"has {column.iloc[row]!r} in column {name!r}. That is no number. "
             raise RowError(
                 int(block.positions[row]),
-                Message(fault, "Correct it, or name the column in ", Option("categorical"), "."),
+                Message(fault, "Correct it, or name the column in ", remedy, "."),
             )
     return numbers.to_numpy(np.float64, na_value=np.nan)
 
@@ -92,12 +98,12 @@ class Compaction:
             raise ValueError(f"Complex data not supported. Split or drop the column {name!r}.")
         if self.categorical is not None:
             if not self.categorical[place]:
-                return _as_numbers(block, column, name)
+                return as_numbers(block, column, name)
         elif holds_numbers(column):
             plain_dtype = isinstance(column.dtype, np.dtype)
-            return column.to_numpy() if plain_dtype else _as_numbers(block, column, name)
-        elif column.dtype == object and pd.api.types.infer_dtype(column) in _NUMBERS:
-            return _as_numbers(block, column, name)
+            return column.to_numpy() if plain_dtype else as_numbers(block, column, name)
+        elif holds_numbers(column, objects=True):
+            return as_numbers(block, column, name)
         try:
             codes, categories = pd.factorize(column)
         except TypeError as error:
@@ -146,7 +152,7 @@ class Coding:
                 shared = [known.get(key_of(value), -1) for value in (*categories.tolist(), None)]
                 np.array(shared).astype(self.dtype).take(local, out=target, mode="wrap")
             else:
-                next(for_numbers)[:] = _as_numbers(block, column, self.names[place])
+                next(for_numbers)[:] = as_numbers(block, column, self.names[place])
         if not (finite := np.isfinite(numbers)).all():
             row, column = np.argwhere(~finite.T)[0]
             name = self.names[np.flatnonzero(~self.categorical)[column]]

@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from dkmeans.algorithms.iteration import summarize_each
-from dkmeans.algorithms.modes.categories import Coding, factorize, holds_numbers, key_of, plain
+from dkmeans.algorithms.modes.categories import Coding, holds_numbers, key_of, plain
 from dkmeans.algorithms.moments import block_moments, standard_scales
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
@@ -21,6 +22,17 @@ class Vocabulary(NamedTuple):
     name: str
     limit: int
     values: dict[Any, Any]  # each category's first spelling, by its key
+
+    @classmethod
+    def of(cls, name: Any, limit: int, column: pd.Series) -> Vocabulary:
+        vocabulary, categories = cls(repr(name), limit, {}), pd.factorize(column)[1]
+        vocabulary.check(len(categories))
+        vocabulary.values.update((key_of(v), plain(v)) for v in reversed(categories.tolist()))
+        return vocabulary
+
+    def in_order(self) -> list[Any]:
+        """The categories by their text, and last any None."""
+        return [self.values[key] for key in sorted(self.values, key=lambda k: (k is None, k))]
 
     def merge(self, other: Vocabulary) -> Vocabulary:
         merged = self._replace(values=other.values | self.values)
@@ -61,10 +73,7 @@ def _survey(
             moments = block_moments(block._replace(X=values[:, None]))
             columns.append((None, moments, int(not np.isnan(values).all())))
         else:
-            vocabulary, categories = Vocabulary(repr(name), limit, {}), factorize(column)[1]
-            vocabulary.check(len(categories))
-            vocabulary.values.update((key_of(v), plain(v)) for v in reversed(categories.tolist()))
-            columns.append((vocabulary, None, 0))
+            columns.append((Vocabulary.of(name, limit, column), None, 0))
     return tuple(columns)
 
 
@@ -88,8 +97,7 @@ def survey(
     values, moments = [], []
     for is_categorical, (words, spread, _) in zip(categorical, columns, strict=True):
         if is_categorical:
-            seen = {} if words is None else words.values
-            values.append([*(seen[key] for key in sorted(seen)), None])
+            values.append([*(words.in_order() if words else ()), None])
         else:
             moments.append(spread)
     coding = Coding(names, categorical, values)

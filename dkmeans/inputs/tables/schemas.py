@@ -89,7 +89,7 @@ def _usable(part: Part, request: Request, names: list[str]) -> list[str]:
     """The features, where the user named none."""
     aside = _aside(part)
     kinds = {name: part.schema.field(name).type for name in names if name not in aside}
-    if not request.numeric:
+    if not request.picks_numbers:
         return [name for name, kind in kinds.items() if request.whole or not _is_nested(kind)]
     checked = {kind: (is_vector(kind), is_number(kind)) for kind in set(kinds.values())}
     vectors = only_vector([name for name, kind in kinds.items() if checked[kind][0]], part.where)
@@ -144,8 +144,12 @@ def _check_types(
     parts: Sequence[Part], choice: Choice, kinds: dict[str, pa.DataType], request: Request
 ) -> None:
     first = parts[0]
-    if request.columns is None and request.numeric and not is_vector(kinds[choice.features[0]]):
-        passed_over = _aside(first).union(choice.id)
+    if (
+        request.columns is None
+        and request.picks_numbers
+        and not is_vector(kinds[choice.features[0]])
+    ):
+        passed_over = _aside(first).union(choice.id, match(request.exclude, first.schema.names))
         for name in choice.left_out:
             if name not in passed_over and is_text(first.schema.field(name).type):
                 _refuse_stray_value(name, parts)

@@ -70,15 +70,17 @@ class _Parser:
         part = with_partition_columns([Part(file, schema, [], InMemory(pa.table({})))], request)[0]
         wanted = request.columns and whole_vectors(request.columns, part.schema.names)
         choice = choose(part.schema.names, request._replace(columns=wanted), list, file)
-        own, required = set(names), bool(request.numeric and wanted)
+        own, required = set(names), bool(request.picks_numbers and wanted)
         features = [name for name in choice.features if name in own]
+        texts = match(request.categories, part.schema.names) if request.picks_numbers else features
+        self.categories = [name for name in features if name in texts]
         self.columns = {
-            name: NumberColumn(name, required, not request.numeric) for name in features
+            name: NumberColumn(name, required and name not in texts, name in texts)
+            for name in features
         }
         if choice.weight in own:
             self.columns[choice.weight] = NumberColumn(choice.weight, required=True)
         self.exact = [name for name in dict.fromkeys(choice.id + choice.kept) if name in own]
-        self.categories = [] if request.numeric else features
         self.kept = [name for name in choice.kept if name in own]
         self.kept_kinds: dict[str, list[str]] = {}  # the types that hold all their cells so far
         self.n_rows, self.empty_rows = 0, list[int]()

@@ -1,0 +1,98 @@
+"""Faults of a table that make its clusters say little: one large column, skew, a few remote rows."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dkmeans.analysis.evaluation import Evaluation
+from dkmeans.estimators.pca import PCA
+from dkmeans.estimators.pipelines import steps_of
+from dkmeans.estimators.preparer import Preparer
+from dkmeans.formatting import in_prose, percent
+from dkmeans.messages import Message, Option
+
+#: An exponential distribution has a skewness of 2. Spending and delays often have far more.
+_SKEWED = 2.0
+_MOST_NAMED = 6
+#: A remote row is this many times as far out as the rows just inside the farthest few.
+_REMOTE = 2.0
+
+
+def dominant_column(variances: pd.Series) -> Message | None:
+    """Words for a column that holds most of the variance, if there is one."""
+    varying = variances[variances > 0]
+    if len(varying) < 2:
+        return None
+    name, share = varying.index.tolist()[varying.argmax()], varying.max() / varying.sum()
+    # One of two columns always has half, so there it takes 90%, and 60% among three.
+    if share <= max(0.5, 1.8 / len(varying)):
+        return None
+    return Message(
+        f"The column {name} holds {percent(share)} of the variance, so it largely decides the "
+        "clusters. To make all columns count alike, use ",
+        Option("standardize", True),
+        ". If it is an id or a code, leave it out with ",
+        Option("exclude", [name]),
+        ".",
+    )
+
+
+def dominant_in(model: Any, found: Evaluation, profile: pd.DataFrame | None) -> Message | None:
+    """`dominant_column` for a fitted model that does not scale its columns.
+
+    `profile`, from `describe`, is needed only for a pipeline or for categories.
+    """
+    *transformers, last = steps = steps_of(model)
+    kinds = [type(step) for step in transformers]
+    if set(kinds) - {Preparer, PCA} or any(
+        getattr(s, "standardize", 0) or getattr(s, "whiten", 0) for s in steps
+    ):
+        return None
+    if PCA not in kinds and found.variances is not None:
+        names = (
+            transformers[-1].get_feature_names_out()
+            if kinds
+            else getattr(last, "feature_names_in_", None)
+        )
+        return dominant_column(pd.Series(found.variances, names))
+    if profile is None or np.any(getattr(steps[0], "is_logged_", False)):
+        return None
+    moments, clustered = profile.attrs["moments"], profile.attrs["columns"]
+    return dominant_column(
+        pd.Series({n: moments[n][1] ** 2 for n in clustered if n in moments}, dtype=float)
+    )
+
+
+def skewed_columns(rows: pd.DataFrame, weights: np.ndarray) -> Message | None:
+    """Words for the columns of a weighted sample that have a long tail of large values, if any."""
+    shares, values = weights / weights.sum(), rows.to_numpy(np.float64)
+    values = values - shares @ values
+    spreads = np.sqrt(shares @ values**2)
+    values /= np.where(spreads > 0, spreads, 1)
+    places = np.flatnonzero(shares @ (values * values * values) > _SKEWED)
+    # A rare flag is skewed too, and a log would not change it.
+    names = [rows.columns[place] for place in places if len(np.unique(values[:, place])) > 2]
+    if not names:
+        return None
+    listed = [
+        *map(str, names[:_MOST_NAMED]),
+        *[f"{len(names) - _MOST_NAMED:,} more"] * (len(names) > _MOST_NAMED),
+    ]
+    return Message(
+        f"The column{'s' * (len(names) > 1)} {in_prose(listed)} {'are' if names[1:] else 'is'} "
+        "skewed, so a few large values weigh more than all the usual ones. Take logs first, with ",
+        Option("log", names) if len(names) <= _MOST_NAMED else Option("log"),
+        ".",
+    )
+
+
+def remote_beyond(distances: np.ndarray, weights: np.ndarray, n_rows: float) -> float:
+    """The distance from the middle past which a row is remote, by a weighted sample of `n_rows`.
+
+    At most the square root of `n_rows` can be remote, so that a small far group is still a group.
+    """
+    order = np.argsort(-distances, kind="stable")
+    farther = np.cumsum(weights[order]) / weights.sum()
+    usual = distances[order[min(farther.searchsorted(n_rows**-0.5, "right"), len(order) - 1)]]
+    return float(_REMOTE * usual) if usual > 0 else np.inf

@@ -1,0 +1,76 @@
+"""A `describe` table and typical or remote rows, for people and as JSON."""
+
+from typing import Any
+
+from dkmeans.cli import options
+from dkmeans.cli.running import Result
+from dkmeans.cli.text import MOST_CLUSTERS, MOST_COLUMNS, table
+from dkmeans.formatting import shares_in_words
+
+#: The most tables of means, each of `MOST_COLUMNS`.
+_MOST_TABLES = 5
+
+by = options.option(
+    "--by",
+    type=options.names,
+    metavar="A,B",
+    help="Other columns to profile, and to show beside typical and remote rows.",
+)
+
+
+def of_clusters(profile: Any, names: list[Any]) -> Result:
+    """`names` are those of the clustered columns in the input."""
+    own = profile.iloc[:, : 4 + len(names)]
+    clusters = [
+        {"cluster": cluster, "size": size, "share": share, "spread": spread}
+        | {"distinctive": distinctive, "values": values}
+        for cluster, size, share, spread, distinctive, *values in own.itertuples(name=None)
+    ]
+    shown = clusters[:MOST_CLUSTERS]
+    overview = [
+        (c["cluster"], c["size"], f"{c['share']:.1%}", c["spread"], c["distinctive"]) for c in shown
+    ]
+    lines = table(["cluster", "size", "share", "spread", "distinctive"], overview, left=[4])
+    for first in range(0, min(len(names), _MOST_TABLES * MOST_COLUMNS), MOST_COLUMNS):
+        rows = [(c["cluster"], *c["values"][first : first + MOST_COLUMNS]) for c in shown]
+        lines += ["", *table(["cluster", *map(str, names[first : first + MOST_COLUMNS])], rows)]
+    beside = of_other_columns(profile)
+    for cluster, found in zip(clusters, beside.fields.get("by", ()), strict=False):
+        cluster["by"] = found
+    lines += beside.lines
+    if len(names) > _MOST_TABLES * MOST_COLUMNS or len(clusters) > len(shown):
+        lines += ["", f"--json has all {len(clusters):,} clusters and {len(names):,} columns."]
+    return Result({"columns": names, "clusters": clusters}, lines)
+
+
+def of_other_columns(profile: Any) -> Result:
+    """The columns of --by: means in one table, and a table of shares for each that has categories."""
+    attrs, shown, lines = profile.attrs, profile.iloc[:MOST_CLUSTERS], []
+    if numeric := [name for name in attrs["by"] if name in attrs["moments"]]:
+        overall = ("all", *(attrs["moments"][name][0] for name in numeric))
+        lines += [
+            "",
+            *table(["cluster", *map(str, numeric)], [*shown[numeric].itertuples(), overall]),
+        ]
+    for heading, usual in attrs["shares"].items():
+        rows = [(cluster, shares_in_words(own, usual)) for cluster, own in shown[heading].items()]
+        lines += ["", *table(["cluster", f"{heading} (and in all rows)"], rows, left=[1])]
+    blank = [name for name in attrs["by"] if profile[name].isna().all()]
+    lines += [f"\n{name!r} has no values to profile, or too many different ones." for name in blank]
+    columns = [*attrs["by"], *attrs["shares"]]
+    return Result({"by": profile[columns].to_dict("records")} if columns else {}, lines)
+
+
+def of_rows(rows: Any, names: list[Any], n_others: int) -> tuple[list[dict[str, Any]], list[str]]:
+    """The last `n_others` columns are those of --by. They come first, since they were asked for."""
+    key, split = rows.index.name or "id", rows.shape[1] - n_others
+    others, fields, cells = list(rows.columns[split:]), [], []
+    names = names[: min(split - 2, MOST_COLUMNS if len(names) <= MOST_COLUMNS or not others else 0)]
+    for id, *row in rows.itertuples(name=None):
+        (cluster, distance, *values), beside = row[:split], row[split:]
+        found = {key: id, "cluster": cluster, "distance": distance, "values": values}
+        fields.append(found | ({"by": dict(zip(others, beside, strict=True))} if others else {}))
+        if cluster < MOST_CLUSTERS or len(rows) <= 10 * MOST_CLUSTERS:
+            cells.append((str(id), cluster, distance, *beside, *values[: len(names)]))
+    heads = [key, "cluster", "distance", *map(str, [*others, *names])]
+    return fields, table(heads, cells)

@@ -1,0 +1,107 @@
+"""What a clustering amounts to, in words for someone who has not met its scores."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dkmeans.analysis.evaluation import Evaluation
+from dkmeans.estimators.pca import PCA
+from dkmeans.estimators.preparer import Preparer
+from dkmeans.estimators.scaler import StandardScaler
+from dkmeans.formatting import in_prose, percent
+from dkmeans.messages import Message, Option
+
+#: Kaufman and Rousseeuw's (1990) bands of the mean silhouette: a word for one cluster, and a
+#: sentence for all of them.
+_BANDS = {
+    0.7: ("very distinct", "They are natural groups, with clear space between them."),
+    0.5: ("distinct", "They are fairly distinct, though some rows lie between two."),
+    0.25: (
+        "overlapping",
+        "They overlap: each has its own character, but the borders are not sharp.",
+    ),
+    -1.0: (
+        "blurred",
+        "They shade into one another, so take them as a convenient division of the rows, not as "
+        "natural groups.",
+    ),
+}
+_MOST_NAMED = 8
+_SCALED = "The numbers were standardised, so that each column counts alike."
+
+
+def _band(silhouette: float) -> tuple[str, str]:
+    return next((words for least, words in _BANDS.items() if silhouette >= least), ("-", ""))
+
+
+def distinctness(silhouette: float) -> str:
+    return _band(silhouette)[0]
+
+
+def verdict(found: Evaluation, profile: pd.DataFrame) -> list[str]:
+    """The page's opening sentences."""
+    n_rows, tiny = found.n_rows - found.n_skipped, profile.attrs["tiny"]
+    shares = profile["share"].drop(tiny)
+    if len(profile) == 1:
+        return [f"All {n_rows:,} rows are in one cluster."]
+    sentences = [f"The {n_rows:,} rows fall into {len(profile):,} clusters."]
+    if len(shares) == 1:
+        sentences.append(
+            f"One holds {percent(shares.max())} of them, so no real division was found."
+        )
+    elif len(shares):
+        if found.silhouette is not None:
+            sentences.append(_band(found.silhouette.score)[1])
+        least, most = percent(shares.min()), percent(shares.max())
+        which = "The main ones" if tiny else "They"
+        span = f"about {most}" if least == most else f"from {least} to {most}"
+        sentences.append(f"{which} hold {span} of the rows each.")
+    if tiny:
+        named = f"Cluster{'s' * (len(tiny) > 1)} {in_prose(tiny)}"
+        sentences.append(
+            f"{named if len(tiny) <= _MOST_NAMED else f'{len(tiny):,} clusters'} "
+            f"{'have' if tiny[1:] else 'has'} too few rows to be a pattern. See the remote rows below."
+        )
+    return sentences
+
+
+def plain(message: str) -> str:
+    """A message with its options by their bare names, for a reader who typed none of them."""
+    parts = Message(message).parts
+    return "".join(f"the option “{p.name}”" if isinstance(p, Option) else p for p in parts)
+
+
+def method(steps: Sequence[Any]) -> list[str]:
+    """A sentence for each thing that the model does to a row."""
+    *transformers, last = steps
+    sentences = [sentence for step in transformers for sentence in _step_in_words(step)]
+    sentences += [_SCALED] * bool(getattr(last, "standardize", False))
+    metric = getattr(last, "metric", "euclidean")
+    by = "" if metric == "euclidean" else f", by {metric} distance"
+    return [*sentences, f"{type(last).__name__} found the clusters{by}."]
+
+
+def _step_in_words(step: Any) -> Iterator[str]:
+    if isinstance(step, PCA):
+        kept = percent(min(step.explained_variance_ratio_.sum(), 1))
+        yield f"{step.n_components_} principal components were kept, with {kept} of the variance."
+    elif isinstance(step, StandardScaler) and step.with_std:
+        yield _SCALED
+    elif isinstance(step, Preparer):
+        names = np.array(step._input_names(), object)
+        if step.impute:
+            yield f"Missing numbers were filled with their column's {step.impute}."
+        for mask, words in (
+            (step.is_logged_, "Logs were taken of {}."),
+            (step.is_one_hot_, "Each category of {} became a column of its own."),
+        ):
+            if count := mask.sum():
+                yield words.format(
+                    in_prose(names[mask].tolist()) if count <= _MOST_NAMED else f"{count:,} columns"
+                )
+        if step.standardize:
+            yield _SCALED
+    else:
+        yield f"{type(step).__name__} transformed the rows."

@@ -1,0 +1,96 @@
+"""The command on a messy table, and its answers in words."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from commands import fields, run
+from numpy.testing import assert_allclose
+
+RNG = np.random.default_rng(0)
+LATE = np.arange(400) % 4 == 0
+TABLE = pd.DataFrame(
+    {
+        "flight": RNG.integers(1, 5000, 400),
+        "hour": RNG.normal(12 + 8 * LATE, 0.5),
+        "delay": np.where(np.arange(400) % 50 == 1, np.nan, RNG.lognormal(1 + 4 * LATE, 0.2)),
+        "origin": RNG.choice(["JFK", "LGA"], 400),
+        "carrier": np.where(LATE, "EV", RNG.choice(["UA", "B6"], 400)),
+        "note": [f"note {i}" for i in range(400)],
+    }
+)
+FIT = "fit t.csv -k 2 --exclude flight --impute median --log delay --standardize"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    TABLE.to_csv("t.csv", index=False)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "",
+        "--one-hot Origin",
+        "--one-hot origin --pca 3",
+        "--algorithm kprototypes --columns hour,delay,origin",
+    ],
+)
+def test_the_model_brings_its_preparation(more):
+    found = fields(f"{FIT} {more} --model m.dkm --labels fit.csv")
+    assert found["columns"] == ["hour", "delay", "origin"][: 2 + bool(more)]
+    assert_allclose(
+        [row[:2] for row in found["means"]], TABLE.groupby(LATE)[["hour", "delay"]].mean()
+    )
+    TABLE.drop(columns="flight").iloc[:, ::-1].to_parquet("later.parquet")
+    run("label m.dkm later.parquet --labels later.csv")
+    assert pd.read_csv("later.csv")["cluster"].tolist() == LATE.tolist()
+    assert_allclose(pd.read_csv("later.csv")["distance"], pd.read_csv("fit.csv")["distance"])
+
+
+def test_an_arrays_columns_go_by_position():
+    np.save("x.npy", TABLE[["flight", "hour", "delay"]].to_numpy())
+    found = fields("fit x.npy -k 2 --exclude 0 --impute mean --log 2 --standardize --model m.dkm")
+    assert (found["columns"], found["sizes"]) == ([1, 2], [300, 100])
+    assert fields("score m.dkm x.npy")["inertia"] == pytest.approx(found["inertia"])
+
+
+def test_other_columns_are_profiled_and_shown_beside_rows():
+    assert "EV 100% (25%)" in run(f"{FIT} --model m.dkm --by carrier --labels l.csv").stdout
+    assert list(pd.read_csv("l.csv")) == ["cluster", "distance"]
+    line = "describe m.dkm t.csv --by carrier,flight,note --typical 1"
+    found = fields(line)
+    late, typical = found["clusters"][1], found["typical"][1]
+    assert late["by"]["carrier shares"] == {"EV": 1}
+    assert late["by"]["flight"] == pytest.approx(TABLE["flight"][LATE].mean())
+    assert "hour 20 against 14 overall" in late["distinctive"]
+    assert typical["by"]["note"] == f"note {typical['row']}"
+    assert typical["by"]["note"] in run(line).stdout
+
+
+@pytest.mark.parametrize("more", ["", "--pca 2", "--algorithm kprototypes", "--log x0"])
+def test_a_column_with_most_of_the_variance_is_named_and_printed(more):
+    wide = pd.DataFrame(RNG.random((400, 10))).add_prefix("x").assign(flight=TABLE["flight"])
+    wide.to_csv("t.csv", index=False)
+    result = run(f"fit t.csv -k 2 {more}")
+    assert "flight holds >99.9% of the variance" in result.stdout
+    assert "--exclude flight" in result.stdout
+    assert "flight" in result.stdout.splitlines()[0]
+    assert "variance" not in run(f"fit t.csv -k 2 {more} --standardize").stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "code", "message"),
+    [
+        ("fit no.csv -k 2 --impute mean --missing skip", 2, "Give one of them"),
+        ("fit no.csv -k 2 --log a --algorithm kmodes", 2, "--log does not apply"),
+        ("fit no.csv -k 2 --log a --one-hot a", 2, "both name a"),
+        ("choose-k no.csv --by a", 2, "Give --report too"),
+        ("fit t.csv -k 2 --exclude fligt", 3, "lacks the columns ['fligt']"),
+        ("fit t.csv -k 2 --one-hot carier", 3, "lacks the columns ['carier']"),
+        ("fit t.csv -k 2 --by carier", 3, "lacks the columns ['carier']"),
+        ("fit t.csv -k 2 --log carrier", 3, "--log carrier: name each once, from the columns used"),
+    ],
+)
+def test_mistakes_are_refused_before_the_fit(line, code, message):
+    assert message in run(line, code).stderr
