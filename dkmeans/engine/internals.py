@@ -139,3 +139,13 @@ def decode_with_zarrs(array: Any) -> None:
 def is_unread(variable: Any) -> bool:
     """Whether an xarray variable is still in its file, and would be loaded whole if looked at."""
     return variable.chunks is None and not variable._in_memory
+
+
+def mapped_files(data: Any) -> list[str]:
+    """The Arrow files of a Hugging Face data set, if its rows are exactly theirs."""
+    tables = [table for row in getattr(data.data, "blocks", [[data.data]]) for table in row]
+    steps = {step[0] for table in tables for step in getattr(table, "replays", [["in memory"]])}
+    is_plain = data._indices is None and steps <= {"replace_schema_metadata", "select", "drop"}
+    return (
+        [table.path for table in tables] if is_plain and sum(map(len, tables)) == len(data) else []
+    )

@@ -136,12 +136,18 @@ def test_the_text_of_polars_travels_as_ids():
 
 
 def test_filters_partitions_and_shuffles_are_honoured():
+    from datasets import load_from_disk
+
     ds.write_dataset(TABLE, "t", format="parquet", partitioning=["city"], preserve_order=True)
     whole = ds.dataset("t", partitioning=["city"])
     assert extra_of(read(whole, id="city"), "id") == whole.to_table()["city"].to_pylist()
     assert read(whole.filter(ds.field("no") < 10), id="no").n_rows == 10
     shuffled = hugging_face(saved=True).shuffle(0)
     assert_array_equal(rows_of(read(shuffled, id="no")), X[list(shuffled["no"])])
+    assert read(load_from_disk("saved"), id="no").files
+    assert_array_equal(
+        rows_of(read(load_from_disk("saved").select(range(5, 50)), id="no")), X[5:50]
+    )
 
 
 def test_a_stream_is_read_once_and_a_stray_value_in_it_is_named():
