@@ -5,13 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 import pyarrow.dataset
 import pyarrow.feather
+import pyarrow.json
 import pyarrow.parquet as pq
 
 #: Rows that a peer reads at once, and the size of row groups and chunks.
 STEP = 2**16
 IMAGE_WIDTH = 1024
+#: Text is several times larger, so it gets only this many of the columns.
+TEXT_COLUMNS = 8
 
 
 class Format(NamedTuple):
@@ -205,7 +209,17 @@ def stream_fbin(path):
             yield values
 
 
+def save_json_lines(path, X):
+    columns(X[:, :TEXT_COLUMNS]).to_pandas().to_json(path, orient="records", lines=True)
+
+
 FORMATS = {
+    "CSV": Format(
+        "f.csv",
+        lambda p, X: pa.csv.write_csv(columns(X[:, :TEXT_COLUMNS]), p),
+        lambda p: as_arrays(pa.csv.open_csv(p)),
+    ),
+    "JSON lines": Format("f.jsonl", save_json_lines, lambda p: as_arrays(pa.json.open_json(p))),
     "Parquet": Format(
         "f.parquet", save_parquet, lambda p: as_arrays(pq.ParquetFile(p).iter_batches(STEP))
     ),

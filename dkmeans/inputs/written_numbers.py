@@ -122,6 +122,7 @@ class NumberColumn:
     def __init__(self, name: object, required: bool = False, categories: bool = False) -> None:
         self.name, self.required, self.categories = name, required, categories
         self.holds: Literal["numbers", "vectors", "text"] | None = None
+        self._whole = pa.int32()  # Half the size of a float, while it suffices.
         self.only_flags = True  # No cell so far has been a number other than "true" or "false".
 
     def begin(self, file: object, notation: Notation, sample: Sequence[str] = ()) -> None:
@@ -136,6 +137,7 @@ class NumberColumn:
                 return
             self.holds, self._is_plain = "numbers", True
             self.mark = mark if mark in text else self.mark
+            self._whole = pa.int64() if max(map(len, cells)) > 9 else self._whole
 
     @property
     def wanted(self) -> pa.DataType:
@@ -148,12 +150,14 @@ class NumberColumn:
             or self.mark not in (None, self.notation.likely_mark)
         ):
             return pa.string()
-        return pa.float64() if self.mark else pa.int64()  # The first mark needs a closer look.
+        return pa.float64() if self.mark else self._whole  # The first mark needs a closer look.
 
     def parse(self, cells: Column, first_row: int) -> Column:
-        """float64 values or lists, with null for missing ones. All are null if it is text."""
+        """Numbers or lists of them, with null for missing ones. All are null if it is text."""
         if cells.type == VECTORS:
             return cells
+        if cells.type == pa.int32() and not self.notation.na_values:
+            return self._counted(cells)
         if cells.type != pa.string():
             return self._counted(cells.cast(pa.float64(), safe=False))
         self.holds = self.holds or self.kind_of(cells)
@@ -198,6 +202,8 @@ class NumberColumn:
                 cells = pc.replace_substring(pc.replace_substring(cells, ".", "_"), ",", ".")
             numbers, self._is_plain = cells.cast(pa.float64()), True
             self.only_flags &= numbers.null_count == len(numbers)
+            if not self.mark and (pc.max(pc.abs(numbers)).as_py() or 0) >= 2**31:
+                self._whole = pa.int64()
             return numbers
         mark, cells, self._is_plain = self.mark or ".", self.notation.filled(text), False
         self.only_flags &= not _any(pc.invert(_matches(cells, "^(true|false)$")))

@@ -266,7 +266,7 @@ def test_a_truncated_gzip_file_is_named():
 def scratch(monkeypatch, tmp_path):
     """Makes 20,000 rows a large file. Gives the folder for its parsed copy."""
     monkeypatch.setattr(texts, "WINDOW_BYTES", 2**14)
-    monkeypatch.setattr(spool, "PIECE_BYTES", 2**17)
+    monkeypatch.setattr(spool, "PIECE_BYTES", 2**16)
     with dask.config.set({"dkmeans.scratch": str(tmp_path / "scratch")}):
         yield tmp_path / "scratch"
 
@@ -312,6 +312,13 @@ def test_a_row_past_the_limit_is_refused_before_its_end(monkeypatch, text):
     Path("t.csv").write_bytes(text.encode() + b"\xff")  # Reading so far gives another error.
     with pytest.raises(ValueError, match="MB long"):
         read("t.csv")
+
+
+@pytest.mark.parametrize("piece_bytes", [2**17, 2**25])
+def test_whole_numbers_may_grow_late(scratch, monkeypatch, piece_bytes):
+    monkeypatch.setattr(spool, "PIECE_BYTES", piece_bytes)
+    values = [*range(10_000), *range(2**40, 2**40 + 10_000), 2**24 + 1, 2**70]
+    assert rows_of(saved("\n".join(map(str, ["x", *values])))).ravel().tolist() == values
 
 
 def test_a_late_stray_value_leaves_no_files(scratch):

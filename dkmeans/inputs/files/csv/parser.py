@@ -22,6 +22,7 @@ from dkmeans.inputs.files.paths import File
 from dkmeans.inputs.options import CsvOptions, Options, Request
 from dkmeans.inputs.tables import kept_text
 from dkmeans.inputs.tables.blocks import open_table
+from dkmeans.inputs.tables.numbers import is_number
 from dkmeans.inputs.tables.partitions import with_partition_columns
 from dkmeans.inputs.tables.parts import InMemory, Part
 from dkmeans.inputs.tables.schemas import whole_vectors
@@ -180,7 +181,7 @@ def _is_total(
     for name, column in columns.items():
         with suppress(ValueError):  # The word "Total" may stand among numbers.
             last = copy(column).parse(cells[name][-1:], n_rows)
-            if last.type == pa.float64() and len(last) and (value := last[0].as_py()):
+            if is_number(last.type) and len(last) and (value := last[0].as_py()):
                 is_sum, is_mean = (
                     math.isclose(value * n, column.sum, rel_tol=_SUM_TOLERANCE) for n in (1, n_rows)
                 )
