@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from itertools import permutations
 from pathlib import Path
@@ -55,14 +56,31 @@ def check_outputs(options: Options) -> None:
     _protect(outputs, filter(None, kept), "an input", stores=False)
     if "--report" in outputs and find_spec("matplotlib") is None:
         raise _refuse("--report", 'its plots need matplotlib: pip install "dkmeans[plot]".')
+    _check_label_options(options)
+    check_labels = partial(dkmeans.check_output, by_cluster=getattr(options, "by_cluster", False))
     for option, path in outputs.items():
-        check = dkmeans.check_output if option == "--labels" else dkmeans.check_place
+        check = check_labels if option == "--labels" else dkmeans.check_place
         try:
             if not path:
                 raise ValueError("the name is empty.")
             check(path, options.overwrite)
         except (OSError, ValueError) as error:
             raise _refuse(option, with_flags(error)) from None
+
+
+def _check_label_options(options: Options) -> None:
+    if not hasattr(options, "probabilities"):
+        return
+    given = {
+        "--keep": options.keep,
+        "--by-cluster": options.by_cluster,
+        "--probabilities": options.probabilities,
+        "--no-escape-formulas": not options.escape_formulas,
+    }
+    for option in filter(given.get, given) if options.labels is None else ():
+        raise _refuse(option, "it is for the labels. Give --labels too.")
+    if options.probabilities and getattr(options, "algorithm", "gmm") != "gmm":
+        raise _refuse("--probabilities", "only a mixture has them. Give --algorithm gmm.")
 
 
 def _protect(outputs: dict[str, str], inputs: Iterable[Any], what: str, stores: bool) -> None:
@@ -77,8 +95,11 @@ def _protect(outputs: dict[str, str], inputs: Iterable[Any], what: str, stores: 
 
 def read(options: Options, numeric: bool, columns: Sequence[Any] | None = None) -> Any:
     """Open the input, once, and say which columns count. --columns wins over `columns`."""
+    from dkmeans.inputs.columns import loose
+
     options.columns = options.columns or columns
     exclude = getattr(options, "exclude", None)
+    by, keep = (getattr(options, name, None) or [] for name in ("by", "keep"))
     source = dkmeans.read(
         list(options.inputs),
         options.columns,
@@ -87,12 +108,13 @@ def read(options: Options, numeric: bool, columns: Sequence[Any] | None = None) 
         numeric=numeric,
         exclude=exclude,
         categories=getattr(options, "one_hot", None),
-        keep=getattr(options, "by", None),
+        keep="all" if keep == "all" else [*{loose(name): name for name in (*by, *keep)}.values()],
         **{name: getattr(options, name) for name in FORMAT_OPTIONS},
     )
     _protect(_outputs(options), [*source.files, *source.id_files], "an input", stores=True)
-    if "--labels" in _outputs(options) and source.id_name in ("cluster", "distance"):
-        raise _refuse("--id", f"the labels have their own column {source.id_name!r}. Rename it.")
+    for name in source.id_names if "--labels" in _outputs(options) else ():
+        if name in ("cluster", "distance"):
+            raise _refuse("--id", f"the labels have their own column {name!r}. Rename it.")
     if exclude and source.names is None and not options.columns:  # A model keeps the positions.
         places = range(source.n_features + len(exclude))
         options.columns = [str(place) for place in places if place not in map(int, exclude)]
@@ -119,7 +141,10 @@ def write_labels(options: Options, model: Any, source: Any) -> int:
         model,
         source,
         options.labels,
-        keep=[],
+        keep=options.keep or [],
+        by_cluster=options.by_cluster,
+        probabilities=options.probabilities,
+        escape_formulas=options.escape_formulas,
         overwrite=options.overwrite,
         verbose=options.progress,
     )

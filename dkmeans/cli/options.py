@@ -1,6 +1,7 @@
 """The options that several commands share."""
 
 import csv
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,14 @@ def names(text: str) -> list[str]:
     if not found or not all(found):
         raise ValueError("a name is empty. Write a list such as age,income.")
     return found
+
+
+def _kept(text: str) -> str | list[str]:
+    return text if text == "all" else names(text)
+
+
+def _id(text: str) -> list[str]:
+    return [text] if "://" in text or os.path.exists(text) else names(text)
 
 
 def _dimension(text: str) -> int | str:
@@ -56,8 +65,9 @@ columns = option(
 )
 id = option(
     "--id",
-    metavar="COLUMN",
-    help="A column that names each row, or for an array a file of ids. It is copied exactly.",
+    type=_id,
+    metavar="A,B",
+    help="The columns that name each row, or for an array a file of ids. They are copied exactly.",
 )
 weight = option("--weight", metavar="COLUMN", help="A column of row weights.")
 missing = option(
@@ -125,14 +135,28 @@ checkpoint = option(
 )
 report = option("--report", metavar="FILE.html", help="Write a report as one page.")
 overwrite = option("--overwrite", is_flag=True, help="Replace outputs that exist.")
+escape_formulas = option(
+    "--escape-formulas/--no-escape-formulas",
+    default=True,
+    help="CSV: put an apostrophe before text that a spreadsheet would run.  [default: on]",
+)
 
 
 def labels(required: bool = False) -> Decorator:
-    return option(
-        "--labels",
-        metavar="OUT",
-        required=required,
-        help="Write each row's id, cluster and distance to .parquet, .csv, .csv.gz, .zarr or .tif.",
+    return together(
+        option(
+            "--labels",
+            metavar="OUT",
+            required=required,
+            help="Write each row's id, cluster and distance to .parquet, .csv, .csv.gz, .zarr, "
+            ".tif, or a folder/.",
+        ),
+        option("--keep", type=_kept, metavar="all|A,B", help="Copy these columns to the labels."),
+        option("--by-cluster", is_flag=True, help="Write the labels as a folder for each cluster."),
+        option(
+            "--probabilities", is_flag=True, help="For gmm: write each row's probabilities too."
+        ),
+        escape_formulas,
     )
 
 

@@ -171,6 +171,21 @@ def test_missing_values_and_totals_in_a_csv_file():
     assert json.loads(result.stdout)["centers"] == [[2]]
 
 
+def test_rows_come_out_with_their_columns_by_cluster():
+    TABLE.assign(note="=1+1").to_csv("t.csv", index=False)
+    line = "fit t.csv -k 3 --id no,note --algorithm gmm --model m.dkm --by no"
+    result = run(f"{line} --labels out.csv --keep all --by-cluster --probabilities")
+    assert re.search("300 cells .* --no-escape-formulas", result.stderr)
+    parts = [pd.read_csv(f"out.csv/cluster={j}/part-000000.csv") for j in range(3)]
+    assert sum(map(len, parts)) == 300
+    assert list(parts[1])[:-4] == [*TABLE.columns, "note"]
+    assert parts[1]["probability_1"].min() > 1 / 3
+    run(f"label m.dkm t.csv --labels l.csv --keep {TABLE.columns[-1]} --no-escape-formulas")
+    labels = pd.read_csv("l.csv")
+    assert list(labels) == ["no", "note", TABLE.columns[-1], "cluster", "distance"]
+    assert set(labels["note"]) == {"=1+1"}
+
+
 def test_a_csv_file_is_parsed_once(monkeypatch):
     from dkmeans.inputs.files.csv import parser
 
@@ -222,6 +237,10 @@ def test_describe_gives_means_and_rows_by_id():
         ("choose-k t.csv -k 2:99999999999", 2, "more than 1,000 fits"),
         # The input is absent, so these are refused before it is read.
         ("fit no.csv -k 3 --labels l.xlsx", 2, "gives no format"),
+        ("fit no.csv -k 3 --keep all", 2, "Give --labels"),
+        ("fit no.csv -k 3 --labels l.csv --probabilities", 2, "--algorithm gmm"),
+        ("fit no.csv -k 3 --labels l.zarr --by-cluster", 2, "--by-cluster writes Parquet or CSV"),
+        ("fit t.csv -k 3 --labels l.csv --keep town", 3, "lacks the columns"),
         ("fit no.csv -k 3 --report no/r.html", 2, "does not exist"),
         ("fit no.csv -k 3 --model t.csv", 2, "replace it with --overwrite"),
         ("fit no.csv -k 3 --checkpoint t.csv", 2, "not a local folder"),
