@@ -20,7 +20,7 @@ from dkmeans.cli.running import Options, Result, on_cluster, runs
 def fit(options: Options) -> Result:
     """Find k clusters, and print their sizes, means, inertia and silhouette.
 
-    INPUT is a file, folder, glob or URL of Parquet, CSV, Zarr or .npy data. Without --columns, every
+    INPUT is a file, folder, glob or URL of a table, an array or a raster. Without --columns, every
     numeric column counts but the id and the weight.
     """
     models.check_method(options)

@@ -16,7 +16,7 @@ from dkmeans.inputs.options import Options
 from dkmeans.inputs.sources import Source
 from dkmeans.inputs.tables.blocks import open_table
 from dkmeans.inputs.tables.partitions import conformed
-from dkmeans.inputs.tables.parts import GROUP_ROWS, InMemory, Part, even_groups
+from dkmeans.inputs.tables.parts import GROUP_ROWS, InMemory, Part, even_groups, row_ranges
 from dkmeans.inputs.tables.streams import open_stream
 
 _CALLED = "The data set"
@@ -45,4 +45,4 @@ def open_object(data: Any, options: Options) -> Blocks:
 def _scan(
     rows: datasets.Dataset, groups: range, columns: Sequence[str], n_rows: int | None
 ) -> Iterator[pa.Table]:
-    yield rows[groups.start * GROUP_ROWS : groups.stop * GROUP_ROWS]
+    return (rows[some.start : some.stop] for some in row_ranges(groups, n_rows))

@@ -11,7 +11,7 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.files.paths import File, native_options, reading
 from dkmeans.inputs.options import Options
 from dkmeans.inputs.tables.blocks import open_table
-from dkmeans.inputs.tables.parts import GROUP_ROWS, Part, even_groups
+from dkmeans.inputs.tables.parts import Part, even_groups, row_ranges
 
 #: Lance is several times faster on ranges of a few megabytes, whose memory it can use again.
 _PIECE_SHARE = 0.25
@@ -46,14 +46,11 @@ def _scan(
     columns: Sequence[str],
     n_rows: int | None,
 ) -> Iterator[pa.RecordBatch]:
-    first, count = groups.start * GROUP_ROWS, len(groups) * GROUP_ROWS
+    # A bare name would be read as SQL, or as a path into a struct.
+    quoted = {name: f"`{name}`" for name in columns}
+    wanted = list(columns) if all(map(str.isidentifier, columns)) else quoted
     with reading(where) if isinstance(where, File) else nullcontext():
-        yield from dataset.to_batches(
-            # A bare name would be read as SQL, or as a path into a struct.
-            {name: f"`{name}`" for name in columns}
-            if not all(map(str.isidentifier, columns))
-            else list(columns),
-            offset=first,
-            limit=count,
-            batch_size=n_rows or count,
-        )
+        for rows in row_ranges(groups, n_rows):
+            yield from dataset.to_batches(
+                wanted, offset=rows.start, limit=len(rows), batch_size=len(rows)
+            )

@@ -102,6 +102,13 @@ def even_groups(n_rows: int) -> list[int]:
     return [GROUP_ROWS] * (n_rows // GROUP_ROWS) + [n_rows % GROUP_ROWS]
 
 
+def row_ranges(groups: range, n_rows: int | None) -> Iterator[range]:
+    """What a `Scan` of `even_groups` reads at once. The last range may pass the table's end."""
+    rows = range(groups.start * GROUP_ROWS, groups.stop * GROUP_ROWS)
+    step = max(n_rows or len(rows), GROUP_ROWS)
+    return (rows[first : first + step] for first in range(0, len(rows), step))
+
+
 def arrow_file(file: File) -> pa.NativeFile:
     """A file opened for Arrow, which reads a local one without Python."""
     if file.is_local:
