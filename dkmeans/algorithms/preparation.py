@@ -88,9 +88,12 @@ def _survey(
 
 def _median(values: np.ndarray, weights: np.ndarray) -> float:
     """As NumPy's of the values present, if a weight stands for that many repeats. NaN if none is."""
-    order = np.argsort(values)[: np.count_nonzero(~np.isnan(values))]
-    if not len(order):
+    if not (present := ~np.isnan(values)).any():
         return np.nan
+    values, weights = values[present], weights[present]
+    if weights.min() == weights.max():
+        return float(np.median(values, overwrite_input=True))
+    order = np.argsort(values)
     below = np.cumsum(weights[order])
     middles = [below.searchsorted(below[-1] / 2, side) for side in ("left", "right")]
     return float(values[order[middles]].mean())
