@@ -11,7 +11,7 @@ from dkmeans.engine.extras import attach
 from dkmeans.inputs.arrays import from_memory
 from dkmeans.inputs.columns import match
 from dkmeans.inputs.options import Options, Request
-from dkmeans.inputs.readers import Reader, for_object, is_instance
+from dkmeans.inputs.readers import Reader, for_type, is_instance
 from dkmeans.inputs.sources import Source
 
 
@@ -55,7 +55,7 @@ def open_source(source: Any, options: Options) -> Blocks:
         return source if wanted is None or names is None else source.select(match(wanted, names))
     if is_paths(source):
         return open_paths(source, options)
-    reader, called = for_object(source), f"this {type(source).__name__}"
+    reader, called = for_type(source.__class__), f"this {type(source).__name__}"
     options.refuse_all_but((*reader.options, "id"), called)
     return _opened(reader, source, options, reader.load(called).open_object)
 

@@ -26,19 +26,19 @@ def open_object(frame: Any, options: Options) -> Blocks:
 
 def from_frame(frame: Any, columns: Sequence[Any] | None, numeric: bool) -> Blocks:
     """Describe a pandas or Dask frame, or some of its columns."""
-    if len(repeated := frame.columns[frame.columns.duplicated()]):
-        raise ValueError(
-            f"The columns {list(repeated)} appear twice. Give each column its own name."
-        )
+    names = frame.columns.tolist()
+    if len(set(names)) < len(names):
+        repeated = frame.columns[frame.columns.duplicated()].tolist()
+        raise ValueError(f"The columns {repeated} appear twice. Give each column its own name.")
     # A frame made from an array has only the numbers 0, 1, ... which are places, not names.
-    numbers = list(range(len(frame.columns)))
-    if set(frame.columns) == set(numbers) and (columns is None or set(columns) <= set(numbers)):
+    numbers = list(range(len(names)))
+    if set(names) == set(numbers) and (columns is None or set(columns) <= set(numbers)):
         order = numbers if columns is None else list(columns)
-        frame = frame if list(frame.columns) == order else frame[order]
-    named = list(frame.columns) != numbers
-    if named and columns is not None and list(columns) != list(frame.columns):
-        whole = whole_vectors(columns, list(frame.columns))
-        find_columns(whole, list(frame.columns))
+        frame, names = frame if names == order else frame[order], order
+    named = names != numbers
+    if named and columns is not None and list(columns) != names:
+        whole = whole_vectors(columns, names)
+        find_columns(whole, names)
         frame = frame[whole]
     dtypes = frame.dtypes
     samples = _samples(frame, dtypes) if numeric else {}

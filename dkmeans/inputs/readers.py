@@ -5,6 +5,7 @@ The module has `open_files(files, options)` if the row has suffixes or markers, 
 """
 
 import sys
+from functools import lru_cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
@@ -95,12 +96,17 @@ def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def for_object(value: object) -> Reader:
+@lru_cache(maxsize=64)
+def for_type(own: type) -> Reader:
     """The reader of anything but a path."""
 
     def fits(kind: str) -> bool:
         module, _, name = kind.rpartition(".")
-        return is_instance(value, module, name) if module else hasattr(type(value), name)
+        return (
+            issubclass(own, getattr(sys.modules.get(module), name, ()))
+            if module
+            else hasattr(own, name)
+        )
 
     return next(reader for reader in READERS if any(map(fits, reader.types)))
 

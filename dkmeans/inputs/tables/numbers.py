@@ -78,6 +78,8 @@ def numbers(values: pa.Array, dtype: np.dtype) -> np.ndarray:
 
 def _counts(values: pa.Array) -> np.ndarray:
     """Whole numbers, with 0 for null."""
+    if not values.null_count:
+        return numbers(values, np.dtype(np.int64))
     return np.nan_to_num(numbers(values, np.dtype(float))).astype(np.int64)
 
 
