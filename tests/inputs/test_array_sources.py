@@ -122,7 +122,8 @@ def test_anndata(cells, kind, sparse):
     assert_array_equal(rows.toarray() if sparse else rows, X)
     assert (extra_of(opened, "id"), extra_of(opened, "weights")) == (NAMES, [2] * 1000)
     assert extra_of(read(source, ["b"], id="kind"), "id") == ["t", None] * 500
-    assert_array_equal(rows_of(read(source, key="X_pca")), X[:, :2])
+    assert_array_equal(rows_of(reduced := read(source, key="X_pca")), X[:, :2])
+    assert len(KMeans(1, init=X[:1, :2]).fit(reduced).predict(source)) == 1000
     model = KMeans(3, init=X[:3], max_iter=1).fit(source)
     assert_array_equal(model.predict(source), model.predict(X))
     with pytest.raises(ValueError, match=r"no 'umap'. Choose among \['X', 'obsm/X_pca'\]"):

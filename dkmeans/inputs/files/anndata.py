@@ -11,7 +11,7 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.rows import Rows
 from dkmeans.inputs import objects
 from dkmeans.inputs.arrays import as_csr, check_matrix
-from dkmeans.inputs.columns import loose, match
+from dkmeans.inputs.columns import loose, match, whole_vectors
 from dkmeans.inputs.files import paths
 from dkmeans.inputs.files.arrays import StoredArray, stacked_rows
 from dkmeans.inputs.files.paths import File, Probe, reading
@@ -56,7 +56,9 @@ def open_group(
     names = None if key.startswith("obsm/") else _values(var[var.attrs["_index"]])
     columns = {str(name): name for name in obs.attrs["column-order"]}
     columns = {_NAMES: obs.attrs["_index"], **columns}
-    blocks = _annotated(blocks, names, list(columns), lambda n: _values(obs[columns[n]]), options)
+    blocks = _annotated(
+        blocks, key, names, list(columns), lambda n: _values(obs[columns[n]]), options
+    )
     return Source.described(blocks, probe=Probe([file]))
 
 
@@ -82,6 +84,7 @@ def open_object(data: Any, options: Options) -> Blocks:
     obs = data.obs
     return _annotated(
         blocks,
+        key,
         names,
         [_NAMES, *obs.columns],
         lambda n: obs.index if n == _NAMES else obs[n],
@@ -93,7 +96,11 @@ def _entry(entries: list[str], where: object, options: Options) -> str:
     options.refuse_all_but(
         ("id", "weight", "keep", "key", "absent_chunks", "format", "storage_options"), where
     )
-    key = options.key or "X"
+    # A fitted model names its entry in its columns, as in "X_pca[0]".
+    named = whole_vectors(options.table.columns or (), ())
+    key = options.key or (
+        str(named[0]) if len(named) == 1 and f"obsm/{named[0]}" in entries else "X"
+    )
     if found := [name for name in (key, f"obsm/{key}", f"layers/{key}") if name in entries]:
         return found[0]
     raise ValueError(
@@ -156,7 +163,12 @@ def _values(node: Node) -> Any:
 
 
 def _annotated(
-    blocks: Blocks, names: Any, columns: list[str], column: Callable[[str], Any], options: Options
+    blocks: Blocks,
+    key: str,
+    names: Any,
+    columns: list[str],
+    column: Callable[[str], Any],
+    options: Options,
 ) -> Blocks:
     """Name the features after `var`, and take ids, weights and kept columns from `obs`."""
     import pyarrow as pa
@@ -165,9 +177,16 @@ def _annotated(
     from dkmeans.inputs.ids import with_table
 
     request = options.table
-    if names is not None and len(set(names := names.tolist())) == len(names) and names[:1] != ["0"]:
+    wanted = request.columns
+    if names is None:
+        entry = key.removeprefix("obsm/")
+        names = [f"{entry}[{place}]" for place in range(blocks.n_features)]
+        wanted = None if wanted == [entry] else wanted
+    else:
+        names = names.tolist()
+    if len(set(names)) == len(names) and names[:1] != ["0"]:  # anndata numbers nameless ones.
         blocks = blocks.renamed(names)
-        blocks = blocks if request.columns is None else blocks.select(match(request.columns, names))
+        blocks = blocks if wanted is None else blocks.select(match(wanted, names))
     own = set(map(loose, request.id)) <= set(map(loose, columns))
     id = match(request.id, columns, "obs") if own else []
     kept = columns if request.keep == "all" else match(request.keep, columns, "obs")
