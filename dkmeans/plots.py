@@ -12,11 +12,12 @@ from dkmeans.algorithms.sampling import draw, known_total, new_seed
 from dkmeans.analysis.advice import remote_beyond
 from dkmeans.analysis.assigned import assigned, column_names, some
 from dkmeans.analysis.projection import principal_axes
+from dkmeans.drawing import MOST_MARKED, MOST_NAMED, as_label, axes_or_new, cluster_colors
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import dense, take
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign
-from dkmeans.estimators.params import check_choice, check_integer, draw_seed
+from dkmeans.estimators.params import check_integer, draw_seed
 from dkmeans.estimators.pipelines import assigner, inner_assigner, is_opaque, steps_of
 from dkmeans.estimators.preparer import Preparer
 from dkmeans.metrics.cluster_moments import cluster_moments
@@ -30,41 +31,6 @@ if TYPE_CHECKING:
 
 __all__ = ["against_k", "convergence", "elbow", "gap", "profiles", "scatter", "silhouette"]
 
-_CRITERIA = {
-    "inertia": "Inertia",
-    "elbow": "Sharpness of the elbow",
-    "silhouette": "Silhouette, with its 95% interval",
-    "calinski_harabasz": "Calinski-Harabasz",
-    "davies_bouldin": "Davies-Bouldin (lower is better)",
-    "gap": "Gap statistic, with its standard error",
-}
-#: Past this many clusters, their names would overlap.
-_MOST_NAMED = 40
-#: Past this many, their marks would hide the rows, and each would be thinner than a line.
-_MOST_MARKED = 500
-
-
-def _axes(ax: Axes | None) -> Axes:
-    if ax is not None:
-        return ax
-    try:
-        import matplotlib.pyplot as plt
-    except ImportError:
-        raise ImportError("Plots need matplotlib: pip install matplotlib.") from None
-    return plt.subplots(layout="constrained")[1]
-
-
-def _colors(numbers: np.ndarray) -> np.ndarray:
-    from matplotlib import colormaps
-
-    return np.asarray(colormaps["tab20"](numbers % 10 * 2 + numbers // 10 % 2))
-
-
-def _text(name: Any) -> str:
-    """A user's name for something, short enough for an axis, with no dollar sign read as TeX."""
-    text = str(name)
-    return (text if len(text) <= 30 else text[:29] + "…").replace("$", r"\$")
-
 
 def against_k(choice: Choice, ax: Axes | None = None, *, criterion: str = "silhouette") -> Axes:
     """One column of a `choose_k` table against k, with the recommended k marked.
@@ -77,23 +43,7 @@ def against_k(choice: Choice, ax: Axes | None = None, *, criterion: str = "silho
     >>> against_k(choice, Figure().add_subplot(), criterion="inertia").get_ylabel()
     'Inertia'
     """
-    check_choice("criterion", criterion, _CRITERIA)
-    ax, table = _axes(ax), choice.table
-    values = table[criterion]
-    ax.plot(table.index, values, marker="o", markersize=4)
-    if criterion == "silhouette":
-        ax.fill_between(table.index, table["silhouette_low"], table["silhouette_high"], alpha=0.25)
-    elif criterion == "gap":
-        ax.fill_between(table.index, values - table["gap_se"], values + table["gap_se"], alpha=0.25)
-    elif criterion == "inertia" and values.max() > 30 * values.min() > 0:
-        ax.set_yscale("log")
-    ax.axvline(
-        choice.best_k, color="0.4", linestyle="--", label=f"recommended: k = {choice.best_k}"
-    )
-    ax.locator_params(axis="x", integer=True)
-    ax.set(xlabel="Number of clusters, k", ylabel=_CRITERIA[criterion])
-    ax.legend()
-    return ax
+    return choice.plot(ax, criterion=criterion)
 
 
 def elbow(choice: Choice, ax: Axes | None = None) -> Axes:
@@ -108,28 +58,7 @@ def gap(choice: Choice, ax: Axes | None = None) -> Axes:
 
 def silhouette(result: Silhouette | Choice, ax: Axes | None = None) -> Axes:
     """Each cluster's sorted widths for a `metrics.silhouette` result, or `choose_k`'s against k."""
-    if not isinstance(result, Silhouette):
-        return against_k(result, ax)
-    ax, histogram = _axes(ax), result.histogram
-    if len(histogram) > _MOST_MARKED:
-        histogram = histogram.sum().to_frame("all").T
-    sizes, widths = histogram.sum(axis=1).to_numpy(), histogram.columns.to_numpy()[::-1]
-    space = 0.2 / len(sizes)
-    heights = np.maximum(sizes / sizes.sum(), space)  # So that a tiny cluster shows.
-    tops = np.cumsum(heights + space) - heights
-    for i, weights in enumerate(histogram.to_numpy()[:, ::-1]):
-        edges = tops[i] + heights[i] * np.cumsum([0, *weights[weights > 0]]) / (sizes[i] or 1)
-        color = _colors(np.array(i))
-        ax.stairs(widths[weights > 0], edges, orientation="horizontal", fill=True, color=color)
-    ax.axvline(result.score, color="0.2", linestyle="--", label=f"mean: {result.score:.3f}")
-    ax.axvspan(result.low, result.high, color="0.2", alpha=0.2, linewidth=0)
-    named = slice(None, None, -(-len(sizes) // _MOST_NAMED))
-    ax.set_yticks((tops + heights / 2)[named], [_text(name) for name in histogram.index[named]])
-    lowest = min(widths[histogram.to_numpy()[:, ::-1].any(axis=0)].min(), 0)
-    ax.set(xlabel="Silhouette width", ylabel="Cluster", xlim=(lowest - 0.05, 1))
-    ax.set_ylim(tops[-1] + heights[-1] + space, 0)
-    ax.legend(loc="lower right")
-    return ax
+    return result.plot(ax)
 
 
 def convergence(model: Any, ax: Axes | None = None) -> Axes:
@@ -144,7 +73,7 @@ def convergence(model: Any, ax: Axes | None = None) -> Axes:
             f"This {type(last).__name__} has no record of its passes. "
             "Pass a fitted KMeans or GaussianMixture."
         )
-    ax = _axes(ax)
+    ax = axes_or_new(ax)
     ax.plot(np.arange(1, len(values) + 1), values, marker="o", markersize=4)
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     ax.set(xlabel="Pass", ylabel=name)
@@ -166,12 +95,12 @@ def profiles(description: pd.DataFrame, ax: Axes | None = None, *, max_columns: 
     shown = np.sort(np.argsort(-np.abs(contrasts).max(axis=0), kind="stable")[:max_columns])
     means, contrasts = means[:, shown].T, contrasts[:, shown].T
 
-    ax, limit = _axes(ax), float(np.clip(np.abs(contrasts).max(), 1, 3))
+    ax, limit = axes_or_new(ax), float(np.clip(np.abs(contrasts).max(), 1, 3))
     image = ax.imshow(contrasts, cmap="RdBu_r", vmin=-limit, vmax=limit, aspect="auto")
     ax.figure.colorbar(image, ax=ax, label="Standard deviations from the overall mean")
     ticks = np.arange(0, len(description), -(-len(description) // 20))
-    ax.set_xticks(ticks, [_text(name) for name in description.index[ticks]])
-    ax.set_yticks(range(len(shown)), [_text(names[column]) for column in shown])
+    ax.set_xticks(ticks, [as_label(name) for name in description.index[ticks]])
+    ax.set_yticks(range(len(shown)), [as_label(names[column]) for column in shown])
     ax.set(xlabel="Cluster")
     for (row, column), value in np.ndenumerate(means if len(description) <= 10 else []):
         color = "white" if abs(contrasts[row, column]) > 0.6 * limit else "black"
@@ -220,7 +149,7 @@ def scatter(
         drawn, moments = some(runner.reduce(job, "Sampling"))
     rows, centers = drawn.sample().rows, moments.means
     labels, _ = assign(Block(rows, 0, {}))
-    names = [_text(name) for name in column_names(blocks)[:2]]
+    names = [as_label(name) for name in column_names(blocks)[:2]]
     if inner:
         names = [f"Transformed feature {i + 1}" for i in range(min(rows.shape[1], 2))]
     if rows.shape[1] > 2:
@@ -235,14 +164,17 @@ def scatter(
         points, centers = np.c_[dense(rows), labels], np.c_[centers, moments.labels]
         names.append("Cluster")
 
-    ax, order = _axes(ax), rng.permutation(len(points))  # So that no cluster always lies on top.
-    (remote, limits), colors = _beyond(points), _colors(labels)
+    ax, order = (
+        axes_or_new(ax),
+        rng.permutation(len(points)),
+    )  # So that no cluster always lies on top.
+    (remote, limits), colors = _beyond(points), cluster_colors(labels)
     points, centers, order = points.clip(*limits), centers.clip(*limits), order[~remote[order]]
     ax.scatter(points[order, 0], points[order, 1], s=6, c=colors[order], alpha=0.6, linewidths=0)
-    if len(centers) > _MOST_MARKED:
+    if len(centers) > MOST_MARKED:
         centers = centers[:0]
-    named = len(moments.labels) <= _MOST_NAMED
-    edges: Any = _colors(moments.labels) if named else "black"
+    named = len(moments.labels) <= MOST_NAMED
+    edges: Any = cluster_colors(moments.labels) if named else "black"
     ax.scatter(
         centers[:, 0],
         centers[:, 1],

@@ -32,10 +32,17 @@ class Assigner(Protocol):
         """The labels alone, which may be quicker."""
         return self(block)[0]
 
+    def errors(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's label, and its term of the inertia before any weight."""
+        labels, distances = self(block)
+        return labels, distances**2 if self.squared else distances
+
+    @np.errstate(over="ignore", invalid="ignore")
     def cost(self, block: Block) -> float:
         """The block's share of the inertia."""
-        distances = self(block)[1]
-        return float(block.weigh(distances**2 if self.squared else distances).sum())
+        inertia = float(block.weigh(self.errors(block)[1]).sum())
+        check_overflow(inertia)
+        return inertia
 
 
 class CenterAssigner(Assigner, Protocol):
@@ -81,11 +88,8 @@ class Euclidean(CenterAssigner):
     def labels(self, block: Block) -> np.ndarray:
         return self.search.labels(block.X)
 
-    @np.errstate(over="ignore", invalid="ignore")
-    def cost(self, block: Block) -> float:
-        inertia = float(block.weigh(self.search.nearest(block.X).distances).sum())
-        check_overflow(inertia)
-        return inertia
+    def errors(self, block: Block) -> Nearest:
+        return self.search.nearest(block.X)
 
     def distances(self, block: Block, out: np.ndarray) -> np.ndarray:
         return pairwise.distances(block.X, self.centers, out)

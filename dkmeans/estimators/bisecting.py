@@ -181,13 +181,12 @@ class BisectingKMeans(CenterClusterer):
         """Draw the tree on `ax`, or on a new figure. `options` go to SciPy's `dendrogram`."""
         from scipy.cluster.hierarchy import dendrogram
 
+        from dkmeans.drawing import axes_or_new
+
         matrix = self.linkage_matrix()
         if not len(matrix):
             raise ValueError("One cluster makes no tree. Fit with n_clusters=2 or more.")
-        if ax is None:
-            import matplotlib.pyplot as plt
-
-            ax = plt.subplots()[1]
+        ax = axes_or_new(ax)
         dendrogram(matrix, ax=ax, **options)
         titles = ["Cluster", "Inertia added by merging"]
         sideways = options.get("orientation") in ("left", "right")

@@ -12,6 +12,7 @@ import pandas as pd
 from scipy.special import ndtri
 
 from dkmeans.algorithms.sampling import new_seed, row_uniforms
+from dkmeans.drawing import silhouette_widths
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice, check_integer, draw_seed, is_auto
@@ -57,9 +58,7 @@ class Silhouette:
 
     def plot(self, ax: Any = None) -> Any:
         """Draw the widths of each cluster on a matplotlib Axes, and return it."""
-        from dkmeans import plots
-
-        return plots.silhouette(self, ax)
+        return silhouette_widths(self.histogram, self.score, self.low, self.high, ax)
 
     def __repr__(self) -> str:
         if self.n_scored == self.n_rows:

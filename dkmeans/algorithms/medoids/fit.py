@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dkmeans.algorithms.distinct import distinct
+from dkmeans.algorithms.error_sampling import draw_by_error
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans.greedy import greedy_centers
 from dkmeans.algorithms.medoids.measures import (
@@ -23,7 +24,7 @@ from dkmeans.algorithms.medoids.measures import (
 )
 from dkmeans.algorithms.medoids.pam import swap_search
 from dkmeans.algorithms.ranking import by_size, largest_first
-from dkmeans.algorithms.sampling import Draw, Sample, check_enough_rows, draw, new_seed, sample_rows
+from dkmeans.algorithms.sampling import Sample, check_enough_rows, sample_rows
 from dkmeans.algorithms.top_rows import TopRows
 from dkmeans.engine import progress
 from dkmeans.engine.block import Block
@@ -157,13 +158,6 @@ def sample_size(n_features: int, n_clusters: int) -> int:
     return max(min(wanted, 2**25 // max(n_features, n_clusters)), 4 * n_clusters)
 
 
-def _draw_by_cost(
-    points: Points, floors: np.ndarray, seed: int, size: int, total: float, block: Block
-) -> Draw:
-    labels, distances, _ = points.nearest(prepared(block.X, points.metric))
-    return draw(block, seed, size, block.weigh(distances + floors.take(labels)), total)
-
-
 def _weighted_sample(
     runner: Runner, n_clusters: int, metric: str, rng: np.random.Generator
 ) -> Sample:
@@ -177,14 +171,10 @@ def _weighted_sample(
         rough = greedy_centers(sample_rows(rows, 32 * n_clusters, rng), n_clusters, rng)
     points = Points(rough, metric)
     labels, distances, _ = points.nearest(sample.rows)
-    cost = max(float(np.sum(distances * sample.weights)), 1e-200)
+    cost, sizes = float(distances @ sample.weights), np.bincount(labels, sample.weights, n_clusters)
     check_overflow(cost)
-    # Half of the rows are drawn by distance, and half evenly by cluster.
-    sizes = np.maximum(np.bincount(labels, sample.weights, n_clusters), sample.weights.min())
-    floors = cost / (len(np.unique(labels)) * sizes)
     del sample
-    summarize = partial(_draw_by_cost, points, floors, new_seed(rng), size, 2 * cost)
-    return runner.reduce(summarize, "Sampling by distance").sample()
+    return draw_by_error(runner, points.errors, sizes, cost, size, rng)
 
 
 def _search(sample: Sample, n_clusters: int, metric: str, rng: np.random.Generator) -> Medoids:

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkmeans.algorithms.distinct import distinct
+from dkmeans.algorithms.error_sampling import draw_by_error
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans.fit import passes_are_cheap
 from dkmeans.algorithms.modes.categories import Coding
 from dkmeans.algorithms.modes.search import Search
 from dkmeans.algorithms.modes.survey import Survey, survey
 from dkmeans.algorithms.ranking import by_size, largest_first
-from dkmeans.algorithms.sampling import Draw, check_enough_rows, draw, new_seed
+from dkmeans.algorithms.sampling import check_enough_rows, draw, new_seed
 from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Labelled, Runner
@@ -105,10 +106,11 @@ def default_gamma(variances: np.ndarray) -> float:
     return float(np.sqrt(variances).mean() / 2) if variances.any() else 1.0
 
 
-def _draw_by_spread(found: Survey, floor: float, seed: int, size: int, block: Block) -> Draw:
+def _spreads(found: Survey, floor: float, block: Block) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's error if all were one cluster, with `floor` for its categories."""
     numbers = found.coding.encode(block).numbers
     numbers -= found.means[:, None]
-    return draw(block, seed, size, block.weigh(np.einsum("ij,ij->j", numbers, numbers) + floor))
+    return np.zeros(block.n_rows, np.intp), np.einsum("ij,ij->j", numbers, numbers) + floor
 
 
 def fit_prototypes(
@@ -132,9 +134,9 @@ def fit_prototypes(
     gamma = default_gamma(found.variances) if settings.gamma is None else settings.gamma
     if not sample.complete and found.variances.any():
         # Unlike categories, numbers can put a few rows so far away that they need their own centre.
-        floor = found.variances.sum() + gamma * len(coding.values)
-        summarize = partial(_draw_by_spread, found, floor, new_seed(rng), size)
-        sample = runner.reduce(summarize, "Sampling by distance").sample()
+        floor, weight = gamma * len(coding.values), runner.weight
+        errors, inertia = partial(_spreads, found, floor), weight * (found.variances.sum() + floor)
+        sample = draw_by_error(runner, errors, np.array([weight]), inertia, size, rng)
 
     rows = coding.encode(Block(sample.rows, 0, {}, sample.positions))
     cells = np.vstack(rows) if len(rows.numbers) else rows.codes

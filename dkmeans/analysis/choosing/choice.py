@@ -13,6 +13,7 @@ import pandas as pd
 from dkmeans.analysis.choosing.gap import reference_inertia
 from dkmeans.analysis.choosing.sweep import fit_all, score_fits
 from dkmeans.analysis.choosing.verdict import elbows, recommend
+from dkmeans.drawing import criterion_by_k
 from dkmeans.engine import progress
 from dkmeans.estimators.base import fitting, prepared
 from dkmeans.estimators.kmeans import KMeans
@@ -56,9 +57,7 @@ class Choice:
 
     def plot(self, ax: Any = None, *, criterion: str = "silhouette") -> Any:
         """Draw a column of `table` against k on a matplotlib Axes, and return it."""
-        from dkmeans import plots
-
-        return plots.against_k(self, ax, criterion=criterion)
+        return criterion_by_k(self.table, self.best_k, criterion, ax)
 
     def __repr__(self) -> str:
         return f"{self.reason}\n\n{self.table.to_string(float_format='{:.4g}'.format)}"

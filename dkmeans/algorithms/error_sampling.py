@@ -1,0 +1,46 @@
+"""Samples drawn by error, which keep the rare and remote rows that a plain sample would miss."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from dkmeans.algorithms.sampling import Draw, Sample, draw, new_seed
+from dkmeans.engine.block import Block
+from dkmeans.engine.runner import Runner
+
+#: Each row's cluster in a rough clustering, and its term of the inertia. See `Assigner.errors`.
+Errors = Callable[[Block], tuple[np.ndarray, np.ndarray]]
+
+
+def _draw(
+    errors: Errors, floors: np.ndarray, seed: int, size: int, total: float, block: Block
+) -> tuple[Draw, np.ndarray, float]:
+    labels, terms = errors(block)
+    weights, inertia = np.bincount(labels, block.weights, len(floors)), block.weigh(terms).sum()
+    terms += floors.take(labels)
+    return draw(block, seed, size, block.weigh(terms), total), weights, float(inertia)
+
+
+def draw_by_error(
+    runner: Runner,
+    errors: Errors,
+    weights: np.ndarray,
+    inertia: float,
+    size: int,
+    rng: np.random.Generator,
+) -> Sample:
+    """Draw half the rows by error and half evenly by cluster. One read.
+
+    The clusters' `weights` and `inertia` are estimates. If far too low, they cost a second read.
+    """
+    inertia = max(inertia, 1e-200)
+    floors = inertia / (np.count_nonzero(weights) * np.maximum(weights, weights[weights > 0].min()))
+    summarize = partial(_draw, errors, floors, new_seed(rng), size, 2 * inertia)
+    drawn, weights, measured = runner.reduce(summarize, "Sampling by error")
+    drawn = drawn.trimmed()
+    if drawn.cutoff * inertia < size / 8 and 2 * inertia < measured < math.inf:
+        # Remote rows that the estimates missed have crowded out the others.
+        return draw_by_error(runner, errors, weights, measured, size, rng)
+    return drawn.sample()
