@@ -254,6 +254,9 @@ FORMATS = {
     ),
     "HDF5": Format("f.h5", save_hdf5(), stream_hdf5),
     "HDF5, chunked": Format("chunked.h5", save_hdf5(chunks=True), stream_hdf5),
+    "HDF5, gzip": Format(
+        "gzip.h5", save_hdf5(chunks=True, compression=1, shuffle=True), stream_hdf5
+    ),
     "AnnData, CSR": Format("f.h5ad", save_anndata, stream_anndata),
     "NetCDF": Format("f.nc", save_netcdf, stream_netcdf),
     "GeoTIFF": Format("f.tif", save_geotiff(), stream_geotiff),

@@ -73,6 +73,23 @@ def test_hdf5_by_path_and_open(layout):
     assert extra_of(read("x.h5", id="names"), "id") == NAMES
 
 
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"compression": "gzip"},
+        {"compression": "gzip", "shuffle": True, "dtype": ">f8"},
+        {"compression": "lzf"},
+        {"fletcher32": True},
+    ],
+)
+def test_hdf5_chunks_that_straddle_pieces(layout):
+    cube = np.random.default_rng(0).random((70, 50, 5), np.float32)
+    with h5py.File("x.h5", "w") as file:
+        file.create_dataset("x", data=cube, chunks=(45, 33, 3), **layout)
+    assert_array_equal(rows_of(read("x.h5", feature_dim=2)), cube.reshape(-1, 5))
+
+
 def test_hdf5_that_is_ambiguous_unwritten_packed_linked_or_in_memory():
     with h5py.File("x.h5", "w") as file, h5py.File("link.h5", "w") as other:
         file["train"], file["test"] = X, X[:5]

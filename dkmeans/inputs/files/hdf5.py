@@ -2,9 +2,11 @@
 
 import math
 import os
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 import h5py
@@ -19,6 +21,9 @@ from dkmeans.inputs.files.npy import NpyArray
 from dkmeans.inputs.files.packing import Packing
 from dkmeans.inputs.files.paths import Box, File, reading
 from dkmeans.inputs.options import Options
+
+#: Below this, a step in Python costs more than decoding the chunk.
+_SMALLEST_CHUNK_BYTES = 2**14
 
 
 @contextmanager
@@ -37,6 +42,7 @@ class _Dataset(NamedTuple):
     dtype: np.dtype
     chunks: tuple[int, ...] | None
     live: h5py.Dataset | None  # if it is in no file
+    filters: tuple[int, ...] | None  # of its chunks, if they can be decoded here
 
     def units(self, most_rows: int) -> tuple[int, ...]:
         return self.chunks or (1,) * len(self.shape)
@@ -45,7 +51,48 @@ class _Dataset(NamedTuple):
         if self.live:
             return np.asarray(self.live[box], self.dtype)
         with _opened(self.file) as root, reading(self.file):
-            return np.asarray(root[self.name][box], self.dtype)
+            dataset = root[self.name]
+            if self.filters is None:
+                return np.asarray(dataset[box], self.dtype)
+            return _read_chunks(dataset, box, self.filters).astype(self.dtype, copy=False)
+
+
+def _read_chunks(dataset: h5py.Dataset, box: Box, filters: Sequence[int]) -> np.ndarray:
+    """h5py would decompress under a lock that all threads share. zlib needs none."""
+    sizes, dtype, read = dataset.chunks, dataset.dtype, dataset.id.read_direct_chunk
+    values = np.empty([part.stop - part.start for part in box], dtype)
+    axes = [
+        [
+            (first, slice(low - first, high - first), slice(low - part.start, high - part.start))
+            for first in range(part.start // size * size, part.stop, size)
+            for low, high in [(max(first, part.start), min(first + size, part.stop))]
+        ]
+        for part, size in zip(box, sizes, strict=True)
+    ]
+    for cell in product(*axes):
+        corner, inside, place = zip(*cell, strict=True)
+        skipped, content = read(corner)
+        for number, code in reversed(list(enumerate(filters))):
+            if skipped >> number & 1:
+                continue
+            if code == h5py.h5z.FILTER_DEFLATE:
+                content = zlib.decompress(content, bufsize=math.prod(sizes) * dtype.itemsize)
+            else:  # Shuffled: the first byte of every value, then the second, and so on.
+                planes = np.frombuffer(content, np.uint8).reshape(dtype.itemsize, -1)
+                content = np.stack(planes, axis=1)
+        values[place] = np.frombuffer(content, dtype).reshape(sizes)[inside]
+    return values
+
+
+def _own_filters(dataset: h5py.Dataset) -> tuple[int, ...] | None:
+    """The filters of a dataset, if `_read_chunks` knows them all and would be quicker."""
+    if math.prod(dataset.chunks or [0]) * dataset.dtype.itemsize < _SMALLEST_CHUNK_BYTES:
+        return None
+    plan = dataset.id.get_create_plist()
+    filters = tuple(plan.get_filter(number)[0] for number in range(plan.get_nfilters()))
+    return (
+        filters if set(filters) - {h5py.h5z.FILTER_SHUFFLE} == {h5py.h5z.FILTER_DEFLATE} else None
+    )
 
 
 def stored_array(file: File, options: Options, dataset: h5py.Dataset) -> StoredArray:
@@ -77,9 +124,12 @@ def stored_array(file: File, options: Options, dataset: h5py.Dataset) -> StoredA
     if offset and not dataset.file.userblock_size and _same_file(dataset, file):
         return packing.applied_to(NpyArray(file, shape, dataset.dtype, offset=offset))
     dtype, live = dataset.dtype.newbyteorder("="), None if on_disk else dataset
+    filters = _own_filters(dataset) if is_whole and is_plain else None
     if not _same_file(dataset, file) and on_disk:
         file = file_of(dataset)
-    return packing.applied_to(_Dataset(file, dataset.name, shape, dtype, dataset.chunks, live))
+    return packing.applied_to(
+        _Dataset(file, dataset.name, shape, dtype, dataset.chunks, live, filters)
+    )
 
 
 def _same_file(dataset: h5py.Dataset, file: File) -> bool:
