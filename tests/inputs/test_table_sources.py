@@ -19,7 +19,7 @@ from reading import extra_of, rows_of
 from s3 import s3, s3_endpoint  # noqa: F401
 
 from dkmeans import KMeans, KModes, outliers, read, write_labels
-from dkmeans.inputs.files import paths
+from dkmeans.inputs.files import arrow, paths
 from dkmeans.inputs.tables import spool
 
 X = naive.blobs(3000, 2)[0]
@@ -30,6 +30,7 @@ TABLE = pa.table({"no": range(3000), "a": X[:, 0], "b c": X[:, 1], "city": ["Osl
 def small_pieces(monkeypatch, tmp_path):
     monkeypatch.setattr(paths, "PIECE_VALUES", 7000)
     monkeypatch.setattr(spool, "PIECE_BYTES", 2**14)
+    monkeypatch.setattr(arrow, "_GROUP_BYTES", 9000)
     monkeypatch.chdir(tmp_path)
 
 
@@ -38,9 +39,11 @@ def written(write, name):
     return name
 
 
-def arrow_stream(name):
-    with pa.ipc.new_stream(name, TABLE.schema) as writer:
-        writer.write_table(TABLE, 700)
+def arrow_stream(name, table=TABLE):
+    with pa.ipc.new_stream(
+        name, table.schema, options=pa.ipc.IpcWriteOptions(compression="lz4")
+    ) as writer:
+        writer.write_table(table, 300)
 
 
 def dataset(format):
@@ -80,6 +83,10 @@ SOURCES = {
     ),
     "arrow by polars": lambda: written(pl.from_arrow(TABLE).write_ipc, "t.arrow"),
     "arrow stream": lambda: written(arrow_stream, "t.arrows"),
+    "stream of categories": lambda: written(
+        lambda n: arrow_stream(n, TABLE.set_column(3, "city", TABLE["city"].dictionary_encode())),
+        "t.arrow",
+    ),
     "parquet dataset": lambda: dataset("parquet"),
     "arrow dataset": lambda: dataset("arrow"),
     "csv dataset": lambda: dataset("csv"),

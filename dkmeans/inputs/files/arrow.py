@@ -12,6 +12,9 @@ from dkmeans.inputs.options import Options
 from dkmeans.inputs.tables.blocks import open_table
 from dkmeans.inputs.tables.parts import Part, arrow_file
 
+#: A stream has no index, so the place of a batch is noted after about this many bytes.
+_GROUP_BYTES = 2**22
+
 
 def open_files(files: Sequence[File], options: Options) -> Blocks:
     return open_table(each_file(arrow_part, files), options.table)
@@ -24,9 +27,17 @@ def arrow_part(file: File) -> Part:
             raise OSError("it is in version 1 of Feather. Save it again, as version 2")
         indexed = mark == b"ARROW1"
         batches = _reader(source, indexed, [])
-        # A stream has no index, and can be read only from its start.
-        group_rows = _batch_rows(source) if indexed else [sum(map(len, batches))]
-    return Part(file, batches.schema, group_rows, partial(_scan, file, indexed))
+        if indexed:
+            return Part(file, batches.schema, _batch_rows(source), partial(_scan, file, True))
+        edges, group_rows = [source.tell()], [0]
+        for batch in batches:
+            group_rows[-1] += batch.num_rows
+            if source.tell() - edges[-1] >= _GROUP_BYTES:
+                edges.append(source.tell())
+                group_rows.append(0)
+    if "dictionary<" in str(batches.schema.types):  # Its batches depend on all that came before.
+        return Part(file, batches.schema, [sum(group_rows)], partial(_scan, file, False))
+    return Part(file, batches.schema, group_rows, partial(_scan_stream, file, [*edges, file.size]))
 
 
 def _batch_rows(source: pa.NativeFile) -> list[int]:
@@ -73,3 +84,15 @@ def _scan(
         fields = [place for place, name in enumerate(names) if name in wanted]
         batches = _reader(source, indexed, fields)
         yield from map(batches.get_batch, groups) if indexed else batches
+
+
+def _scan_stream(
+    file: File, edges: Sequence[int], groups: range, columns: Sequence[str], n_rows: int | None
+) -> Iterator[pa.RecordBatch]:
+    with reading(file), arrow_file(file) as source:
+        schema = _reader(source, False, []).schema
+        for group in groups:
+            source.seek(edges[group])
+            content = source.read_buffer(edges[group + 1] - edges[group])
+            for message in pa.ipc.MessageReader.open_stream(content):
+                yield pa.ipc.read_record_batch(message, schema)
