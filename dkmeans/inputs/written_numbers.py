@@ -72,6 +72,10 @@ def without(cells: Column, values: Column) -> Column:
     return pc.if_else(found, pa.nulls(1, cells.type)[0], cells) if _any(found) else cells
 
 
+def without_blanks(text: Column) -> Column:
+    return without(text, as_arrow([""])) if pc.min(pc.binary_length(text)).as_py() == 0 else text
+
+
 def decimal_marks(text: Column) -> str:
     """The decimal marks that some cells cannot be read without."""
     text = _tidy(text)

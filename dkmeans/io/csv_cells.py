@@ -2,13 +2,17 @@
 
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
 
 from dkmeans.inputs.tables.numbers import is_number
 
 #: A spreadsheet runs a cell that starts so, though not a number or a lone sign.
 _FORMULA, _HARMLESS = r"^(\s*[-=+@]|[\t\r])", r"^ *[-+]([\d.,]+([eE][-+]?\d+)?%?)? *$"
+#: Text with any of these goes in quotes. Some spreadsheets split cells at a semicolon or a tab.
+_SPECIAL = '",;\t\r\n'
 
 
 def as_text(name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -39,8 +43,49 @@ def as_text(name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
     return pa.chunked_array([spelt], pa.large_string())
 
 
+def lines(table: pa.Table) -> bytes:
+    """CSV without a header. Arrow quotes all text or none, but numbers kept as text need none."""
+    texts = (c.combine_chunks() for c in table.columns if c.type == pa.large_string())
+    if table.num_columns > 1 and not any(map(_needs_quotes, texts)):
+        options = pyarrow.csv.WriteOptions(include_header=False, quoting_style="none")
+        pyarrow.csv.write_csv(table, sink := pa.BufferOutputStream(), options)
+        return bytes(sink.getvalue())
+    quote, comma, newline, nothing = pa.array(['"', ",", "\n", ""], pa.large_string())
+    columns = []
+    for column in table.columns:
+        text = column.combine_chunks().cast(pa.large_string())
+        if column.type == text.type and _needs_quotes(text):
+            quoted = pc.binary_join_element_wise(
+                quote, pc.replace_substring(text, '"', '""'), quote, nothing
+            )
+            text = pc.if_else(pc.match_substring_regex(text, f"[{_SPECIAL}]|^$"), quoted, text)
+        columns.append(text)
+    # A lone empty cell must not become a blank line.
+    gaps = pc.JoinOptions("replace", '""' if len(columns) == 1 else "")
+    columns[-1] = pc.binary_join_element_wise(columns[-1], nothing, newline, options=gaps)
+    return _content(pc.binary_join_element_wise(*columns, comma, options=gaps))
+
+
+def _content(text: pa.LargeStringArray) -> bytes:
+    """All the cells' bytes, end to end."""
+    _, offsets, data = text.buffers()
+    if not len(text) or data is None:
+        return b""
+    ends = np.frombuffer(offsets, np.int64)
+    return bytes(data[ends[text.offset] : ends[text.offset + len(text)]])
+
+
+def _needs_quotes(text: pa.LargeStringArray) -> bool:
+    content = _content(text)  # One search of it is far quicker than a search of each cell.
+    has_empty = pc.min(pc.binary_length(text)).as_py() == 0
+    return has_empty or any(mark in content for mark in _SPECIAL.encode())
+
+
 def without_formulas(text: pa.ChunkedArray) -> tuple[pa.ChunkedArray, int]:
     """Put an apostrophe before each cell that a spreadsheet would run, and count those."""
+    content = _content(text.combine_chunks())
+    if not any(mark in content for mark in b"-=+@\t\r"):
+        return text, 0
     runs = pc.match_substring_regex(text, _FORMULA)
     if pc.any(runs).as_py():
         runs = pc.and_not(runs, pc.match_substring_regex(text, _HARMLESS))

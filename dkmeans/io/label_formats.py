@@ -20,7 +20,7 @@ from dkmeans.engine.outputs import Grid
 from dkmeans.engine.runner import run_all
 from dkmeans.inputs.files.paths import File, even_ranges
 from dkmeans.io import geotiff
-from dkmeans.io.csv_cells import as_text
+from dkmeans.io.csv_cells import as_text, lines
 
 #: Rows in a Parquet row group, and about as many in a Zarr chunk.
 GROUP_ROWS = 2**19
@@ -117,16 +117,12 @@ def _write_parquet(parts: Sequence[LabelPart], target: Target) -> None:
 
 
 def _csv_bytes(pack: Callable[[bytes], bytes], table: pa.Table) -> bytes:
-    import pyarrow.csv
-
     for place, field in enumerate(table.schema):
         # A missing distance is an empty cell, which every reader of CSV understands.
         if not field.nullable and pa.types.is_floating(field.type):
             values = pa.array(table.column(place).to_numpy(), from_pandas=True)
             table = table.set_column(place, field.name, values)
-    sink = pa.BufferOutputStream()
-    pyarrow.csv.write_csv(table, sink, pyarrow.csv.WriteOptions(include_header=False))
-    return pack(bytes(sink.getvalue()))
+    return pack(lines(table))
 
 
 def _write_csv(pack: Callable[[bytes], bytes], parts: Sequence[LabelPart], target: Target) -> None:

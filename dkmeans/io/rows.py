@@ -122,7 +122,7 @@ def write_rows(
         schema = parts[0].schema if form.is_text else common_schema(parts)
         staged = folder.child("output")
         if marks:
-            names, n_names = without_formulas(pa.chunked_array([schema.names], pa.string()))
+            names, n_names = without_formulas(pa.chunked_array([schema.names], pa.large_string()))
             schema = pa.schema(map(pa.Field.with_name, schema, names.to_pylist()))
             n_marked += n_names
         here = blocks.in_memory or not any(isinstance(part.content, File) for part in parts)

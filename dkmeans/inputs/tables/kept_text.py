@@ -5,6 +5,7 @@ So a CSV output has the very same cells, and every other use gets numbers.
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 
 import pyarrow as pa
 
@@ -19,6 +20,16 @@ def patterns(mark: str) -> dict[str, str]:
         "int64": r"^(0|-?[1-9]\d{0,17}|-?[1-8]\d{18})$",
         "float64": rf"^-?(0|[1-9]\d{{0,14}})([{mark}]\d+)?([eE][+-]?\d+)?$",
     }
+
+
+def are_short_integers(text: pa.ChunkedArray) -> bool:
+    """The usual case of `patterns`, found sooner: they fit 32 bits, and print as they were written."""
+    import pyarrow.compute as pc
+
+    with suppress(pa.ArrowInvalid):
+        text[:1].cast(pa.int32())  # A failure is slow on many cells.
+        return bool(pc.all(pc.equal(text.cast(pa.int32()).cast(text.type), text)).as_py())
+    return False
 
 
 def metadata(kinds: Mapping[str, str]) -> dict[bytes, str]:

@@ -67,6 +67,8 @@ class Cells:
         size, window = min(size, texts.BYTES_AHEAD // 2), self.top
         while True:
             window += (fresh := self.text.read(size))
+            if len(fresh) >= size and not re.search(filled, fresh):
+                continue  # A spreadsheet may save a million empty rows: do not search them again.
             end = _end(to_last_row, window, len(window))
             start = _end(_LINE_END, window, end)
             before = _end(to_last_row, window, start)

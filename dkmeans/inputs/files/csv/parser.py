@@ -27,7 +27,14 @@ from dkmeans.inputs.tables.partitions import with_partition_columns
 from dkmeans.inputs.tables.parts import InMemory, Part
 from dkmeans.inputs.tables.schemas import whole_vectors
 from dkmeans.inputs.tables.spool import Spool
-from dkmeans.inputs.written_numbers import Column, Notation, NumberColumn, as_arrow, without
+from dkmeans.inputs.written_numbers import (
+    Column,
+    Notation,
+    NumberColumn,
+    as_arrow,
+    without,
+    without_blanks,
+)
 from dkmeans.messages import Message, Option
 
 #: A spreadsheet adds up exact values, but saves them as they are shown, rounded.
@@ -93,9 +100,8 @@ class _Parser:
         samples = dict(zip(layout.names, zip(*layout.sample[:20], strict=True), strict=False))
         for name, column in self._open().items():
             column.begin(file, layout.notation, samples.get(own[name], ()))
-        blanks = dict.fromkeys(self.exact, as_arrow([""]))
         gaps = dict.fromkeys(self.categories, as_arrow(["", *layout.notation.na_values]))
-        texts = {own[name]: pa.string() for name in (*blanks, *gaps)}
+        texts = {own[name]: pa.string() for name in (*self.exact, *gaps)}
         batches = cells.batches(lambda: {own[n]: c.wanted for n, c in self._open().items()} | texts)
         with closing(batches), ThreadPoolExecutor(thread_count()) as pool:
             for table, empty_rows, _, called_total in batches:
@@ -107,7 +113,7 @@ class _Parser:
                 # What Arrow has converted already is not worth a thread.
                 slow = [name for name in columns if found[name].type == pa.string()]
                 pending = {n: pool.submit(columns[n].parse, found[n], row) for n in slow}
-                parsed = {f"text {n}": without(found[n], blank) for n, blank in blanks.items()}
+                parsed = {f"text {n}": without_blanks(found[n]) for n in self.exact}
                 parsed |= {f"category {n}": without(found[n], gap) for n, gap in gaps.items()}
                 for name, column in columns.items():
                     parsed[f"number {name}"] = (
@@ -130,6 +136,9 @@ class _Parser:
             patterns["float64"] = patterns["int64"]
         kinds = self.kept_kinds.get(name, list(patterns))
         if kinds and len(cells := without(found[name], as_arrow(notation.usual_gaps)).drop_null()):
+            if "int64" in kinds and kept_text.are_short_integers(cells):
+                self.kept_kinds[name] = [kind for kind in kinds if kind != "bool"]
+                return
             for some in cells[:1], cells:  # The first cell rules most out.
                 kinds = [
                     k for k in kinds if pc.all(pc.match_substring_regex(some, patterns[k])).as_py()
