@@ -1,7 +1,7 @@
 """One pass over each file format, and writing labels, beside the usual Dask way to do it.
 
     python benchmarks/reading.py make FOLDER [DATA.npy]
-    python benchmarks/reading.py zarr|npy|parquet|csv|labels FOLDER
+    python benchmarks/reading.py zarr|npy|parquet|csv|text|labels FOLDER
     python benchmarks/reading.py formats|growth FOLDER [NAME...]
     python benchmarks/reading.py memory FILE [NAME]
 
@@ -13,7 +13,7 @@ own library, and `growth` compares its peak memory at two sizes. Both save their
 import shutil
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import dask
@@ -134,6 +134,25 @@ def race_csv(folder):
     )
 
 
+def race_text(folder):
+    """Wide CSV files, and a table with its clusters."""
+    for width in 2000, 20_000:
+        values, path = np.random.default_rng(0).normal(size=(200, width)), folder / "wide.csv"
+        pd.DataFrame(values.round(2)).add_prefix("g").to_csv(path, index=False)
+        report(f"{width:,} columns", lambda: read(path), pandas=lambda: pd.read_csv(path))  # noqa: B023
+    path, output = folder / "x.csv", folder / "rows.csv"
+    sample = pd.read_csv(path, nrows=2**17)
+    sample.to_csv(path := folder / "some.csv", index=False)
+    model = KMeans(8, init="random", random_state=0).fit(sample.drop(columns="id"))
+
+    def by_hand():
+        table = pd.read_csv(path)
+        table.assign(cluster=model.predict(table)).to_csv(output, index=False)
+
+    ours = partial(write_labels, model, path, output, keep="all", overwrite=True)
+    report("keep, CSV to CSV", ours, pandas=by_hand)
+
+
 def race_labels(folder):
     path = folder / "ids.parquet"
     sample = pd.read_csv(folder / "x.csv", nrows=10_000).drop(columns="id")
@@ -200,6 +219,7 @@ if __name__ == "__main__":
     commands = {
         **races,
         "labels": race_labels,
+        "text": race_text,
         "memory": memory,
         "formats": race_formats,
         "growth": growth,

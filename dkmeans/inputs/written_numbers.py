@@ -28,8 +28,8 @@ _TWO_READINGS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 #: Amounts such as "$5", "(1.50)" and "12%" are refused, but their column is not text.
 _AMOUNT = rf"^[(+-]*\p{{Sc}}?\s*-?\d[\d{_SPACE},]*(\.\d+|(\.\d{{3}})+,\d+)?\s*[%\p{{Sc}}]?[)-]?$"
 _ELEMENT = r"(?i:(np\.\w+\()?[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|none|null)\)?)"
-#: As Python, NumPy, JSON and PostgreSQL write a vector. NumPy shortens a long one with dots.
-_VECTOR = rf"^[\[{{]\s*{_ELEMENT}([\s,]+({_ELEMENT}|\.\.\.))*[\s,]*[\]}}]$"
+#: As Python, NumPy, PyTorch, JSON and PostgreSQL write a vector. NumPy shortens one with dots.
+_VECTOR = rf"^(\w+\()?[\[{{][\s\[]*{_ELEMENT}([\s,\[\]]+({_ELEMENT}|\.\.\.))*[\s,\]]*[\]}}](,\s*\w+=.*)?\)?$"
 _LIKE_A_NUMBER = "|".join([*_NUMBER.values(), _AMOUNT, "^(true|false)$"])
 #: The filled cells that decide whether a column holds numbers.
 _TELLING_CELLS = 10_000
@@ -181,8 +181,9 @@ class NumberColumn:
         text = without(text, as_arrow(self.notation.gaps)).drop_null()
         if len(vectors := text[:100].filter(_matches(text[:100], _VECTOR))) > len(text[:100]) / 2:
             lengths = pc.list_value_length(_split(vectors)).to_pylist()
-            # Lists of all lengths, such as the tags of an article, are no vectors.
+            # Whole numbers in lists of all lengths, such as an article's tags, are no vectors.
             alike = mode(lengths) > 1 and lengths.count(mode(lengths)) >= 0.9 * len(lengths)
+            alike |= _any(pc.match_substring(vectors, "."))
             return "vectors" if not self.categories and (alike or self.required) else "text"
         tally = pc.value_counts(text[:_TELLING_CELLS])
         like = _matches(self.notation.filled(tally.field("values")), _LIKE_A_NUMBER)
@@ -276,7 +277,7 @@ def as_vectors(text: Column, notation: Notation) -> Column:
     cells = without(text, as_arrow([*notation.gaps, "[]"]))
     with suppress(pa.ArrowInvalid):
         return _split(cells).cast(VECTORS)
-    cells = pc.replace_substring_regex(cells, r"np\.\w+\(|\)", "")
+    cells = pc.replace_substring_regex(cells, r"[a-z][\w.]*\(|,\s*\w+=.*|[\[\])]", " ")
     cells = pc.replace_substring_regex(cells, "(?i)none|null", "nan")
     return _split(cells).cast(VECTORS)
 

@@ -121,6 +121,8 @@ def test_odd_paths_and_names_stay_text():
         ('n,v\n7,"[1.5, 2]"\n8,"[3, -4e1]"\n', [[1.5, 2], [3, -40]]),
         ('n,v\n7,"[ 1.5\n  2. ]"\n8,[3. 4.]\n', [[1.5, 2], [3, 4]]),
         ("n\tv\n7\t{1,2}\n8\t[np.float32(3.0), np.int64(4)]\n", [[1, 2], [3, 4]]),
+        ('n,v\n7,"tensor([[1.5, 2]])"\n8,"array([3, 4], dtype=f4)"\n', [[1.5, 2], [3, 4]]),
+        ("# a b\n1.5 2\n3 4\n", [[1.5, 2], [3, 4]]),
         ("n,v\n7,[1. 2. ... 8. 9.]\n", "not a whole vector"),
         ('n,tags,age\n7,"[1, 2]",[0-10)\n8,[3],[10-20)\n', [[7], [8]]),
         ("a,b\n1,$5\n2,$7.50\n", r"'\$5' in column 'b'"),
@@ -224,6 +226,11 @@ def test_only_plain_totals_are_left_out(last, n_rows, said):
     with pytest.warns(UserWarning, match=f"last row of .*t.csv.*{said}"):
         source = read(saved(f"op,ms,errors\nmean,3.5,0\nmax,9.25,1\nmin,4.5,0\n{last}\n"))
     assert source.n_rows == n_rows
+
+
+def test_vectors_of_unequal_lengths_are_not_passed_over():
+    with pytest.raises(ValueError, match="length 3 in column 'v'"):
+        rows_of(saved("n,v\n7,[1.5 2]\n8,[1 2 3]\n"))
 
 
 def test_long_whole_numbers_stay_exact():

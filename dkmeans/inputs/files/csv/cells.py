@@ -14,7 +14,6 @@ from dkmeans.inputs.files.csv.layout import Layout, squeezed
 from dkmeans.inputs.written_numbers import VECTORS, as_vectors, is_blank
 from dkmeans.messages import Message, Option
 
-_LINE_END = re.compile(r"(?s:.*)[\r\n]")
 #: Each column of a window has a fixed cost, so a wide table's windows grow by this for each.
 _COLUMN_BYTES = 2**11
 
@@ -34,7 +33,7 @@ class Cells:
     def __init__(self, text: texts.Text, top: list[str], layout: Layout) -> None:
         self.text, self.top, self.layout = text, "".join(top[layout.n_lines :]), layout
         self._separator, self._quote = map(re.escape, layout.dialect[:2])
-        self._totals = ""
+        self._blank, self._totals = f"{layout.dialect.separator} \t\r\n", ""
 
     def batches(self, types: Callable[[], Types]) -> Generator[Batch, None, None]:
         """Columns have the `types` of the moment if all their cells allow it. Otherwise they are text."""
@@ -60,18 +59,15 @@ class Cells:
     def _windows(self) -> Iterator[str]:
         """A last row that is called a total is held back, in `_totals`."""
         separator, quote = self._separator, self._quote
-        filled = rf"[^\s{separator}{quote}]|(?<!{quote}){quote}({quote}{quote})*(?!{quote})"
-        to_last_row = re.compile(rf"(?s:.*)(?:{filled})[^\r\n]*")
         total = rf"(?i)(^|{separator})[ {quote}]*((grand )?totals?|sum):?[ {quote}]*({separator}|$)"
         size = max(texts.WINDOW_BYTES, _COLUMN_BYTES * len(self.layout.names))
         size, window = min(size, texts.BYTES_AHEAD // 2), self.top
         while True:
             window += (fresh := self.text.read(size))
-            if len(fresh) >= size and not re.search(filled, fresh):
+            if len(fresh) >= size and not fresh.strip(self._blank):
                 continue  # A spreadsheet may save a million empty rows: do not search them again.
-            end = _end(to_last_row, window, len(window))
-            start = _end(_LINE_END, window, end)
-            before = _end(to_last_row, window, start)
+            start, end = self._last_row(window)
+            before = self._last_row(window[:start])[1]
             if len(fresh) < size:
                 break
             yield window[:before]  # The rest may prove to be the end of the file.
@@ -79,6 +75,15 @@ class Cells:
         if re.search(total, window[start:end]):
             self._totals, end = window[before:end], before
         yield window[:end]
+
+    def _last_row(self, text: str) -> tuple[int, int]:
+        """Where the last line with a filled cell starts and ends. Quotes in pairs fill none."""
+        separator, quote = self._separator, self._quote
+        filled = rf"[^\s{separator}{quote}]|(?<!{quote}){quote}({quote}{quote})*(?!{quote})"
+        last = _end(rf"(?s:.*)(?:{filled})", text, 0, len(text.rstrip(self._blank)))
+        return _end(r"(?s:.*)[\r\n]", text, 0, last), last and _end(
+            r"[^\r\n]*", text, last, len(text)
+        )
 
     def _batch(self, window: str, types: Types) -> Batch:
         names = self.layout.names
@@ -164,8 +169,8 @@ class Cells:
         return ValueError(Message(fault, "the whole table is misread, give ", *options, "."))
 
 
-def _end(pattern: re.Pattern[str], text: str, stop: int) -> int:
-    found = pattern.match(text, 0, stop)
+def _end(pattern: str, text: str, start: int, stop: int) -> int:
+    found = re.compile(pattern).match(text, start, stop)
     return found.end() if found else 0
 
 

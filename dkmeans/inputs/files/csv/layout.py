@@ -63,7 +63,7 @@ def find_layout(lines: list[str], file: File, options: CsvOptions) -> Layout | N
         return None
     refuse_libsvm(file, lines[rows[0].line].encode())
     quoted = lines[rows[0].line].startswith(dialect.quote)
-    names = [] if options.header is False else _short_header(rows, quoted, notation)
+    names = [] if options.header is False else _uneven_header(rows, quoted, notation)
     if not names and options.skip_rows is None:
         rows = _below_title(rows, file, options, notation)
     top, width = rows[0], len(names or rows[0].cells)
@@ -123,10 +123,13 @@ def _rows(lines: list[str], dialect: Dialect) -> list[_Row]:
     return [row for row in rows if any(map(str.strip, row.cells))]
 
 
-def _short_header(rows: list[_Row], quoted: bool, notation: Notation) -> list[str]:
-    """All the names, if the header has one cell less than the rows, as from R's `write.table`."""
+def _uneven_header(rows: list[_Row], quoted: bool, notation: Notation) -> list[str]:
+    """All the names, if the header is a cell off the rows' width, as from R's `write.table`."""
     top, below = rows[0].cells, [row.cells for row in rows[1:]]
-    if {len(cells) for cells in below} != {len(top) + 1}:
+    widths = {len(cells) for cells in below}
+    if top[0] == "#" and widths == {len(top) - 1} and False not in notation.classify(below[0]):
+        return top[1:]  # As `numpy.savetxt` writes its header.
+    if widths != {len(top) + 1}:
         return []
     numbers = [True in notation.classify(cells) for cells in (top, below[0], below[-1])]
     if (not quoted and numbers[0]) or (not numbers[1] and (numbers[2] or not quoted)):

@@ -59,7 +59,8 @@ class Text:
                 lines.append(line)
                 n_filled, size = n_filled + bool(line.strip(',;|" \t\r\n')), size + len(line)
                 enough = _TOP_LINES if size < _TOP_BYTES else _FEWEST_TOP_LINES
-                if n_filled >= enough or len(line) > ROW_BYTES:
+                only_empty_rows_follow = n_filled and len(lines) - n_filled > 10 * _TOP_LINES
+                if n_filled >= enough or only_empty_rows_follow or len(line) > ROW_BYTES:
                     break
         return list(map(self._checked, lines))
 
