@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
+from typing import TypeAlias
 
 import pyarrow as pa
 
@@ -13,7 +14,7 @@ from dkmeans.inputs.tables.parts import InMemory, Part, Scan
 #: The cells that show whether a column holds vectors.
 _TELLING_CELLS = 100
 
-Column = pa.Array | pa.ChunkedArray
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 def holds_vectors(cells: Column) -> bool:
