@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
     from dkmeans.engine.outputs import Grid
 
+#: The size of a piece that a reader of files makes, and a guess at one of unknown length.
+PIECE_BYTES = 2**25
+
 _names = count()
 
 
@@ -47,6 +50,10 @@ class Blocks:
     probe: Callable[[], None] | None = None
     #: For tables: the columns that are not among the features.
     left_out: Sequence[Any] = ()
+    #: What `dask.annotate` said of some keys of `graph`.
+    annotations: Mapping[Key, Mapping[str, Any]] = field(default_factory=dict)
+    #: For a memory map: gives back the pages that were read, so that they do not pile up.
+    release: Callable[[], None] | None = None
     #: For a raster: the shape that per-row results take.
     grid: Grid | None = None
     #: For a pandas frame: its index.
@@ -122,6 +129,18 @@ class Blocks:
         return min(self.n_features, 128) if self.sparse else self.n_features
 
     @property
+    def piece_bytes(self) -> int:
+        """About the size of the largest piece that a task must hold whole."""
+        if self.in_memory:
+            return 0
+        if self.lengths is None:
+            return PIECE_BYTES
+        size = max(self.lengths, default=0) * self.row_size * self.dtype.itemsize
+        # Readers of files bound their pieces.
+        exact = self.probe is None and not (self.sparse or self.recipe.before)
+        return size if exact else min(size, PIECE_BYTES)
+
+    @property
     def starts(self) -> list[int]:
         """The position of each piece's first row."""
         if self.lengths is None:
@@ -182,7 +201,10 @@ class Blocks:
         The rows keep their places, extras, index and raster shape.
         """
         before = self.then(partial(_with_rows, compute)).recipe
-        recipe = Recipe(skip_missing=self.skips_missing, before=before, picks=before.picks)
+        widening = before.widening * max(1 if sparse else n_features / max(self.row_size, 1), 1)
+        recipe = Recipe(
+            skip_missing=self.skips_missing, before=before, picks=before.picks, widening=widening
+        )
         return replace(
             self, recipe=recipe, n_features=n_features, dtype=np.dtype(dtype), sparse=sparse
         )

@@ -27,7 +27,7 @@ def column_blocks(name: str, values: Any) -> Blocks:
     if isinstance(values, np.ndarray):
         blocks = Blocks.of(values[:, None]).decoded(no_columns, np.dtype(float))
         return attach(blocks, name, values, name)
-    from dkmeans.engine.internals import in_fixed_order, joint_graph
+    from dkmeans.engine.internals import annotations_of, in_fixed_order, joint_graph
 
     if _is_series(values):
         (graph, (keys,)), lengths, frame = joint_graph([values]), None, values
@@ -36,7 +36,16 @@ def column_blocks(name: str, values: Any) -> Blocks:
         chunks = values.chunks[0]
         lengths, frame = None if np.isnan(chunks).any() else list(chunks), None
     recipe = Recipe(no_columns, picks={name: as_is})
-    return Blocks(graph, keys, lengths, 1, np.dtype(float), recipe, frame=frame)
+    return Blocks(
+        graph,
+        keys,
+        lengths,
+        1,
+        np.dtype(float),
+        recipe,
+        frame=frame,
+        annotations={} if frame is not None else annotations_of(values),
+    )
 
 
 def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
@@ -92,6 +101,7 @@ def _aligned(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
     if lazy:
         own = values if isinstance(values, Blocks) else column_blocks(name, values)
         graph, keys = dict(own.graph), own.keys
+        blocks = replace(blocks, annotations={**own.annotations, **blocks.annotations})
         if len(keys) == blocks.n_pieces and own.lengths in (None, list(blocks.lengths or ())):
             return blocks.with_nodes(name, graph, keys)
         lengths = count_rows(own)

@@ -6,6 +6,7 @@ Import it inside the function that needs it.
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dask.core import flatten
 from dask.task_spec import GraphNode, Task
 from dask.typing import Key
 from dask.utils import key_split
@@ -25,6 +26,16 @@ def reading_task(key: Key, *call: Any, reads: bool) -> Task:
 
 def has_p2p_shuffle(graph: Mapping[Key, GraphNode]) -> bool:
     return any(type(node).__module__.startswith("distributed.shuffle") for node in graph.values())
+
+
+def forget_dask_threads() -> None:
+    """Make Dask start new pools of threads."""
+    import threading
+
+    from dask import threaded
+
+    threaded.default_pool, threaded.pools_lock = None, threading.Lock()
+    threaded.pools.clear()
 
 
 def empty_like(collection: Any) -> Any:
@@ -104,9 +115,23 @@ class _Store:
         return rows.iloc[rows.pop(self.COLUMN).argsort(kind="stable")] if len(rows) else rows
 
 
+def annotations_of(array: Any) -> dict[Key, dict[str, Any]]:
+    """What `dask.annotate` said of each task of a Dask array."""
+    return {
+        key: {
+            name: told(key) if callable(told) else told for name, told in layer.annotations.items()
+        }
+        for layer in array.__dask_graph__().layers.values()
+        if layer.annotations and layer.annotations.keys() - {"span"}
+        for key in layer
+    }
+
+
 def array_graph(array: Any) -> dict[Key, Any]:
     """The optimised graph of a Dask array, which may have come from a frame."""
     graph = array.__dask_graph__()
+    if annotations_of(array):  # Fused tasks would lose their keys, and so their annotations.
+        return in_fixed_order(graph.cull(set(flatten(array.__dask_keys__()))))
     # A layer that is not yet tasks came from no frame, and would be slow to search.
     layers = graph.layers.values()
     if any(layer.is_materialized() and has_disk_shuffle(layer) for layer in layers):

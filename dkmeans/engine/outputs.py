@@ -2,24 +2,31 @@
 
 from __future__ import annotations
 
+import math
 import uuid
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 
+from dkmeans.engine import memory
 from dkmeans.engine.block import PIECE_SPAN, Block
 from dkmeans.engine.blocks import Blocks, Recipe
+from dkmeans.engine.executors.graphs import annotated
 from dkmeans.engine.executors.threads import reduce_on_threads, thread_count
-from dkmeans.engine.plan import FEWEST_VALUES, block_slices
+from dkmeans.engine.plan import FEWEST_VALUES, MOST_VALUES, block_slices
 from dkmeans.engine.rows import stack, take
 from dkmeans.engine.runner import Runner, configured_scheduler
 
 #: The fewest rows of a piece that are worth a thread of their own.
 _SPLIT_ROWS = 2**15
+#: The bytes in a chunk of a lazy result, unless the user's own chunks are larger.
+_CHUNK_BYTES = 2**26
+#: Where lengths are unknown, results of fewer columns than this keep the input's chunks.
+_WIDE = 256
 
 
 class RowFunction(NamedTuple):
@@ -31,6 +38,19 @@ class RowFunction(NamedTuple):
     fills: bool = False  # `compute` also takes `out`, a C-ordered array to fill and return
     refuses_nan: bool = False  # `compute` raises ValueError on NaN and infinity
     sparse: bool = False  # it maps each stored value of sparse rows, so a skipped row keeps its NaN
+
+    @property
+    def row_bytes(self) -> int:
+        return 0 if self.sparse else math.prod(self._shape(1)) * np.dtype(self.dtype).itemsize
+
+    def n_chunks(self, blocks: Blocks, length: int | None) -> int:
+        """Into how many chunks to cut the result of a piece, which may be far larger than the piece."""
+        given = max(blocks.row_size, 1) * 8
+        if length is None:
+            wide = self._shape(1)[-1] >= _WIDE and self.row_bytes > 8 * given
+            return self.row_bytes // given if wide else 1
+        most = max(_CHUNK_BYTES, 0 if blocks.probe else length * given)
+        return max(min(-(-length * self.row_bytes // most), length), 1)
 
     def blank(self, n_rows: int) -> Any:
         """The result for skipped rows: -1 for integers, otherwise NaN."""
@@ -54,7 +74,7 @@ class RowFunction(NamedTuple):
         n_splits = max(min(n_threads, n_rows // _SPLIT_ROWS), 1)
 
         def fill(split: int) -> None:
-            for rows in block_slices(piece, split, n_splits):
+            for rows in block_slices(piece, split, n_splits, MOST_VALUES / recipe.widening):
                 some = piece if rows.stop - rows.start == n_rows else take(piece, rows)
                 block = recipe.make(some, start + rows.start, {})
                 if block.n_rows:
@@ -106,6 +126,8 @@ class Grid(NamedTuple):
         from dask.array import Array
         from dask.core import flatten
 
+        if rows.numblocks[0] != math.prod(map(len, self.chunks)):  # The pieces' results were cut.
+            return rows.reshape(self.shape + rows.shape[1:])
         name, graph = f"dkmeans-grid-{uuid.uuid4().hex}", dict(rows.__dask_graph__())
         chunks = (*map(tuple, self.chunks), *rows.chunks[1:])
         places = product(*(range(len(sizes)) for sizes in chunks))
@@ -139,15 +161,20 @@ def row_array(blocks: Blocks, function: RowFunction) -> Any:
     if function.sparse or (n_rows * blocks.row_size < FEWEST_VALUES and blocks.n_pieces == 1):
         pieces = zip(blocks.keys, blocks.starts, strict=True)
         return stack([function.on_piece(blocks.recipe, blocks.graph[k](), at) for k, at in pieces])
+    memory.require(n_rows * function.row_bytes, f"A result for each of {n_rows:,} rows")
     result = function.room(n_rows, blocks.recipe)
     with Runner(blocks, keep=False) as runner:
         runner.visit(partial(function.write, result, 0))
     return result
 
 
-def _on_piece(job: tuple[RowFunction, Recipe, int], piece: Any, start: int) -> np.ndarray:
+def _on_piece(
+    job: tuple[RowFunction, Recipe, int], piece: Any, start: int, chunk: int, n_chunks: int
+) -> np.ndarray:
     function, recipe, n_threads = job
-    return function.on_piece(recipe, piece, start, n_threads)
+    first, last = (piece.shape[0] * edge // n_chunks for edge in (chunk, chunk + 1))
+    rows = piece if n_chunks == 1 else take(piece, slice(first, last))
+    return function.on_piece(recipe, rows, start + first, n_threads)
 
 
 def _lazy_array(blocks: Blocks, function: RowFunction) -> Any:
@@ -158,11 +185,20 @@ def _lazy_array(blocks: Blocks, function: RowFunction) -> Any:
     # Dask gives each piece one thread. Where that would leave cores idle, they share the pieces.
     n_threads = 1 if configured_scheduler() else thread_count() // len(blocks.keys)
     graph = {**blocks.graph, shared: DataNode(shared, (function, blocks.recipe, n_threads))}
-    for number, (source, start) in enumerate(zip(blocks.keys, blocks.starts, strict=True)):
-        key: Any = (name, number, *[0] * (meta.ndim - 1))
-        graph[key] = Task(key, _on_piece, TaskRef(shared), TaskRef(source), start)
-    lengths = tuple(blocks.lengths or [np.nan] * len(blocks.keys))
-    return Array(graph, name, (lengths, *((width,) for width in meta.shape[1:])), meta=meta)
+    lengths: list[float] = []
+    known: Sequence[int | None] = blocks.lengths or cast(list[int | None], [None] * blocks.n_pieces)
+    for source, start, length in zip(blocks.keys, blocks.starts, known, strict=True):
+        for chunk in range(count := function.n_chunks(blocks, length)):
+            key: Any = (name, len(lengths), *[0] * (meta.ndim - 1))
+            graph[key] = Task(key, _on_piece, TaskRef(shared), TaskRef(source), start, chunk, count)
+            lengths.append(
+                np.nan
+                if length is None
+                else length * (chunk + 1) // count - length * chunk // count
+            )
+    if blocks.annotations:
+        graph = annotated(graph, blocks.annotations, name)
+    return Array(graph, name, (tuple(lengths), *((width,) for width in meta.shape[1:])), meta=meta)
 
 
 class _OnPartition:
@@ -187,4 +223,7 @@ def _on_partitions(blocks: Blocks, function: RowFunction) -> Any:
 
     apply = _OnPartition(blocks.recipe, function)
     meta = apply(empty_like(blocks.frame))
-    return blocks.frame.map_partitions(apply, meta=meta, enforce_metadata=False)
+    frame = blocks.frame
+    if (count := function.n_chunks(blocks, None)) > 1:
+        frame = frame.repartition(npartitions=count * frame.npartitions)
+    return frame.map_partitions(apply, meta=meta, enforce_metadata=False)

@@ -64,7 +64,7 @@ class Plan(NamedTuple):
     repeated: set[Key]  # the other inputs, which Dask computes again in each pass
 
 
-def make_plan(blocks: Blocks, hold_pieces: bool) -> Plan:
+def make_plan(blocks: Blocks, hold_pieces: bool, annotated: bool = False) -> Plan:
     """Give each piece the nodes that are its alone. With `hold_pieces`, read them all just once."""
     if blocks.in_memory:
         graph = dict(blocks.graph)
@@ -78,8 +78,8 @@ def make_plan(blocks: Blocks, hold_pieces: bool) -> Plan:
     owners: dict[Key, int]
     if hold_pieces or blocks.in_memory:
         held, owners = roots, {}
-    elif internals.has_p2p_shuffle(graph):
-        owners = {}  # The scheduler must see every task of a peer-to-peer shuffle.
+    elif (annotated and blocks.annotations) or internals.has_p2p_shuffle(graph):
+        owners = {}  # The scheduler must see every task that is annotated, or of such a shuffle.
     else:
         owners = _owners(graph, outputs, held)
         users = Counter(key for _, key in set(_borrowed(graph, owners)))
@@ -147,14 +147,16 @@ def piece_size(n_rows: int, n_values: int) -> int:
     return n_values + _ROW_OVERHEAD * n_rows
 
 
-def block_slices(piece: Any, split: int, n_splits: int, kept: bool = False) -> list[slice]:
-    """Runs of rows to decode one at a time, in one split of a piece. They bound every per-row array.
+def block_slices(
+    piece: Any, split: int, n_splits: int, most: float, kept: bool = False
+) -> list[slice]:
+    """Runs of rows to decode one at a time, in one split of a piece. Each has about `most` values.
 
     A piece that reads its rows on demand may have a smaller `batch_rows`, for runs that are not `kept`.
     """
     first, last = (piece.shape[0] * edge // n_splits for edge in (split, split + 1))
     n_rows = max(piece.shape[0], 1)
-    count = round(piece_size(n_rows, n_values(piece)) * (last - first) / n_rows / MOST_VALUES)
+    count = round(piece_size(n_rows, n_values(piece)) * (last - first) / n_rows / most)
     if not kept and hasattr(type(piece), "batch_rows"):
         count = max(count, round((last - first) / piece.batch_rows))
     step = max(-(-(last - first) // max(count, 1)), 1)

@@ -33,6 +33,7 @@ class Recipe:
     absent: np.ndarray | None = None  # the sorted positions of rows to leave out unchecked
     before: Recipe | None = None  # makes the rows that this one decodes
     picks: Mapping[str, Callable[[Any], Any]] = field(default_factory=dict)  # extras of a piece
+    widening: float = 1  # how many times wider than the piece its rows may become
     fewest_values: int | None = None  # smaller blocks are joined; `plan.py` has the default
 
     @property

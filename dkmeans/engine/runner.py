@@ -14,13 +14,13 @@ import dask.config
 import numpy as np
 from dask.task_spec import Task
 
-from dkmeans.engine import cache, progress
+from dkmeans.engine import cache, memory, progress
 from dkmeans.engine.block import PIECE_SPAN, Block, RowError
 from dkmeans.engine.blocks import Blocks, Recipe, no_columns
 from dkmeans.engine.executors.graphs import unless_stopped
 from dkmeans.engine.executors.local import Local
 from dkmeans.engine.executors.threads import reduce_on_threads, thread_count
-from dkmeans.engine.plan import piece_size
+from dkmeans.engine.plan import FEWEST_VALUES, MOST_VALUES, piece_size
 from dkmeans.engine.rows import n_values
 from dkmeans.engine.task import Pass, Receipt
 
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from dkmeans.engine.executors.cluster import Cluster
 
 Summary = TypeVar("Summary")
+#: The bytes of room for each value in a block: a few copies in float64, on each of a few threads.
+_ROOM_PER_VALUE = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,9 +114,9 @@ class Runner:
     ) -> None:
         self.blocks, self.verbose, self.n_reads = blocks, verbose, 0
         self.lengths = blocks.lengths
-        self._executor = executor = _executor(blocks)
-        self._owner = executor.name if keep and executor.can_cache else None
-        self._budget = cache.configured_budget() if self._owner else None
+        self._executor, self._keep = _executor(blocks), keep
+        #: Set it before the `with`, to the size of what every process will hold: k x d in float64.
+        self.model_bytes = 0
         self._check = self._unread = True
         self.keeps_labels = label and blocks.in_memory
         self.labels: np.ndarray | None = None
@@ -128,7 +130,12 @@ class Runner:
             self._showing = progress.showing()
             self._showing.__enter__()
         try:
-            executor.open()
+            configured = cache.configured_budget() if self._keep else 0
+            executor.open(memory.Needs(self.model_bytes, self.blocks.piece_bytes))
+            self._owner = executor.name if self._keep and executor.can_cache else None
+            self._budget = cache.Budget(configured, executor.working)
+            most = min(max(executor.room / _ROOM_PER_VALUE, FEWEST_VALUES), MOST_VALUES)
+            self._most_values = most / self.blocks.recipe.widening
             self._parts = executor.cut(self._sizes())
         except BaseException:
             Runner.__exit__(self, *sys.exc_info())
@@ -178,6 +185,9 @@ class Runner:
             self._owner,
             self._budget,
             executor.held if self._owner else (),
+            task,
+            self._most_values,
+            blocks.release,
         )
         try:
             # A search makes thousands of passes over samples in memory, which are no news.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import mmap
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.typing import Key
 
-from dkmeans.engine import cache
+from dkmeans.engine import cache, memory
 from dkmeans.engine.block import Block, join
 from dkmeans.engine.plan import FEWEST_VALUES, Part, block_slices, piece_size
 from dkmeans.engine.recipe import Recipe, as_is
@@ -52,8 +52,11 @@ class Pass(NamedTuple):
     extras: Sequence[str]
     check: bool
     owner: str | None  # in the cache, or None to keep nothing
-    budget: int | None
+    budget: cache.Budget
     resident: Container[Key]  # inputs that stay in memory anyway, so that views of them are free
+    task: str  # passes of one name have summaries of about one size
+    most_values: float  # in a block
+    release: Callable[[], None] | None  # see `Blocks.release`
 
 
 def run_part(
@@ -61,11 +64,14 @@ def run_part(
 ) -> tuple[Any, list[Receipt]]:
     """Summarise one part. Safe to run twice, and the same with or without the cache."""
     summary = None
+    cache.give_way(job.budget)
     if job.owner and (found := cache.get(job.owner, number)):
         blocks, receipt = found
         for block in blocks:
             summary = _merge_two(summary, _summarize(job, block, cached=True))
         return summary, [receipt]
+    if not part.pieces:
+        raise cache.CacheMiss
 
     lengths: dict[int, int] = {}
     kept: list[Block] | None = [] if job.owner else None
@@ -81,7 +87,9 @@ def run_part(
         n_rows += block.n_rows
         weight += block.n_rows if block.weights is None else float(block.weights.sum())
         summary = _merge_two(summary, _summarize(job, block, cached=kept is not None))
-    receipt = Receipt(number, lengths, n_rows, weight, _address())
+    receipt = Receipt(
+        number, lengths, n_rows, weight, getattr(memory.current_worker(), "address", "")
+    )
     if not (
         job.owner
         and kept is not None
@@ -97,12 +105,14 @@ def _summarize(job: Pass, block: Block, cached: bool) -> Any:
         return job.summarize(block)
     finally:
         cache.current.reset(token)
+        if job.release:
+            job.release()
 
 
 def _read(
     job: Pass, part: Part, inputs: Mapping[Key, Any], lengths: dict[int, int]
 ) -> Iterator[Block]:
-    kept = bool(job.owner) and job.budget != 0
+    kept = bool(job.owner) and job.budget.most != 0
     for piece in part.pieces:
         X, *values = piece.read(inputs)
         extras = dict(zip(job.extras, values, strict=True))
@@ -114,7 +124,7 @@ def _read(
                     f"A block of X has {length} rows but {len(values)} {name}. "
                     "Give one value for each row, in the same partitions or with known chunk sizes."
                 )
-        for rows in block_slices(X, part.split, part.n_splits, kept):
+        for rows in block_slices(X, part.split, part.n_splits, job.most_values, kept):
             cut = as_is if rows.stop - rows.start == length else partial(take, which=rows)
             some = {name: cut(values) for name, values in extras.items()}
             block = job.recipe.make(cut(X), piece.start + rows.start, some, job.check)
@@ -136,28 +146,27 @@ def _joined(blocks: Iterator[Block], fewest_values: int | None) -> Iterator[Bloc
         yield join(run)
 
 
-def _compact(block: Block, held: Sequence[np.ndarray], budget: int | None) -> tuple[Block, int]:
+def _compact(block: Block, held: Sequence[np.ndarray], budget: cache.Budget) -> tuple[Block, int]:
     """The block as it is best kept, and the bytes that keeping it would add."""
 
     def cost(values: Any) -> int:
-        if isinstance(values, np.ndarray) and any(
-            np.may_share_memory(values, value) for value in held
+        if isinstance(values, np.ndarray) and (
+            _is_mapped(values) or any(np.may_share_memory(values, value) for value in held)
         ):
             return 0
         return n_bytes(values)
 
     X = block.X
-    if isinstance(X, np.ndarray) and not X.flags.c_contiguous and cache.has_room(X.nbytes, budget):
+    scattered = isinstance(X, np.ndarray) and not X.flags.c_contiguous and not _is_mapped(X)
+    if scattered and cache.has_room(X.nbytes, budget):
         block = block._replace(X=np.ascontiguousarray(X))
     return block, sum(
         cost(v) for v in (block.X, block.offsets, *block.extras.values()) if v is not None
     )
 
 
-def _address() -> str:
-    # Another thread may be halfway through importing `distributed`, which makes this no worker.
-    get_worker = getattr(sys.modules.get("distributed"), "get_worker", None)
-    try:
-        return str(get_worker().address) if get_worker else ""
-    except ValueError:
-        return ""
+def _is_mapped(values: Any) -> bool:
+    """Whether these are pages of a file, which the system caches by itself."""
+    while (base := getattr(values, "base", None)) is not None:
+        values = base
+    return isinstance(values, mmap.mmap)

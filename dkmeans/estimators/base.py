@@ -45,12 +45,13 @@ def prepared(blocks: Blocks, missing: str, metric: str) -> Blocks:
 
 @contextmanager
 def fitting(
-    blocks: Blocks, params: Mapping[str, Any], keep: bool = True
+    blocks: Blocks, params: Mapping[str, Any], keep: bool = True, model_values: int = 0
 ) -> Iterator[tuple[Runner, np.random.Generator]]:
     """Open `blocks` for a fit, by the `random_state`, `verbose` and `checkpoint` in `params`.
 
     The other `params` must be the same for the fit to resume from a checkpoint.
-    A fit that reads just once need not `keep` blocks in the cache.
+    A fit that reads just once need not `keep` blocks in the cache. Every process must have room for
+    `model_values`, such as k x d.
     """
     blocks, settings = blocks.without_ids(), dict(params)
     verbose, folder = bool(settings.pop("verbose", 0)), settings.pop("checkpoint", None)
@@ -64,6 +65,7 @@ def fitting(
             settings["random_state"] = None  # It has moved on, and the checkpoint has what it drew.
         runner = ResumingRunner(blocks, verbose, keep, folder, settings, seed)
         seed = runner.seed
+    runner.model_bytes = 8 * model_values
     with runner:
         if verbose:
             progress.report(inertia=None)  # That of an earlier fit
@@ -101,9 +103,16 @@ class Estimator(BaseEstimator):
         blocks = self._blocks(X, sample_weight)
         # `get_params` would slow a small fit, and only a checkpoint needs the exact list.
         params = self.get_params(deep=False) if getattr(self, "checkpoint", None) else vars(self)
-        with fitting(blocks, {"the estimator": type(self).__name__, **params}, keep) as opened:
+        params = {"the estimator": type(self).__name__, **params}
+        with fitting(blocks, params, keep, self._model_values(blocks)) as opened:
             yield opened
         self._record_columns(blocks)
+
+    def _model_values(self, blocks: Blocks) -> int:
+        """The numbers in the model that each task of a fit gets, and in the sums that it returns."""
+        n_clusters = int(getattr(self, "n_clusters", 1))
+        # More clusters than rows have an error of their own.
+        return 0 if n_clusters > (blocks.n_rows or n_clusters) else n_clusters * blocks.n_features
 
     def _record_columns(self, blocks: Blocks) -> None:
         self.n_features_in_ = blocks.n_features

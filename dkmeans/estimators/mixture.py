@@ -214,6 +214,10 @@ class GaussianMixture(Labeller):
                 'features with PCA, use covariance_type="diag", or lower n_components or n_init.'
             )
 
+    def _model_values(self, blocks: Blocks) -> int:
+        spreads = math.prod(self._covariance_shape(blocks.n_features))
+        return spreads + int(self.n_components) * blocks.n_features
+
     def _covariance_shape(self, n_features: int) -> tuple[int, ...]:
         count, matrix = int(self.n_components), (n_features, n_features)
         shapes = (count, *matrix), matrix, (count, n_features), (count,)

@@ -141,6 +141,12 @@ class PCA(ClassNamePrefixFeaturesOutMixin, Transformer):
             self._set_axes(axes, count)
         return self
 
+    def _model_values(self, blocks: Blocks) -> int:
+        count, width = self._checked_count(), blocks.n_features
+        if count and _choose_solver(self.svd_solver, count, blocks) == "randomized":
+            return (count + self.n_oversamples) * width
+        return min(blocks.n_rows or width, width) * width
+
     def _checked_count(self) -> int | None:
         wanted = self.n_components
         if isinstance(wanted, Integral) and not isinstance(wanted, bool) and int(wanted) >= 1:

@@ -98,7 +98,7 @@ def from_memory(X: Any) -> Blocks:
 
 def from_dask_array(X: Any) -> Blocks:
     """One piece for each row of chunks."""
-    from dkmeans.engine.internals import array_graph, empty_like
+    from dkmeans.engine.internals import annotations_of, array_graph, empty_like
 
     check_matrix(X.shape, X.dtype)
     if np.isnan(X.shape[1]):
@@ -115,4 +115,13 @@ def from_dask_array(X: Any) -> Blocks:
             graph[key] = Task(key, _whole_rows, List(*map(TaskRef, row)), sparse)
     lengths = None if np.isnan(X.shape[0]) else list(X.chunks[0])
     recipe = Recipe() if sparse else Recipe(_dense_or_csr)
-    return Blocks(graph, keys, lengths, int(X.shape[1]), X.dtype, recipe, sparse=sparse)
+    return Blocks(
+        graph,
+        keys,
+        lengths,
+        int(X.shape[1]),
+        X.dtype,
+        recipe,
+        sparse=sparse,
+        annotations=annotations_of(X),
+    )

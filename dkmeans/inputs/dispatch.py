@@ -10,6 +10,7 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.extras import attach
 from dkmeans.inputs.arrays import from_memory
 from dkmeans.inputs.columns import match
+from dkmeans.inputs.files.retries import retried
 from dkmeans.inputs.options import Options, Request
 from dkmeans.inputs.readers import Reader, for_type, is_instance
 from dkmeans.inputs.sources import Source
@@ -64,10 +65,11 @@ def open_paths(source: Any, options: Options) -> Source:
     from dkmeans.inputs.files.listing import find
 
     paths = [source] if isinstance(source, str | os.PathLike) else source
-    reader, files = find(paths, options.storage_options, options.format)
+    reader, files = retried("the input", find, paths, options.storage_options, options.format)
     options.refuse_all_but((*reader.options, "id", "format", "storage_options"), files[0])
     return Source.described(
-        _opened(reader, files, options, reader.load(files[0]).open_files), files=files
+        retried(files[0], _opened, reader, files, options, reader.load(files[0]).open_files),
+        files=files,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dkmeans.engine.blocks import Blocks, Recipe
+from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.arrays import from_dask_array, from_memory
 from dkmeans.inputs.mixed_arrays import mixed_dask_array, mixed_memory
 from dkmeans.inputs.options import Options
@@ -40,10 +40,4 @@ def _from_memory_map(X: np.memmap) -> Blocks:
     # The pages of a copy-on-write map may hold changes that are in no file.
     if X.nbytes < LARGE_MAP_BYTES or X.mode == "c" or not hasattr(pages, "madvise"):
         return blocks
-    return replace(blocks, recipe=Recipe(partial(_copied, pages)))
-
-
-def _copied(pages: mmap.mmap, rows: np.ndarray) -> np.ndarray:
-    rows = np.array(rows, order="C")
-    pages.madvise(mmap.MADV_DONTNEED)
-    return rows
+    return replace(blocks, release=partial(pages.madvise, mmap.MADV_DONTNEED))

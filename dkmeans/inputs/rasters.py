@@ -71,7 +71,7 @@ def from_raster(values: Any, axis: int, nodata: Any = None) -> Blocks:
     shape = tuple(size for i, size in enumerate(values.shape) if i != axis)
     chunks: Sequence[Sequence[int]] = ()
     if is_dask_collection(values):
-        from dkmeans.engine.internals import array_graph
+        from dkmeans.engine.internals import annotations_of, array_graph
 
         values = values.rechunk(piece_chunks(values.chunks, axis, values.dtype.itemsize))
         chunks = [sizes for i, sizes in enumerate(values.chunks) if i != axis]
@@ -82,7 +82,14 @@ def from_raster(values: Any, axis: int, nodata: Any = None) -> Blocks:
         for key, source in zip(keys, sources, strict=True):
             graph[key] = Task(key, _rows, axis, TaskRef(source))
         lengths = [math.prod(sizes) for sizes in product(*chunks)]
-        blocks = Blocks(graph, keys, lengths, values.shape[axis], values.dtype)
+        blocks = Blocks(
+            graph,
+            keys,
+            lengths,
+            values.shape[axis],
+            values.dtype,
+            annotations=annotations_of(values),
+        )
     else:
         blocks = Blocks.of(_rows(axis, values))
     if nodata is not None and not np.isnan(nodata):

@@ -117,7 +117,7 @@ def test_what_does_not_fit_the_budget_is_read_again(shape, client, tmp_path):
 def test_a_lost_cache_is_filled_again(client, tmp_path):
     with Runner(as_blocks(logged(tmp_path).rechunk((7_000, -1)))) as runner:
         runner.reduce(count)
-        client.run(lambda: [shelf.clear() for shelf in cache._shelves.values()])
+        client.run(cache.shrink, np.inf)
         client.run(lambda: setattr(cache, "_used", 0))
         assert runner.reduce(count) == len(X)
 
@@ -317,7 +317,7 @@ def test_the_local_cache_keeps_its_budget_where_pieces_share_work(tmp_path):
     budget, lazy = X.nbytes // 4, logged(tmp_path).rechunk((7_000, -1))
     with dask.config.set({"dkmeans.cache": budget}), Runner(as_blocks(lazy)) as runner:
         runner.reduce(count)
-        kept = [blocks for (blocks, _), _ in cache._shelves[runner._owner].values()]
+        kept = [blocks for (blocks, _), _ in cache._entries.values()]
     assert 0 < sum(block.X.nbytes for blocks in kept for block in blocks) <= budget
 
 

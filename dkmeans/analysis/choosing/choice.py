@@ -104,7 +104,11 @@ def choose_k(
     given, spherical = as_blocks(X, sample_weight), metric == "cosine"
     blocks, weighted = prepared(given, missing, metric), given.weighted
     params = {"ks": ks, "random_state": random_state, "checkpoint": checkpoint, **options}
-    with fitting(blocks.then(weighty_rows) if weighted else blocks, params) as (runner, rng):
+    with fitting(
+        blocks.then(weighty_rows) if weighted else blocks,
+        params,
+        model_values=sum(ks) * blocks.n_features,
+    ) as (runner, rng):
         fits = fit_all(runner, ks, spherical, rng)
         scores, sample = score_fits(runner, fits, metric, rng)
     # The scoring read labels the rows on its way, unless it misses those without weight.

@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-import asyncio
-import logging
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import islice
+from queue import Empty, SimpleQueue
 from typing import Any
 
-from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.sizeof import sizeof
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
-from distributed import Client, Future, get_worker, wait, worker_client
+from distributed import Client, Future, worker_client
 
 import dkmeans
-from dkmeans.engine import cache
+from dkmeans.engine import cache, memory
 from dkmeans.engine.blocks import Blocks
-from dkmeans.engine.executors.graphs import Tick, pass_graph, run_leaf
-from dkmeans.engine.executors.workers import check_cluster, check_version
+from dkmeans.engine.cache import CacheMiss
+from dkmeans.engine.executors.graphs import FAN_IN, PassGraph, Tick, annotated, pass_graph
+from dkmeans.engine.executors.threads import MergeTree
+from dkmeans.engine.executors.watchdog import Watchdog
+from dkmeans.engine.executors.workers import check_cluster, run_on_worker
 from dkmeans.engine.plan import Part, ancestors, make_parts, make_plan
 from dkmeans.engine.task import Pass
 
@@ -26,15 +31,12 @@ from dkmeans.engine.task import Pass
 _GROWING_THREADS = 32
 #: Join parts while each thread keeps this many tasks, but no more than a retry can afford to lose.
 _TASKS_PER_THREAD, _PARTS_PER_TASK = 8, 4
-#: Seconds between a driver's looks at a running pass, and between a worker's looks at a lease.
-_PASS_INTERVAL, _LEASE_INTERVAL = 0.25, 1.0
-
-logger = logging.getLogger("dkmeans")
-_watched: set[str] = set()
-
-
-class CacheMiss(Exception):
-    """A part is no longer where it was cached."""
+#: Seconds between a driver's looks at a running pass.
+_PASS_INTERVAL = 0.25
+#: A worker that merges holds its inputs, and their sum as it grows and as it is sent.
+_MERGE_COPIES = FAN_IN + 4
+#: The room in which a worker can merge any sample that a fit draws.
+_AMPLE = 3 * 2**30
 
 
 class Cluster:
@@ -44,35 +46,49 @@ class Cluster:
     driver goes, even by kill -9, and then each worker drops what it cached.
     """
 
-    can_cache = True
-
     def __init__(self, name: str, blocks: Blocks, client: Client) -> None:
         self.name, self._blocks, self._client = name, blocks, client
+        self.can_cache = True
         self.held: dict[Key, Any] = {}  # The values stay on the workers.
         self._cleanup = ExitStack()
+        self._watchdog = Watchdog(client)
+        self._sizes: dict[str, int] = {}  # of the last summary of each kind of pass
 
-    def open(self) -> None:
-        client = self._client
-        if _in_task():  # Give up this thread, or fits that fill a cluster would wait for ever.
+    def open(self, needs: memory.Needs) -> None:
+        memory.require(needs.driver, str(needs._replace(piece=0)))
+        with self._explaining():
+            self._open(needs)
+
+    def _open(self, needs: memory.Needs) -> None:
+        client, self._needs = self._client, needs
+        # Give up this thread, or fits that fill a cluster would wait for ever.
+        if memory.current_worker():
             self._cleanup.enter_context(worker_client())
         lease = client.submit(int, key=self.name)
         self._cleanup.callback(lease.release)
+        self._cleanup.enter_context(self._watchdog)
         self.n_threads = sum(client.nthreads().values())
         if not self.n_threads:
-            logger.warning("Waiting for a worker to join the cluster.")
+            self._watchdog.no_workers()
             lease.result()  # Unlike wait_for_workers, a task makes an adaptive cluster grow.
             self.n_threads = max(sum(client.nthreads().values()), _GROWING_THREADS)
-        check_cluster(client, self._blocks.probe)
+        self.room = check_cluster(client, self._blocks.probe, needs)
+        self.working = needs.total(1)
+        self.can_cache = self.room > needs.total(1) + memory.SMALL
         self._cleanup.callback(self._release_workers)
-        self.plan = plan = make_plan(self._blocks, hold_pieces=False)
+        self.plan = plan = make_plan(self._blocks, hold_pieces=False, annotated=True)
         if keys := list(plan.held):
-            self._submit({None: ancestors(plan.graph, keys, set())}, keys, self._cleanup)
+            self._submit(ancestors(plan.graph, keys, set()), keys, self._cleanup)
         self._shared_work = ancestors(plan.graph, list(plan.repeated), plan.held)
 
     def cut(self, sizes: Sequence[int] | None) -> list[Part]:
         """Scheduling a task is dear beside summarising a part, so a task takes a few if it can."""
-        parts = make_parts(self.plan.pieces, sizes, self.n_threads)
-        step = min(len(parts) // (_TASKS_PER_THREAD * self.n_threads), _PARTS_PER_TASK)
+        parts = make_parts(pieces := self.plan.pieces, sizes, self.n_threads)
+        # A task may return all of its rows, as its share of a sample.
+        most = max(self.room // (2 * self._needs.total(1) + 1), 1)
+        if sizes is None and self.room < _AMPLE and len(parts[0].pieces) > most:
+            return [Part(pieces[first : first + most]) for first in range(0, len(pieces), most)]
+        step = min(len(parts) // (_TASKS_PER_THREAD * self.n_threads), _PARTS_PER_TASK, most)
         if (
             sizes is None
             or step < 2
@@ -89,11 +105,12 @@ class Cluster:
         self, job: Pass, parts: Sequence[Part], homes: Mapping[int, str], tick: Tick | None
     ) -> Any:
         """Merge the results of all parts. `homes` names the worker that has each cached part."""
-        if self._shared_work and len(homes) == len(parts):
-            # Dask would redo the work that the pieces share before any task could find its part cached.
-            with suppress(CacheMiss):
-                return self._run(job, [Part(())] * len(parts), homes, tick, only_cached=True)
-        return self._run(job, parts, homes, tick, only_cached=False)
+        with self._explaining():
+            if self._shared_work and len(homes) == len(parts):
+                # Dask would redo the work that the pieces share before a task found its part cached.
+                with suppress(CacheMiss):
+                    return self._run(job, [Part(())] * len(parts), homes, tick, only_cached=True)
+            return self._run(job, parts, homes, tick, only_cached=False)
 
     def _run(
         self,
@@ -103,50 +120,53 @@ class Cluster:
         tick: Tick | None,
         only_cached: bool,
     ) -> Any:
-        nodes, leaves, root = pass_graph(job, parts, partial(_on_worker, dkmeans.__version__))
-        # Waiting on the leaves themselves would keep all their summaries in memory.
-        marks = {(f"done-{leaf[0]}", *leaf[1:]): leaf for leaf in leaves if tick}  # type: ignore[index]
-        nodes |= {mark: Task(mark, bool, TaskRef(leaf)) for mark, leaf in marks.items()}
-        if not only_cached:
-            nodes |= self._shared_work
-        by_worker: dict[str | None, dict[Key, Any]] = {None: nodes}
-        for number, home in homes.items():
-            by_worker.setdefault(home, {})[leaves[number]] = nodes.pop(leaves[number])
+        leaf = partial(run_on_worker, dkmeans.__version__, self.name, self._needs, self.room)
+        graph = pass_graph(job, parts, leaf)
+        wishes = {
+            graph.leaves[number]: {"workers": [home], "allow_other_workers": not only_cached}
+            for number, home in homes.items()
+        }
+        # A summary of unknown size may be a whole sample.
+        size = self._sizes.get(job.task, self._needs.model + _AMPLE // _MERGE_COPIES)
+        on_driver = self.room < self._needs.total(0) + min(
+            _MERGE_COPIES * size, _AMPLE + _MERGE_COPIES * self._needs.model
+        )
         with ExitStack() as cleanup:
-            result, *progress = self._submit(by_worker, [root, *marks], cleanup, only_cached)
-            n_done = 0
-            while not result.done():
-                with suppress(TimeoutError):
-                    wait([result], _PASS_INTERVAL)
-                    break
-                if tick:
-                    n_before, n_done = n_done, sum(mark.done() for mark in progress)
-                    tick(n_done - n_before)
-                if only_cached and set(homes.values()) - self._client.nthreads().keys():
-                    if tick:
-                        tick(-n_done)
-                    raise CacheMiss
-            return result.result()
+            run = _Run(
+                self, graph, wishes, cleanup, tick, set(homes.values()) if only_cached else None
+            )
+            try:
+                result = run.merged_here() if on_driver else run.merged_there()
+            except CacheMiss:
+                run.tick(-run.n_done)
+                raise
+        if self.room < _AMPLE + _MERGE_COPIES * self._needs.model:
+            self._sizes[job.task] = sizeof(result[0])
+        return result
 
     def _submit(
         self,
-        by_worker: Mapping[str | None, dict[Key, Any]],
-        keys: list[Any],
+        nodes: Mapping[Key, Any],
+        keys: Sequence[Key],
         cleanup: ExitStack,
-        pinned: bool = False,
+        wishes: Mapping[Key, Any] | None = None,
     ) -> list[Future]:
-        """Start computing `keys`, until `cleanup` closes. Unless `pinned`, a worker is only a wish."""
-        layers = {
-            str(worker): MaterializedLayer(
-                nodes, {"workers": [worker], "allow_other_workers": not pinned} if worker else None
-            )
-            for worker, nodes in by_worker.items()
-        }
-        graph = HighLevelGraph(layers, {name: set() for name in layers})
-        futures = self._client.get(graph, keys, sync=False)
+        """Start computing `keys`, until `cleanup` closes."""
+        graph = annotated(nodes, {**self._blocks.annotations, **(wishes or {})}, uuid.uuid4().hex)
+        futures = self._client.get(graph, list(keys), sync=False)
         for future in futures:
             cleanup.callback(future.release)
         return futures
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """Dask says only that a future was cancelled, or a connection closed."""
+        try:
+            yield
+        except (CancelledError, OSError, RuntimeError, AttributeError) as error:
+            if self._watchdog.has_lost_scheduler(error):
+                raise self._watchdog.lost_scheduler() from error
+            raise
 
     def _release_workers(self) -> None:
         cache.release(self.name)
@@ -155,39 +175,70 @@ class Cluster:
                 self._client.run(cache.release, self.name, on_error="ignore", callback_timeout=5)
 
 
-def _in_task() -> bool:
-    try:
-        get_worker()
-    except ValueError:
-        return False
-    return True
+class _Run:
+    """One pass under way. With `homes`, every part is cached on one of those workers."""
 
+    def __init__(
+        self,
+        cluster: Cluster,
+        graph: PassGraph,
+        wishes: Mapping[Key, Any],
+        cleanup: ExitStack,
+        tick: Tick | None,
+        homes: set[str] | None,
+    ) -> None:
+        self.cluster, self.graph, self.homes = cluster, graph, homes
+        self.submit = partial(cluster._submit, cleanup=cleanup, wishes=wishes)
+        self.shared_work = {} if homes else cluster._shared_work
+        self.shown, self.tick, self.n_done = bool(tick), tick or bool, 0
+        self.finished: SimpleQueue[Future] = SimpleQueue()
 
-def _on_worker(version: str, job: Pass, number: int, part: Part, *inputs: Any) -> Any:
-    worker = get_worker()
-    # This worker may have joined since the cluster was checked.
-    check_version(f"The worker at {worker.address}", dkmeans.__version__, version)
-    if job.owner:
-        if not part.pieces and cache.get(job.owner, number) is None:
-            raise CacheMiss
-        if job.owner not in _watched:
-            _watched.add(job.owner)
-            worker.loop.add_callback(_watch_lease, worker, job.owner)
-        if job.budget is None:
-            job = job._replace(budget=_worker_budget(worker))
-    return run_leaf(job, number, part, *inputs)
+    def merged_there(self) -> Any:
+        """By a tree of tasks."""
+        nodes, leaves, root, _ = self.graph
+        # Waiting on the leaves themselves would keep all their summaries in memory.
+        name = f"dkmeans-done-{uuid.uuid4().hex}"
+        marks: dict[Key, Task] = {
+            (name, i): Task((name, i), bool, TaskRef(leaf))
+            for i, leaf in enumerate(leaves if self.shown else ())
+        }
+        self._start(nodes | marks | self.shared_work, [root, *marks])
+        while (future := self._next()).key != root:
+            self._count()
+        return future.result()
 
+    def merged_here(self) -> Any:
+        """Summaries that no worker could hold together come straight to the driver, a few at a time."""
+        nodes, leaves, _, shared = self.graph
+        numbers, tree = {leaf: i for i, leaf in enumerate(leaves)}, MergeTree(len(leaves))
+        self.submit({shared: nodes[shared]}, [shared])
+        # A spare task keeps each thread busy while its last result is fetched, if there is room.
+        spare = self.cluster.room >= self.cluster._needs.total(1) + self.cluster._needs.model
+        count = len(leaves) if self.shared_work else (1 + spare) * self.cluster.n_threads
+        waiting = iter(leaves)
+        for _ in leaves:
+            if keys := list(islice(waiting, count)):
+                self._start({key: nodes[key] for key in keys} | self.shared_work, keys)
+            future, count = self._next(), 1
+            result = future.result()
+            future.release()
+            tree.add(numbers[future.key], result)
+            del result
+            self._count()
+        return tree.root
 
-def _worker_budget(worker: Any) -> int | None:
-    """The worker's own setting, or else a quarter of its memory limit."""
-    budget, limit = cache.configured_budget(), worker.memory_manager.memory_limit
-    return limit // 4 if budget is None and limit else budget
+    def _start(self, nodes: Mapping[Key, Any], keys: Sequence[Key]) -> None:
+        for future in self.submit(nodes, keys):
+            future.add_done_callback(self.finished.put)
 
+    def _next(self) -> Future:
+        while True:
+            with suppress(Empty):
+                return self.finished.get(timeout=_PASS_INTERVAL)
+            self.cluster._watchdog.check()
+            if self.homes and self.homes - self.cluster._client.nthreads().keys():
+                raise CacheMiss
 
-async def _watch_lease(worker: Any, name: str) -> None:
-    while not cache.is_released(name) and worker.status.name not in ("closing", "closed"):
-        await asyncio.sleep(_LEASE_INTERVAL)
-        with suppress(OSError):
-            if (await worker.scheduler.get_task_status(keys=[name]))[name] is None:
-                cache.release(name)
-    _watched.discard(name)
+    def _count(self) -> None:
+        self.n_done += 1
+        self.tick(1)

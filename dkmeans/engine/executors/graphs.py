@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from dask.task_spec import DataNode, Task, TaskRef
@@ -36,6 +36,7 @@ class PassGraph(NamedTuple):
     nodes: dict[Key, Any]
     leaves: list[Key]  # one for each part
     root: Key
+    shared: Key  # of the `Pass`
 
 
 def run_leaf(job: Pass, number: int, part: Part, keys: Sequence[Key], *values: Any) -> Any:
@@ -61,4 +62,20 @@ def pass_graph(job: Pass, parts: Sequence[Part], leaf: Callable[..., Any] = run_
         level = [(f"dkmeans-merge-{token}", len(groups), i) for i in range(len(groups))]
         for key, group in zip(level, groups, strict=True):
             nodes[key] = Task(key, merge, *map(TaskRef, group))
-    return PassGraph(nodes, leaves, level[0])
+    return PassGraph(nodes, leaves, level[0], shared)
+
+
+def annotated(
+    nodes: Mapping[Key, Any], annotations: Mapping[Key, Mapping[str, Any]], name: str
+) -> Any:
+    """A graph in which some tasks have annotations, such as `workers`. The rest are the layer `name`."""
+    from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+    groups: dict[str, tuple[dict[Key, Any], Any]] = {}
+    for key, node in nodes.items():
+        own = annotations.get(key)
+        groups.setdefault(f"{name}-{own}" if own else name, ({}, own))[0][key] = node
+    layers = {layer: MaterializedLayer(*group) for layer, group in groups.items()}
+    return HighLevelGraph(
+        layers, {layer: set(layers) - {name} if layer == name else set() for layer in layers}
+    )

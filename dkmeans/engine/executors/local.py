@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -10,7 +12,7 @@ import dask.config
 from dask.task_spec import DataNode
 from dask.typing import Key
 
-from dkmeans.engine import cache
+from dkmeans.engine import cache, memory
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.executors.graphs import Stopped, Tick, pass_graph, run_leaf
 from dkmeans.engine.executors.threads import reduce_on_threads, serial_blas, thread_count
@@ -31,8 +33,17 @@ class Local:
         self._n_readers = self.n_threads
         self._holds_blas = False
 
-    def open(self) -> None:
+    def open(self, needs: memory.Needs) -> None:
         blocks = self._blocks
+        self.room, n_tasks = math.inf, 2 * self.n_threads
+        if needs.total(n_tasks) > memory.SMALL:
+            self.room = memory.free() + cache.used() - needs.model
+            if self.room < needs.least:
+                # A chunk may be a view of what this process holds already.
+                held = needs.piece < memory.in_use()
+                memory.require(needs.least + needs.model - held * needs.piece, str(needs))
+            n_tasks = needs.n_tasks(self.room, n_tasks)
+            self.n_threads = self._n_readers = min(self.n_threads, n_tasks)
         # With fewer pieces than threads, all are in memory at once anyway: keep them, and share them out.
         few = not self._get and len(blocks.keys) < self.n_threads
         self.plan = plan = make_plan(blocks, hold_pieces=few)
@@ -43,7 +54,8 @@ class Local:
             values = self._compute(ancestors(plan.graph, keys, set()), keys)
             self.held = dict(zip(keys, values, strict=True))
         if any(piece.nodes for piece in plan.pieces) and _may_read_ahead(blocks):
-            self._n_readers = 2 * self.n_threads
+            self._n_readers = n_tasks
+        self.working = needs.total(self._n_readers)
 
     def cut(self, sizes: Sequence[int] | None) -> list[Part]:
         return make_parts(self.plan.pieces, sizes, self.n_threads)
@@ -60,9 +72,18 @@ class Local:
     ) -> Any:
         """Merge the results of all parts. `homes` has an entry for each part that is cached."""
         cached = len(homes) == len(parts)
-        if self._get or (self.plan.repeated and not cached):
-            return self._run_graph(job, parts, tick)
+        if not (self._get or self.plan.repeated):
+            return self._run_threads(
+                job, parts, self.n_threads if cached else self._n_readers, tick
+            )
+        if cached:
+            with suppress(cache.CacheMiss):  # The cache has given way.
+                return self._run_threads(job, [Part(())] * len(parts), self.n_threads, tick)
+        return self._run_graph(job, parts, tick)
 
+    def _run_threads(
+        self, job: Pass, parts: Sequence[Part], n_threads: int, tick: Tick | None
+    ) -> Any:
         def task(number: int) -> Any:
             try:
                 result = run_part(job, number, parts[number], self.held)
@@ -76,12 +97,11 @@ class Local:
             # Between passes too: idle BLAS threads spin for a while, and would slow the next one.
             serial_blas.__enter__()
             self._holds_blas = True
-        n_threads = self.n_threads if cached else self._n_readers
         return reduce_on_threads(task, len(parts), n_threads, partial(cache.release, self.name))
 
     def _run_graph(self, job: Pass, parts: Sequence[Part], tick: Tick | None) -> Any:
         leaf = partial(_run_and_tick, tick) if tick and not self._get else run_leaf
-        nodes, _, root = pass_graph(job, parts, leaf)
+        nodes, _, root, _ = pass_graph(job, parts, leaf)
         nodes |= ancestors(self.plan.graph, list(self.plan.repeated), self.plan.held)
         nodes |= {key: DataNode(key, value) for key, value in self.held.items()}
         return self._compute(nodes, [root])[0]
@@ -90,7 +110,11 @@ class Local:
         from dask.threaded import get
 
         with serial_blas:
-            return (self._get or get)(graph, keys)
+            return (
+                self._get(graph, keys)
+                if self._get
+                else get(graph, keys, num_workers=self.n_threads)
+            )
 
 
 def _run_and_tick(tick: Tick, *arguments: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -13,6 +14,7 @@ import dask.config
 from dask.system import CPU_COUNT
 from threadpoolctl import ThreadpoolController
 
+from dkmeans.engine import cache
 from dkmeans.engine.task import merge
 
 
@@ -20,7 +22,7 @@ def thread_count() -> int:
     return int(dask.config.get("num_workers", None) or CPU_COUNT)
 
 
-class _Tree:
+class MergeTree:
     """Merges results as they arrive, in an order that depends only on their numbers."""
 
     def __init__(self, n_leaves: int) -> None:
@@ -66,9 +68,24 @@ serial_blas = _SerialBlas()
 
 
 @lru_cache(maxsize=1)
-def _pool(size: int, pid: int) -> ThreadPoolExecutor:
-    """Threads are kept, since a start costs as much as a small pass. A fork needs its own."""
+def _pool(size: int) -> ThreadPoolExecutor:
+    """Threads are kept, since a start costs as much as a small pass."""
     return ThreadPoolExecutor(size, thread_name_prefix="dkmeans")
+
+
+def _after_fork() -> None:
+    """A child has none of its parent's threads, and would wait for ever on their pools and locks."""
+    _pool.cache_clear()
+    cache.start_afresh()
+    serial_blas.lock = threading.Lock()
+    if "dask.threaded" in sys.modules:
+        from dkmeans.engine.internals import forget_dask_threads
+
+        forget_dask_threads()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def reduce_on_threads(
@@ -81,7 +98,7 @@ def reduce_on_threads(
     """
     if n_tasks == 1:
         return task(0)
-    tree, numbers, failures = _Tree(n_tasks), iter(range(n_tasks)), dict[int, BaseException]()
+    tree, numbers, failures = MergeTree(n_tasks), iter(range(n_tasks)), dict[int, BaseException]()
 
     def work() -> None:
         for number in numbers:
@@ -95,7 +112,7 @@ def reduce_on_threads(
     helpers: list[Future[None]] = []
     with serial_blas:
         try:
-            pool = _pool(max(2 * thread_count(), n_threads), os.getpid())
+            pool = _pool(max(2 * thread_count(), n_threads))
             helpers.extend(pool.submit(work) for _ in range(min(n_threads, n_tasks) - 1))
             work()
             # A helper that has not started may be waiting for this very thread.

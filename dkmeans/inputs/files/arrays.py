@@ -13,6 +13,7 @@ from dask.task_spec import Task
 from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.arrays import check_matrix
 from dkmeans.inputs.files.paths import Box, File, Probe, even_ranges, rows_per_piece
+from dkmeans.inputs.files.retries import retried
 from dkmeans.inputs.options import Options
 from dkmeans.inputs.rasters import feature_axis, from_raster, piece_chunks
 from dkmeans.inputs.sources import Source
@@ -97,8 +98,8 @@ def stacked_rows(arrays: Sequence[StoredArray]) -> Blocks:
     return Blocks.from_readers(readers, lengths, width, dtype)
 
 
-def _read(array: Boxes, box: Box, dtype: np.dtype) -> np.ndarray:
-    return np.asarray(array.read(box), dtype)
+def _read(array: StoredArray, box: Box, dtype: np.dtype) -> np.ndarray:
+    return np.asarray(retried(array.file, array.read, box), dtype)
 
 
 def lazy(array: Boxes, axis: int | None, n_features: int = 1) -> Any:
@@ -121,7 +122,9 @@ def lazy(array: Boxes, axis: int | None, n_features: int = 1) -> Any:
     for place in product(*(range(len(sizes)) for sizes in chunks)):
         key: Any = (name, *place)
         box = tuple(along[i] for along, i in zip(cuts, place, strict=True))
-        graph[key] = Task(key, partial(array.read, box))
+        graph[key] = Task(
+            key, partial(retried, getattr(array, "file", None) or "the input", array.read, box)
+        )
     return Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), array.dtype))
 
 

@@ -14,8 +14,11 @@ from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 from fsspec.implementations.tar import TarFileSystem
 
-#: A piece of a file holds at most this many values and bytes, where the format allows.
-PIECE_VALUES, PIECE_BYTES = 2**23, 2**25
+from dkmeans.engine.blocks import PIECE_BYTES as PIECE_BYTES
+from dkmeans.inputs.files.retries import passing_cause, retried
+
+#: A piece of a file holds at most this many values, and `PIECE_BYTES`, where the format allows.
+PIECE_VALUES = 2**23
 
 #: What a listing may call the mark of a file's contents, most telling first.
 _STAMPS = ("ETag", "etag", "mtime", "updated", "Last-Modified", "created")
@@ -109,6 +112,10 @@ def locate(url: Any, storage_options: Mapping[str, Any] | None) -> File:
     fs, path = url_to_fs(os.fspath(url), **(storage_options or {}))
     if type(fs) is TarFileSystem:
         fs.__class__ = _SharedTar  # A new one would read through the archive again.
+    elif type(fs).__name__ == "HTTPFileSystem":
+        from dkmeans.inputs.files.web import RetryingHTTPFileSystem
+
+        fs = RetryingHTTPFileSystem(*fs.storage_args, **fs.storage_options)
     return File(fs, path.rstrip("/") or path)
 
 
@@ -128,9 +135,9 @@ def even_ranges(n_rows: int, most: int, unit: int = 1) -> list[tuple[int, int]]:
 def each_file(function: Any, files: Sequence[File]) -> list[Any]:
     """`function` of every file. Requests to remote stores overlap."""
     if files[0].is_local or len(files) == 1:
-        return [function(file) for file in files]
+        return [retried(file, function, file) for file in files]
     with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(function, files))
+        return list(pool.map(lambda file: retried(file, function, file), files))
 
 
 class FileChanged(OSError):
@@ -151,13 +158,15 @@ def reading(file: File) -> Iterator[None]:
         yield
         if file.has_changed():
             raise changed(file)
-    except FileNotFoundError as error:
-        raise FileNotFoundError(
-            f"{file} is missing. Restore it, or on a cluster use a path that every worker can see."
-        ) from error
     except (MemoryError, PermissionError, FileChanged):
         raise
     except Exception as error:
+        if passing_cause(error):
+            raise  # It says nothing about the file, and `retried` may try again.
+        if isinstance(error, FileNotFoundError):
+            raise FileNotFoundError(
+                f"{file} is missing. Restore it, or on a cluster use a path that every worker can see."
+            ) from error
         has_changed = False
         with suppress(Exception):  # The first error says more.
             has_changed = file.has_changed()
@@ -190,7 +199,7 @@ class Probe:
 
     def __call__(self) -> None:
         for file in self.files:
-            if not file.fs.exists(file.path):
+            if not retried(file, file.fs.exists, file.path):
                 raise FileNotFoundError(f"{file} cannot be seen from here. {self.remedy}")
 
 

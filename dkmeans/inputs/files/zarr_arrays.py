@@ -36,6 +36,7 @@ Index = tuple[int, ...]
 
 # Two threads inside `catch_warnings` at once could leave all warnings muted for good.
 _muting = threading.Lock()
+_zarrs_home: dict[str, int] = {}
 
 
 def store_at(file: File, writable: bool = False) -> Any:
@@ -45,15 +46,19 @@ def store_at(file: File, writable: bool = False) -> Any:
     return file.fs.get_mapper(file.path)
 
 
-@lru_cache(maxsize=16)
 def _opened(file: File, token: str) -> Any:
+    return _opened_in(os.getpid(), file, token)
+
+
+@lru_cache(maxsize=16)
+def _opened_in(pid: int, file: File, token: str) -> Any:
     """`token` is new for each `open_array`, since the store may have been rewritten."""
     with reading(file):
         array = zarr.open_array(store_at(file), mode="r")
     # zarrs computes some filters in float32, and so rounds their values.
     is_exact = all(isinstance(step, TransposeCodec) for step in array.filters)
     is_native = array.dtype.isnative and array.order == "C"
-    if file.is_local and is_exact and is_native and _raw_dtype(array) is None:
+    if file.is_local and is_exact and is_native and _raw_dtype(array) is None and _may_use_zarrs():
         from dkmeans.engine.internals import decode_with_zarrs
 
         with (
@@ -62,6 +67,11 @@ def _opened(file: File, token: str) -> Any:
         ):  # It passes on codecs that it lacks.
             decode_with_zarrs(array)
     return array
+
+
+def _may_use_zarrs() -> bool:
+    """Its threads are started once, and a forked child would wait for ever on its parent's."""
+    return _zarrs_home.setdefault("pid", os.getpid()) == os.getpid()
 
 
 def _raw_dtype(array: Any) -> np.dtype | None:

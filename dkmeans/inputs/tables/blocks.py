@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dkmeans.engine import memory
 from dkmeans.engine.blocks import Blocks, Recipe
 from dkmeans.inputs.columns import match, whole_vectors
 from dkmeans.inputs.files.paths import PIECE_BYTES, File, Probe
@@ -138,6 +139,7 @@ def feature_names(features: Matrix | Categories) -> list[str]:
 def _piece(fragment: Fragment, decoder: Decoder, most_rows: int, batch_rows: int) -> Any:
     # From a remote store, one large read is much cheaper than many small ones.
     is_remote = isinstance(fragment.where, File) and not fragment.where.is_local
-    if fragment.n_rows > most_rows * (2 if is_remote else 1):
+    is_large = fragment.n_rows > most_rows * (2 if is_remote else 1)
+    if is_large or (fragment.n_rows > 2 * batch_rows and memory.is_tight(PIECE_BYTES)):
         return Stream(fragment, decoder, batch_rows)
     return decoding.decoded(fragment, decoder)

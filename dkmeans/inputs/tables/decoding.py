@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from dkmeans.engine.rows import Rows, stack
 from dkmeans.inputs.files.paths import rows_per_piece
+from dkmeans.inputs.files.retries import retried
 from dkmeans.inputs.tables.kept_text import typed
 from dkmeans.inputs.tables.numbers import (
     UnequalVectors,
@@ -173,7 +174,8 @@ def piece_rows(features: Decoder) -> int:
 
 def decoded(fragment: Fragment, decoder: Decoder) -> Any:
     """All of a fragment's rows."""
-    return decoder(fragment.tables(decoder.columns), fragment.n_rows, fragment.where)
+    where = fragment.where
+    return retried(where, lambda: decoder(fragment.tables(decoder.columns), fragment.n_rows, where))
 
 
 def whole(piece: Any) -> Any:
@@ -204,7 +206,8 @@ class Stream:
 
     def __getitem__(self, rows: slice) -> Any:
         start, stop, _ = rows.indices(len(self))
-        return self.decoder(self._tables(start, stop), max(stop - start, 0), self.fragment.where)
+        n_rows, where = max(stop - start, 0), self.fragment.where
+        return retried(where, lambda: self.decoder(self._tables(start, stop), n_rows, where))
 
     def _tables(self, start: int, stop: int) -> Iterator[pa.Table]:
         # The cursor is put back only after a success, so that a retry starts afresh.

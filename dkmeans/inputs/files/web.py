@@ -1,0 +1,48 @@
+"""HTTP with retries. fsspec's own has none, and takes a server's fault for a missing file."""
+
+import asyncio
+from typing import Any
+
+import aiohttp
+from fsspec.implementations.http import HTTPFileSystem
+
+from dkmeans.inputs.files.retries import PASSING_STATUSES, StoreUnavailable, delays
+
+#: The most seconds to wait when a server says how long to stay away.
+_LONGEST_WAIT = 30
+
+
+class RetryingHTTPFileSystem(HTTPFileSystem):  # type: ignore[misc]
+    """Tries each request again after a passing fault."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        others = self.client_kwargs.get("middlewares", ())
+        self.client_kwargs = {**self.client_kwargs, "middlewares": (_retry, *others)}
+
+    async def _info(self, url: str, **options: Any) -> Any:
+        try:
+            return await super()._info(url, **options)
+        except FileNotFoundError as error:
+            if isinstance(error.__cause__, StoreUnavailable):
+                raise error.__cause__ from None
+            raise
+
+
+async def _retry(request: aiohttp.ClientRequest, send: Any) -> Any:
+    waits = delays()
+    while True:
+        asked = ""
+        try:
+            response = await send(request)
+            if response.status not in PASSING_STATUSES:
+                return response
+            cause = f"HTTP {response.status} {response.reason}"
+            asked = response.headers.get("Retry-After", "")
+            response.release()
+        except aiohttp.ClientConnectionError as error:
+            cause = str(error) or type(error).__name__
+        if (wait := next(waits, None)) is None:
+            # A query or a user name may hold a secret.
+            raise StoreUnavailable.of(request.url.with_query(None).with_user(None), cause)
+        await asyncio.sleep(min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else wait)
