@@ -18,7 +18,12 @@ from dkmeans import KMeans
 from dkmeans.engine.executors import watchdog
 
 X = naive.blobs(40_000)[0]
-LOOPBACK = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "processes": False}
+LOOPBACK = {
+    "host": "127.0.0.1",
+    "dashboard_address": "127.0.0.1:0",
+    "processes": False,
+    "protocol": "tcp://",
+}
 STARTED, GO_ON, FAILED = threading.Event(), threading.Event(), set()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
 
-from dkmeans.inputs.files.retries import PASSING_STATUSES, StoreUnavailable, delays
+from dkmeans.inputs.files.retries import PASSING_STATUSES, StoreUnavailable, delays, passing_cause
 
 #: The most seconds to wait when a server says how long to stay away.
 _LONGEST_WAIT = 30
@@ -14,6 +14,8 @@ _LONGEST_WAIT = 30
 
 class RetryingHTTPFileSystem(HTTPFileSystem):  # type: ignore[misc]
     """Tries each request again after a passing fault."""
+
+    client_kwargs: dict[str, Any]
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -24,8 +26,8 @@ class RetryingHTTPFileSystem(HTTPFileSystem):  # type: ignore[misc]
         try:
             return await super()._info(url, **options)
         except FileNotFoundError as error:
-            if isinstance(error.__cause__, StoreUnavailable):
-                raise error.__cause__ from None
+            if cause := passing_cause(error):
+                raise cause from None
             raise
 
 
@@ -44,5 +46,6 @@ async def _retry(request: aiohttp.ClientRequest, send: Any) -> Any:
             cause = str(error) or type(error).__name__
         if (wait := next(waits, None)) is None:
             # A query or a user name may hold a secret.
-            raise StoreUnavailable.of(request.url.with_query(None).with_user(None), cause)
+            failure = StoreUnavailable.of(request.url.with_query(None).with_user(None), cause)
+            raise RuntimeError(failure) from failure  # fsspec would take an OSError for a 404.
         await asyncio.sleep(min(int(asked), _LONGEST_WAIT) if asked.isdecimal() else wait)
