@@ -8,8 +8,8 @@ from fsspec.implementations.arrow import ArrowFSWrapper
 from fsspec.implementations.local import LocalFileSystem
 
 from dkmeans.engine.blocks import Blocks
-from dkmeans.inputs.files.arrow import arrow_part
-from dkmeans.inputs.files.parquet import parquet_part
+from dkmeans.inputs.files.arrow import arrow_table
+from dkmeans.inputs.files.parquet import parquet_table
 from dkmeans.inputs.files.paths import File, each_file
 from dkmeans.inputs.options import Options
 from dkmeans.inputs.sources import Source
@@ -29,13 +29,13 @@ def open_object(dataset: ds.Dataset, options: Options) -> Blocks:
     fs = LocalFileSystem() if local else ArrowFSWrapper(dataset.filesystem)
     files = [File.listed(fs, fs.info(fragment.path)) for fragment in fragments]
     is_parquet = isinstance(dataset.format, ds.ParquetFileFormat)
-    parts = []
-    for part, fragment in zip(
-        each_file(parquet_part if is_parquet else arrow_part, files), fragments, strict=True
+    table_files = []
+    for table_file, fragment in zip(
+        each_file(parquet_table if is_parquet else arrow_table, files), fragments, strict=True
     ):
         keys = ds.get_partition_keys(fragment.partition_expression)
-        parts.append(conformed(part, dataset.schema, keys))
-    return Source.described(open_table(parts, options.table), files=files)
+        table_files.append(conformed(table_file, dataset.schema, keys))
+    return Source.described(open_table(table_files, options.table), files=files)
 
 
 def _whole_files(dataset: ds.Dataset) -> list[ds.FileFragment]:

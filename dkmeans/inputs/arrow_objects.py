@@ -10,8 +10,8 @@ from dkmeans.inputs.options import Options, Request
 from dkmeans.inputs.readers import is_instance
 from dkmeans.inputs.tables.blocks import open_table
 from dkmeans.inputs.tables.numbers import is_vector
-from dkmeans.inputs.tables.parts import InMemory, Part
 from dkmeans.inputs.tables.streams import BATCH_ROWS, open_stream
+from dkmeans.inputs.tables.table_files import InMemory, TableFile
 
 
 def open_object(value: Any, options: Options) -> Blocks:
@@ -40,8 +40,8 @@ def open_object(value: Any, options: Options) -> Blocks:
 
 
 def open_in_memory(table: pa.Table, request: Request, where: str = "The table") -> Blocks:
-    part = Part(where, table.schema, [table.num_rows], InMemory(table))
-    return open_table([part], request, in_memory=True)
+    table_file = TableFile(where, table.schema, [table.num_rows], InMemory(table))
+    return open_table([table_file], request, in_memory=True)
 
 
 def _open_column(column: Any, options: Options) -> Blocks:

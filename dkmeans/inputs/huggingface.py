@@ -10,14 +10,20 @@ import pyarrow as pa
 
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.internals import mapped_files
-from dkmeans.inputs.files.arrow import arrow_part
+from dkmeans.inputs.files.arrow import arrow_table
 from dkmeans.inputs.files.listing import find
 from dkmeans.inputs.options import Options
 from dkmeans.inputs.sources import Source
 from dkmeans.inputs.tables.blocks import open_table
 from dkmeans.inputs.tables.partitions import conformed
-from dkmeans.inputs.tables.parts import GROUP_ROWS, InMemory, Part, even_groups, row_ranges
 from dkmeans.inputs.tables.streams import open_stream
+from dkmeans.inputs.tables.table_files import (
+    GROUP_ROWS,
+    InMemory,
+    TableFile,
+    even_groups,
+    row_ranges,
+)
 
 _CALLED = "The data set"
 
@@ -33,13 +39,17 @@ def open_object(data: Any, options: Options) -> Blocks:
     classes = [n for n, kind in data.features.items() if isinstance(kind, datasets.ClassLabel)]
     if paths := mapped_files(data):  # Pages of a map would pile up in the process as they are read.
         files = find(paths, None, "arrow")[1]
-        parts = [conformed(arrow_part(file), rows[:0].schema, {}) for file in files]
-        blocks = open_table([part._replace(aside=classes) for part in parts], options.table)
+        table_files = [conformed(arrow_table(file), rows[:0].schema, {}) for file in files]
+        blocks = open_table(
+            [table_file._replace(aside=classes) for table_file in table_files], options.table
+        )
         return Source.described(blocks, files=files, file_rows=())
-    part = Part(_CALLED, rows[:0].schema, even_groups(len(data)), partial(_scan, rows), classes)
+    table_file = TableFile(
+        _CALLED, rows[:0].schema, even_groups(len(data)), partial(_scan, rows), classes
+    )
     if not data.cache_files:
-        part = part._replace(group_rows=[len(data)], scan=InMemory(rows[:]))
-    return open_table([part], options.table, in_memory=not data.cache_files)
+        table_file = table_file._replace(group_rows=[len(data)], scan=InMemory(rows[:]))
+    return open_table([table_file], options.table, in_memory=not data.cache_files)
 
 
 def _scan(

@@ -21,8 +21,8 @@ from dkmeans.inputs.options import Options
 from dkmeans.inputs.readers import is_instance
 from dkmeans.inputs.sources import Source
 from dkmeans.inputs.tables.decoding import Carried, decoded
-from dkmeans.inputs.tables.parts import Part
 from dkmeans.inputs.tables.spool import Spool
+from dkmeans.inputs.tables.table_files import TableFile
 
 #: Ids to read at once.
 _BATCH_ROWS = 2**18
@@ -49,8 +49,8 @@ def with_ids(blocks: Blocks, options: Options) -> Source:
 
         tables = chain.from_iterable(_stored_ids(open_npy(file)) for file in files)
     elif reader.name in ("parquet", "arrow"):
-        part_of = getattr(reader.load(ids), f"{reader.name}_part")
-        tables = chain.from_iterable(_all_columns(part_of(file)) for file in files)
+        table_of = getattr(reader.load(ids), f"{reader.name}_table")
+        tables = chain.from_iterable(_all_columns(table_of(file)) for file in files)
     elif reader.name == "csv" and len(files) == 1:
         tables = _lines(files[0], blocks.n_rows or 0)
     else:
@@ -112,9 +112,9 @@ def _stored_ids(array: Any) -> Iterator[pa.Table]:
         yield _table(flat.read((slice(first, last),)), "id")
 
 
-def _all_columns(part: Part) -> Iterator[pa.Table]:
-    names = [name for name in part.schema.names if not is_saved_index(name)]
-    for fragment in part.fragments(_BATCH_ROWS, {}):
+def _all_columns(table_file: TableFile) -> Iterator[pa.Table]:
+    names = [name for name in table_file.schema.names if not is_saved_index(name)]
+    for fragment in table_file.fragments(_BATCH_ROWS, {}):
         yield from fragment.tables(names, _BATCH_ROWS)
 
 
@@ -164,7 +164,7 @@ def _with_copy(blocks: Blocks, tables: Iterable[pa.Table], where: str) -> Source
         for _ in lengths:
             spool.begin(where)
     carried = Carried(schema.names, schema)
-    fragments = (next(part.fragments(n_ids, {})) for part in spool.parts(schema))
+    fragments = (next(table_file.fragments(n_ids, {})) for table_file in spool.table_files(schema))
     readers = [partial(decoded, fragment, carried) for fragment in fragments]
     return Source.described(blocks.with_readers("id", readers), id_names=schema.names)
 

@@ -97,7 +97,11 @@ def test_members_of_an_archive_are_not_mixed_up(mode):
             member = tarfile.TarInfo(f"{number}.npy")
             member.size = content.tell()
             archive.addfile(member, io.BytesIO(content.getvalue()))
-    assert (np.arange(20) == rows_of(f"tar://*.npy::{name}").reshape(20, -1).T).all()
+    source = read(f"tar://*.npy::{name}")
+    assert (np.arange(20) == rows_of(source).reshape(20, -1).T).all()
+    name.write_bytes(bytes(name.stat().st_size))
+    with pytest.raises(OSError, match="has changed"):
+        rows_of(source)
 
 
 def write_hdf5(name, rows):
@@ -170,8 +174,12 @@ def test_a_web_server_that_lists_nothing():
     zarr.create_array("x.zarr", data=X, chunks=(50, 2))
     xr.Dataset({"t": (("row", "band"), X)}).to_zarr("d.zarr")
     with web_server() as url:
-        for name in ("x.zarr", "x.csv.gz?download=true", "d.zarr", "d.zarr/t"):
+        for name in ("x.zarr", "x.csv.gz?download=true", "d.zarr", "d.zarr/t", "d.zarr?key=a%2Fb"):
             assert_array_equal(rows_of(f"{url}/{name}"), X)
+        TABLE.to_parquet("x.parquet")
+        with pytest.raises(OSError, match="put simplecache:: before"):
+            rows_of(f"{url}/x.parquet?raw=1")
+        assert_array_equal(rows_of(f"simplecache::{url}/x.parquet?raw=1"), X)
         os.remove("x.zarr/c/1/0")
         with pytest.raises(FileNotFoundError, match="c/1/0 is missing"):
             rows_of(f"{url}/x.zarr")

@@ -10,17 +10,17 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.files.paths import File, each_file, reading
 from dkmeans.inputs.options import Options
 from dkmeans.inputs.tables.blocks import open_table
-from dkmeans.inputs.tables.parts import Part, arrow_file
+from dkmeans.inputs.tables.table_files import TableFile, arrow_file
 
 #: A stream has no index, so the place of a batch is noted after about this many bytes.
 _GROUP_BYTES = 2**22
 
 
 def open_files(files: Sequence[File], options: Options) -> Blocks:
-    return open_table(each_file(arrow_part, files), options.table)
+    return open_table(each_file(arrow_table, files), options.table)
 
 
-def arrow_part(file: File) -> Part:
+def arrow_table(file: File) -> TableFile:
     # A map is not read until it is looked at.
     with reading(file), pa.memory_map(file.path) if file.is_local else arrow_file(file) as source:
         if (mark := source.read(6)).startswith(b"FEA1"):
@@ -28,7 +28,7 @@ def arrow_part(file: File) -> Part:
         indexed = mark == b"ARROW1"
         batches = _reader(source, indexed, [])
         if indexed:
-            return Part(file, batches.schema, _batch_rows(source), partial(_scan, file, True))
+            return TableFile(file, batches.schema, _batch_rows(source), partial(_scan, file, True))
         edges, group_rows = [source.tell()], [0]
         for batch in batches:
             group_rows[-1] += batch.num_rows
@@ -36,8 +36,10 @@ def arrow_part(file: File) -> Part:
                 edges.append(source.tell())
                 group_rows.append(0)
     if "dictionary<" in str(batches.schema.types):  # Its batches depend on all that came before.
-        return Part(file, batches.schema, [sum(group_rows)], partial(_scan, file, False))
-    return Part(file, batches.schema, group_rows, partial(_scan_stream, file, [*edges, file.size]))
+        return TableFile(file, batches.schema, [sum(group_rows)], partial(_scan, file, False))
+    return TableFile(
+        file, batches.schema, group_rows, partial(_scan_stream, file, [*edges, file.size])
+    )
 
 
 def _batch_rows(source: pa.NativeFile) -> list[int]:

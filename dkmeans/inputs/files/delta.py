@@ -10,19 +10,19 @@ import pyarrow as pa
 from deltalake import DeltaTable
 
 from dkmeans.engine.blocks import Blocks
-from dkmeans.inputs.files.parquet import parquet_part
+from dkmeans.inputs.files.parquet import parquet_table
 from dkmeans.inputs.files.paths import File, each_file, locate, native_options, reading
 from dkmeans.inputs.files.recognition import tables_around
 from dkmeans.inputs.options import Options
 from dkmeans.inputs.sources import Source
 from dkmeans.inputs.tables.blocks import open_table
 from dkmeans.inputs.tables.partitions import conformed
-from dkmeans.inputs.tables.parts import Part, Scan
+from dkmeans.inputs.tables.table_files import Scan, TableFile
 
 
 def open_files(files: Sequence[File], options: Options) -> Blocks:
     """Whole tables, or the live rows of some files inside them."""
-    parts: list[Part] = []
+    table_files: list[TableFile] = []
     chosen: dict[File, list[File]] = {}
     for file, found in zip(files, tables_around([f.child("_") for f in files]), strict=True):
         assert found is not None
@@ -31,17 +31,17 @@ def open_files(files: Sequence[File], options: Options) -> Blocks:
         with reading(root):
             table = DeltaTable(str(root), storage_options=native_options(root))
         whole = any(file.path == root.path for file in inside)
-        parts += _parts(table, root, None if whole else [file.path for file in inside])
-    return open_table(parts, options.table)
+        table_files += _tables(table, root, None if whole else [file.path for file in inside])
+    return open_table(table_files, options.table)
 
 
 def open_object(table: DeltaTable, options: Options) -> Blocks:
     uri = table.table_uri
     root = locate(unquote(uri) if uri.startswith("file:") else uri, options.storage_options)
-    return Source.described(open_table(_parts(table, root, None), options.table), files=[root])
+    return Source.described(open_table(_tables(table, root, None), options.table), files=[root])
 
 
-def _parts(table: DeltaTable, root: File, paths: Sequence[str] | None) -> list[Part]:
+def _tables(table: DeltaTable, root: File, paths: Sequence[str] | None) -> list[TableFile]:
     """The live files, in deltalake's order or in that of `paths`."""
 
     def path_of(uri: str) -> str:
@@ -71,10 +71,10 @@ def _parts(table: DeltaTable, root: File, paths: Sequence[str] | None) -> list[P
         for field in (table.schema().fields if mapped else ())
     }
 
-    def live_part(file: File) -> Part:
+    def live_table(file: File) -> TableFile:
         with reading(file):
             file = File.listed(file.fs, file.fs.info(file.path))
-        part = parquet_part(file)._replace(stored_as=stored_as)
+        table_file = parquet_table(file)._replace(stored_as=stored_as)
         keys: Mapping[str, Any] = live[file.path] or {}
         keys = {
             name: keys[own]
@@ -82,18 +82,20 @@ def _parts(table: DeltaTable, root: File, paths: Sequence[str] | None) -> list[P
             for own in (name, stored_as.get(name, name))
             if own in keys
         }
-        part = conformed(part, schema, keys)
-        return _without_deleted(part, masks[file.name]) if file.name in masks else part
+        table_file = conformed(table_file, schema, keys)
+        return _without_deleted(table_file, masks[file.name]) if file.name in masks else table_file
 
-    return each_file(live_part, [File(root.fs, path) for path in paths])
+    return each_file(live_table, [File(root.fs, path) for path in paths])
 
 
-def _without_deleted(part: Part, mask: pa.Array) -> Part:
+def _without_deleted(table_file: TableFile, mask: pa.Array) -> TableFile:
     # A mask may stop at the last row that was deleted.
     deleted = np.flatnonzero(~mask.to_numpy(zero_copy_only=False))
-    edges = np.cumsum([0, *part.group_rows])
+    edges = np.cumsum([0, *table_file.group_rows])
     group_rows = np.diff(edges - np.searchsorted(deleted, edges)).tolist()
-    return part._replace(group_rows=group_rows, scan=partial(_scan, part.scan, edges, deleted))
+    return table_file._replace(
+        group_rows=group_rows, scan=partial(_scan, table_file.scan, edges, deleted)
+    )
 
 
 def _scan(

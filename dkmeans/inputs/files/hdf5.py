@@ -79,7 +79,7 @@ def _read_chunks(dataset: h5py.Dataset, box: Box, filters: Sequence[int]) -> np.
                 content = zlib.decompress(content, bufsize=math.prod(sizes) * dtype.itemsize)
             else:  # Shuffled: the first byte of every value, then the second, and so on.
                 planes = np.frombuffer(content, np.uint8).reshape(dtype.itemsize, -1)
-                content = np.stack(planes, axis=1)
+                content = np.stack(list(planes), axis=1)
         values[place] = np.frombuffer(content, dtype).reshape(sizes)[inside]
     return values
 

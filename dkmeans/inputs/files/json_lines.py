@@ -16,8 +16,8 @@ from dkmeans.inputs.files.paths import File
 from dkmeans.inputs.options import Options, Request
 from dkmeans.inputs.tables.blocks import open_table
 from dkmeans.inputs.tables.numbers import is_number, is_spark_vector, is_vector
-from dkmeans.inputs.tables.parts import InMemory, Scan
 from dkmeans.inputs.tables.spool import Spool
+from dkmeans.inputs.tables.table_files import InMemory, Scan
 from dkmeans.inputs.written_numbers import Notation, NumberColumn
 from dkmeans.messages import Message, Option
 
@@ -58,13 +58,17 @@ def open_files(files: Sequence[File], options: Options) -> Blocks:
                 ) from None
         if not spool.n_rows:
             raise ValueError(f"{files[0]} has no rows of data. Check that it is the right file.")
-    parts = spool.parts(schema, {field.name for field in schema if not _is_needed(field, request)})
-    for place, part in enumerate(parts):
-        if isinstance(part.scan, InMemory):
-            parts[place] = part._replace(scan=InMemory(_padded(part.scan.table, schema.names)))
+    table_files = spool.table_files(
+        schema, {field.name for field in schema if not _is_needed(field, request)}
+    )
+    for place, table_file in enumerate(table_files):
+        if isinstance(table_file.scan, InMemory):
+            table_files[place] = table_file._replace(
+                scan=InMemory(_padded(table_file.scan.table, schema.names))
+            )
         else:
-            parts[place] = part._replace(scan=_Padded(part.scan))
-    return open_table(parts, request)
+            table_files[place] = table_file._replace(scan=_Padded(table_file.scan))
+    return open_table(table_files, request)
 
 
 def _tables(file: File, options: Options) -> Iterator[pa.Table]:

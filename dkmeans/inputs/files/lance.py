@@ -11,30 +11,30 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.files.paths import File, native_options, reading
 from dkmeans.inputs.options import Options
 from dkmeans.inputs.tables.blocks import open_table
-from dkmeans.inputs.tables.parts import Part, even_groups, row_ranges
+from dkmeans.inputs.tables.table_files import TableFile, even_groups, row_ranges
 
 #: Lance is several times faster on ranges of a few megabytes, whose memory it can use again.
 _PIECE_SHARE = 0.25
 
 
 def open_files(files: Sequence[File], options: Options) -> Blocks:
-    parts = []
+    table_files = []
     for file in files:
         with reading(file):
-            parts.append(
-                _part(lance.dataset(str(file), storage_options=native_options(file)), file)
+            table_files.append(
+                _table(lance.dataset(str(file), storage_options=native_options(file)), file)
             )
-    return open_table(parts, options.table)
+    return open_table(table_files, options.table)
 
 
 def open_object(dataset: lance.LanceDataset, options: Options) -> Blocks:
-    return open_table([_part(dataset, dataset.uri)], options.table)
+    return open_table([_table(dataset, dataset.uri)], options.table)
 
 
-def _part(dataset: lance.LanceDataset, where: File | str) -> Part:
+def _table(dataset: lance.LanceDataset, where: File | str) -> TableFile:
     """Lance can start at any row, so a piece is a range of the rows that are not deleted."""
     group_rows = even_groups(dataset.count_rows())
-    return Part(
+    return TableFile(
         where, dataset.schema, group_rows, partial(_scan, dataset, where), piece_share=_PIECE_SHARE
     )
 

@@ -10,17 +10,17 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.files.paths import File, each_file, reading
 from dkmeans.inputs.options import Options
 from dkmeans.inputs.tables.blocks import open_table
-from dkmeans.inputs.tables.parts import Part, arrow_file
+from dkmeans.inputs.tables.table_files import TableFile, arrow_file
 
 
 def open_files(files: Sequence[File], options: Options) -> Blocks:
-    return open_table(each_file(parquet_part, files), options.table)
+    return open_table(each_file(parquet_table, files), options.table)
 
 
-def parquet_part(file: File) -> Part:
+def parquet_table(file: File) -> TableFile:
     footer = _footer(file)
     group_rows = [footer.row_group(i).num_rows for i in range(footer.num_row_groups)]
-    return Part(file, footer.schema.to_arrow_schema(), group_rows, partial(_scan, file))
+    return TableFile(file, footer.schema.to_arrow_schema(), group_rows, partial(_scan, file))
 
 
 @lru_cache(maxsize=8)

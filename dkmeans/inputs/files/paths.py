@@ -83,6 +83,8 @@ class File(NamedTuple):
         """Whether it is no longer the file that was listed."""
         if not (self.size or self.version):
             return False
+        if isinstance(self.fs, _SharedTar) and self.fs.archive and self.fs.archive.has_changed():
+            return True
         self.fs.invalidate_cache(self.path)
         now = File.listed(self.fs, self.fs.info(self.path))
         # Inodes differ between some mounts, and their time moves with a mere change of owner.
@@ -93,6 +95,7 @@ class File(NamedTuple):
 class _SharedTar(TarFileSystem):
     """Members of an archive share its file position, so threads must take turns to read."""
 
+    archive: File | None = None  # as it was when its members were listed
     _turn = threading.Lock()
 
     def _open(self, path: str, mode: str = "rb", **options: Any) -> Any:
@@ -112,6 +115,8 @@ def locate(url: Any, storage_options: Mapping[str, Any] | None) -> File:
     fs, path = url_to_fs(os.fspath(url), **(storage_options or {}))
     if type(fs) is TarFileSystem:
         fs.__class__ = _SharedTar  # A new one would read through the archive again.
+        if hasattr(fs, "of"):
+            fs.archive = File.listed(fs.of.fs, fs.of.fs.info(fs.of.path))
     elif type(fs).__name__ == "HTTPFileSystem":
         from dkmeans.inputs.files.web import RetryingHTTPFileSystem
 
@@ -172,6 +177,11 @@ def reading(file: File) -> Iterator[None]:
             has_changed = file.has_changed()
         if has_changed:
             raise changed(file) from error
+        if "support range requests" in str(error):
+            raise OSError(
+                f"The server of {file} cannot send parts of a file. Download it, or put "
+                "simplecache:: before its URL."
+            ) from error
         raise OSError(
             f"Cannot read {file}: {str(error).strip().rstrip('.') or type(error).__name__}. "
             "If it is truncated or damaged, restore it or leave it out."

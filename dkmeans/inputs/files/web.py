@@ -12,7 +12,7 @@ from dkmeans.inputs.files.retries import PASSING_STATUSES, StoreUnavailable, del
 _LONGEST_WAIT = 30
 
 
-class RetryingHTTPFileSystem(HTTPFileSystem):  # type: ignore[misc]
+class RetryingHTTPFileSystem(HTTPFileSystem):
     """Tries each request again after a passing fault."""
 
     client_kwargs: dict[str, Any]

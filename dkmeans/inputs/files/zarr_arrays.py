@@ -17,6 +17,7 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
+from urllib.parse import parse_qsl, urlsplit
 
 import numpy as np
 import zarr
@@ -43,7 +44,11 @@ def store_at(file: File, writable: bool = False) -> Any:
     """What Zarr and xarray take for a store. Zarr would cut a plain path short at "#" or "?"."""
     if file.is_local:
         return zarr.storage.LocalStore(file.path, read_only=not writable)
-    return file.fs.get_mapper(file.path)
+    fs = file.fs
+    if file.bare_path != file.path:  # A URL's query must follow the name of each file.
+        query = dict(parse_qsl(urlsplit(file.path).query, keep_blank_values=True))
+        fs = type(fs)(*fs.storage_args, **fs.storage_options | {"params": query})
+    return fs.get_mapper(file.bare_path)
 
 
 def _opened(file: File, token: str) -> Any:

@@ -1,4 +1,4 @@
-"""The parts of a table, in any format, as `Blocks`."""
+"""The files of a table, in any format, as `Blocks`."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,24 +19,28 @@ from dkmeans.inputs.tables.decoding import Carried, Categories, Decoder, Matrix,
 from dkmeans.inputs.tables.kept_text import metadata_of
 from dkmeans.inputs.tables.numbers import first_vector, is_vector
 from dkmeans.inputs.tables.partitions import with_partition_columns
-from dkmeans.inputs.tables.parts import Fragment, InMemory, Part
 from dkmeans.inputs.tables.schemas import Columns, batches_of, settle
+from dkmeans.inputs.tables.table_files import Fragment, InMemory, TableFile
 from dkmeans.inputs.tables.text_vectors import with_vectors_parsed
 
 #: Enough rows to tell how wide the rest are.
 _TELLING_ROWS = 256
 
 
-def open_table(parts: Sequence[Part], request: Request, in_memory: bool = False) -> Blocks:
-    """Describe parts that have the same columns, in any order.
+def open_table(
+    table_files: Sequence[TableFile], request: Request, in_memory: bool = False
+) -> Blocks:
+    """Describe files that have the same columns, in any order.
 
-    With `in_memory`, there is one part, and results are NumPy arrays rather than lazy ones.
+    With `in_memory`, there is one file, and results are NumPy arrays rather than lazy ones.
     """
-    # Writers often give an empty part a schema of their own invention.
-    parts = [part for part in parts if sum(part.group_rows)] or parts[:1]
-    parts = with_partition_columns(with_vectors_parsed(parts, request), request)
-    columns, first = settle(parts, request), parts[0]
-    choice, features = columns.choice, features_of(parts, columns, request.numeric)
+    # Writers often give an empty file a schema of their own invention.
+    table_files = [
+        table_file for table_file in table_files if sum(table_file.group_rows)
+    ] or table_files[:1]
+    table_files = with_partition_columns(with_vectors_parsed(table_files, request), request)
+    columns, first = settle(table_files, request), table_files[0]
+    choice, features = columns.choice, features_of(table_files, columns, request.numeric)
     decoders: dict[str, Decoder] = {"rows": features}
     if choice.weight is not None:
         decoders["weights"] = Weights([choice.weight])
@@ -56,18 +60,18 @@ def open_table(parts: Sequence[Part], request: Request, in_memory: bool = False)
     batch_rows = min(max(most_rows // 8, 64 * len(features.columns)), most_rows)
     fragments = [
         fragment
-        for part, spelling in zip(parts, columns.spellings, strict=True)
-        for fragment in part.fragments(most_rows, spelling)
+        for table_file, spelling in zip(table_files, columns.spellings, strict=True)
+        for fragment in table_file.fragments(most_rows, spelling)
     ]
-    held = all(isinstance(part.scan, InMemory) for part in parts)
+    held = all(isinstance(table_file.scan, InMemory) for table_file in table_files)
     limit = 0 if in_memory else most_rows
     readers = {
         role: [partial(_piece, fragment, decoder, limit, batch_rows) for fragment in fragments]
         for role, decoder in decoders.items()
     }
     names = feature_names(features)
-    files = [(p.where, sum(p.group_rows)) for p in parts if isinstance(p.where, File)]
-    probe = parts[-1].probe or (Probe([files[0][0], files[-1][0]]) if files else None)
+    files = [(p.where, sum(p.group_rows)) for p in table_files if isinstance(p.where, File)]
+    probe = table_files[-1].probe or (Probe([files[0][0], files[-1][0]]) if files else None)
     source = Source.from_readers(
         readers.pop("rows"),
         [fragment.n_rows for fragment in fragments],
@@ -105,21 +109,25 @@ def _workable(kind: pa.DataType) -> pa.DataType:
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind
 
 
-def _rows_that_fit(part: Part, kept: Decoder) -> int:
+def _rows_that_fit(table_file: TableFile, kept: Decoder) -> int:
     """How many rows of kept columns fill a piece, going by the first. Text may dwarf the features."""
-    tables = next(part.fragments(1, {})).tables(kept.columns, _TELLING_ROWS)
+    tables = next(table_file.fragments(1, {})).tables(kept.columns, _TELLING_ROWS)
     top = next(tables, pa.table({}))[:_TELLING_ROWS]
     return max(PIECE_BYTES * len(top) // (top.nbytes or 1), _TELLING_ROWS)
 
 
-def features_of(parts: Sequence[Part], columns: Columns, numeric: bool) -> Matrix | Categories:
+def features_of(
+    table_files: Sequence[TableFile], columns: Columns, numeric: bool
+) -> Matrix | Categories:
     names = columns.choice.features
     kinds = [columns.kinds[name] for name in names]
     if not numeric:
         return Categories(names, pa.schema(zip(names, map(_workable, kinds), strict=True)))
     nested = set(filter(is_vector, set(kinds)))
     firsts = {
-        n: first_vector(batches_of(parts, columns, n), f"Column {n!r} of {parts[0].where}")
+        n: first_vector(
+            batches_of(table_files, columns, n), f"Column {n!r} of {table_files[0].where}"
+        )
         for n in names
         if columns.kinds[n] in nested
     }

@@ -20,7 +20,7 @@ from dkmeans.inputs.tables.numbers import (
     sparse_vectors,
     vectors,
 )
-from dkmeans.inputs.tables.parts import Fragment
+from dkmeans.inputs.tables.table_files import Fragment
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -218,9 +218,9 @@ class Stream:
         while start < stop:
             while first + table.num_rows <= start:
                 first, table = first + table.num_rows, next(tables)
-            part = table.slice(start - first, stop - start)
-            yield part
-            start += part.num_rows
+            some = table.slice(start - first, stop - start)
+            yield some
+            start += some.num_rows
         if stop < len(self):
             self._cursor.place = tables, table, first
         else:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from dkmeans.inputs.columns import loose
 from dkmeans.inputs.files.paths import File
 from dkmeans.inputs.options import Request
-from dkmeans.inputs.tables.parts import Part
+from dkmeans.inputs.tables.table_files import TableFile
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -21,9 +21,14 @@ def partition_values(file: File | str) -> dict[str, str | None]:
     return {unquote(name): None if value == _NULL else unquote(value) for name, value in pairs}
 
 
-def with_partition_columns(parts: Sequence[Part], request: Request) -> Sequence[Part]:
+def with_partition_columns(
+    table_files: Sequence[TableFile], request: Request
+) -> Sequence[TableFile]:
     """They are features only if the user names them. A file's own column wins over a folder's."""
-    found = [{} if part.partitioned else partition_values(part.where) for part in parts]
+    found = [
+        {} if table_file.partitioned else partition_values(table_file.where)
+        for table_file in table_files
+    ]
     names = list(dict.fromkeys(name for values in found for name in values))
     counted = {loose(name) for name in (*(request.columns or ()), request.weight)}
     columns = {
@@ -31,34 +36,34 @@ def with_partition_columns(parts: Sequence[Part], request: Request) -> Sequence[
         for name in names
     }
     return [
-        _with_constants(part, {name: values[number] for name, values in columns.items()})
-        for number, part in enumerate(parts)
+        _with_constants(table_file, {name: values[number] for name, values in columns.items()})
+        for number, table_file in enumerate(table_files)
     ]
 
 
-def _with_constants(part: Part, constants: Mapping[str, pa.Scalar]) -> Part:
-    """Add those of some columns of one value that the part lacks."""
-    own = set(map(loose, part.schema.names)) if constants else ()
+def _with_constants(table_file: TableFile, constants: Mapping[str, pa.Scalar]) -> TableFile:
+    """Add those of some columns of one value that the file lacks."""
+    own = set(map(loose, table_file.schema.names)) if constants else ()
     if not (new := {name: value for name, value in constants.items() if loose(name) not in own}):
-        return part
-    fields = [*part.schema, *(pa.field(name, value.type) for name, value in new.items())]
-    return part._replace(
-        schema=pa.schema(fields, part.schema.metadata),
-        aside={*part.aside, *new},
-        constants={**part.constants, **new},
+        return table_file
+    fields = [*table_file.schema, *(pa.field(name, value.type) for name, value in new.items())]
+    return table_file._replace(
+        schema=pa.schema(fields, table_file.schema.metadata),
+        aside={*table_file.aside, *new},
+        constants={**table_file.constants, **new},
     )
 
 
-def conformed(part: Part, schema: pa.Schema, keys: Mapping[str, object]) -> Part:
+def conformed(table_file: TableFile, schema: pa.Schema, keys: Mapping[str, object]) -> TableFile:
     """A file of a table that has its own schema and partition `keys`. Newer columns are null."""
-    own = set(part.schema.names)
+    own = set(table_file.schema.names)
     constants = {
         field.name: pa.scalar(keys.get(field.name), field.type)
         for field in schema
-        if field.name in keys or part.stored_as.get(field.name, field.name) not in own
+        if field.name in keys or table_file.stored_as.get(field.name, field.name) not in own
     }
-    stored_as = {name: own for name, own in part.stored_as.items() if name not in constants}
-    return part._replace(
+    stored_as = {name: own for name, own in table_file.stored_as.items() if name not in constants}
+    return table_file._replace(
         schema=schema, aside=set(keys), constants=constants, stored_as=stored_as, partitioned=True
     )
 

@@ -24,7 +24,7 @@ from dkmeans.inputs.tables.numbers import (
     is_vector,
     wraps_vector,
 )
-from dkmeans.inputs.tables.parts import Part
+from dkmeans.inputs.tables.table_files import TableFile
 from dkmeans.messages import Message, Option
 
 #: Rows to look at in one step of a search for a stray value.
@@ -32,67 +32,75 @@ _SEARCH_ROWS = 2**14
 
 
 class Columns(NamedTuple):
-    """The columns in use, in the spelling of the first part."""
+    """The columns in use, in the spelling of the first file."""
 
     choice: Choice
     kinds: dict[str, pa.DataType]
-    spellings: list[dict[str, str]]  # for each part, its own name for a column where that differs
+    spellings: list[dict[str, str]]  # for each file, its own name for a column where that differs
 
 
-def settle(parts: Sequence[Part], request: Request) -> Columns:
-    """Choose the columns, and check that every part has them."""
-    parts = _with_empty_columns_typed(parts)
-    first = parts[0]
+def settle(table_files: Sequence[TableFile], request: Request) -> Columns:
+    """Choose the columns, and check that every file has them."""
+    table_files = _with_empty_columns_typed(table_files)
+    first = table_files[0]
     choice = choose_columns(first, request)
     kinds = {name: first.schema.field(name).type for name in choice.used}
     spellings: list[dict[str, str]] = [{}]
-    for before, part in pairwise(parts):
-        if part.schema.equals(before.schema):
+    for before, table_file in pairwise(table_files):
+        if table_file.schema.equals(before.schema):
             spellings.append(spellings[-1])
             continue
-        check_unique(part.schema.names, part.where)
-        own = dict(zip(choice.used, match(choice.used, part.schema.names, part.where), strict=True))
+        check_unique(table_file.schema.names, table_file.where)
+        own = dict(
+            zip(
+                choice.used,
+                match(choice.used, table_file.schema.names, table_file.where),
+                strict=True,
+            )
+        )
         spellings.append({name: spelt for name, spelt in own.items() if name != spelt})
         for name, spelt in own.items():
-            other = part.schema.field(spelt).type
-            kinds[name] = _common_type(name, kinds[name], other, part, first)
-        theirs = choose_columns(part, request)
+            other = table_file.schema.field(spelt).type
+            kinds[name] = _common_type(name, kinds[name], other, table_file, first)
+        theirs = choose_columns(table_file, request)
         if extra := sorted({*theirs.features, *theirs.kept} - set(own.values())):
             for name in extra:
-                _refuse_stray_value(name, parts)
+                _refuse_stray_value(name, table_files)
             raise ValueError(
                 Message(
-                    f"{part.where} has the columns {extra}, which {first.where} lacks or does not "
+                    f"{table_file.where} has the columns {extra}, which {first.where} lacks or does not "
                     "hold as numbers. Choose the columns that they share with ",
                     Option("columns"),
                     ".",
                 )
             )
-    _check_types(parts, choice, kinds, request)
+    _check_types(table_files, choice, kinds, request)
     return Columns(choice, kinds, spellings)
 
 
-def choose_columns(part: Part, request: Request) -> Choice:
-    names = part.schema.names
-    check_unique(names, part.where)
+def choose_columns(table_file: TableFile, request: Request) -> Choice:
+    names = table_file.schema.names
+    check_unique(names, table_file.where)
     if request.columns is not None:
         request = request._replace(columns=whole_vectors(request.columns, names))
-    return choose(names, request, partial(_usable, part, request), part.where)
+    return choose(names, request, partial(_usable, table_file, request), table_file.where)
 
 
-def _aside(part: Part) -> set[str]:
-    index = (part.schema.pandas_metadata or {}).get("index_columns", [])
-    return {*part.aside, *(name for name in index if isinstance(name, str))}
+def _aside(table_file: TableFile) -> set[str]:
+    index = (table_file.schema.pandas_metadata or {}).get("index_columns", [])
+    return {*table_file.aside, *(name for name in index if isinstance(name, str))}
 
 
-def _usable(part: Part, request: Request, names: list[str]) -> list[str]:
+def _usable(table_file: TableFile, request: Request, names: list[str]) -> list[str]:
     """The features, where the user named none."""
-    aside = _aside(part)
-    kinds = {name: part.schema.field(name).type for name in names if name not in aside}
+    aside = _aside(table_file)
+    kinds = {name: table_file.schema.field(name).type for name in names if name not in aside}
     if not request.picks_numbers:
         return [name for name, kind in kinds.items() if request.whole or not _is_nested(kind)]
     checked = {kind: (is_vector(kind), is_number(kind)) for kind in set(kinds.values())}
-    vectors = only_vector([name for name, kind in kinds.items() if checked[kind][0]], part.where)
+    vectors = only_vector(
+        [name for name, kind in kinds.items() if checked[kind][0]], table_file.where
+    )
     return vectors or [name for name, kind in kinds.items() if request.whole or checked[kind][1]]
 
 
@@ -100,39 +108,43 @@ def _is_nested(kind: pa.DataType) -> bool:
     return bool(pa.types.is_nested(getattr(kind, "storage_type", kind)))
 
 
-def _with_empty_columns_typed(parts: Sequence[Part]) -> Sequence[Part]:
+def _with_empty_columns_typed(table_files: Sequence[TableFile]) -> Sequence[TableFile]:
     """Writers guess the type of a column that has no value. The other files know better."""
-    if all(part.schema.equals(parts[0].schema) for part in parts):
-        return parts
+    if all(table_file.schema.equals(table_files[0].schema) for table_file in table_files):
+        return table_files
     known: dict[str, pa.DataType] = {}
-    for field in {field for part in parts for field in part.schema}:
+    for field in {field for table_file in table_files for field in table_file.schema}:
         name = loose(field.name)
         if not pa.types.is_null(field.type) and (name not in known or is_text(known[name])):
             known[name] = field.type
 
-    def typed(part: Part, field: pa.Field) -> pa.Field:
+    def typed(table_file: TableFile, field: pa.Field) -> pa.Field:
         kind = known.get(loose(field.name), field.type)
         empty = pa.types.is_null(field.type) or (
             is_text(field.type)
             and (is_number(kind) or is_vector(kind))
-            and field.name not in part.aside
-            and all(c.null_count == len(c) for c in part.column(field.name, _SEARCH_ROWS))
+            and field.name not in table_file.aside
+            and all(c.null_count == len(c) for c in table_file.column(field.name, _SEARCH_ROWS))
         )
         return field.with_type(kind) if empty else field
 
     return [
-        part._replace(schema=pa.schema([typed(part, f) for f in part.schema], part.schema.metadata))
-        for part in parts
+        table_file._replace(
+            schema=pa.schema(
+                [typed(table_file, f) for f in table_file.schema], table_file.schema.metadata
+            )
+        )
+        for table_file in table_files
     ]
 
 
-def _refuse_stray_value(name: str, parts: Sequence[Part]) -> None:
+def _refuse_stray_value(name: str, table_files: Sequence[TableFile]) -> None:
     """Search a column in the files that hold it as text."""
     files = (
-        (part.where, part.column(own, _SEARCH_ROWS))
-        for part in parts
-        for own in ([name] if name in part.schema.names else part.schema.names)
-        if loose(own) == loose(name) and is_text(part.schema.field(own).type)
+        (table_file.where, table_file.column(own, _SEARCH_ROWS))
+        for table_file in table_files
+        for own in ([name] if name in table_file.schema.names else table_file.schema.names)
+        if loose(own) == loose(name) and is_text(table_file.schema.field(own).type)
     )
     if first := next(files, None):
         from dkmeans.inputs.written_numbers import refuse_stray_value
@@ -141,9 +153,12 @@ def _refuse_stray_value(name: str, parts: Sequence[Part]) -> None:
 
 
 def _check_types(
-    parts: Sequence[Part], choice: Choice, kinds: dict[str, pa.DataType], request: Request
+    table_files: Sequence[TableFile],
+    choice: Choice,
+    kinds: dict[str, pa.DataType],
+    request: Request,
 ) -> None:
-    first = parts[0]
+    first = table_files[0]
     if (
         request.columns is None
         and request.picks_numbers
@@ -152,7 +167,7 @@ def _check_types(
         passed_over = _aside(first).union(choice.id, match(request.exclude, first.schema.names))
         for name in choice.left_out:
             if name not in passed_over and is_text(first.schema.field(name).type):
-                _refuse_stray_value(name, parts)
+                _refuse_stray_value(name, table_files)
             elif name not in passed_over and wraps_vector(kind := first.schema.field(name).type):
                 raise ValueError(
                     Message(
@@ -172,7 +187,7 @@ def _check_types(
         else:
             allowed = not _is_nested(kind) or (name not in features and name not in choice.id)
         if not allowed:
-            _refuse_stray_value(name, parts)
+            _refuse_stray_value(name, table_files)
             what = "numbers" if name == choice.weight or request.numeric else "values"
             raise ValueError(
                 f"Column {name!r} of {first.where} holds {kind} values, which are not plain "
@@ -181,7 +196,7 @@ def _check_types(
 
 
 def _common_type(
-    name: str, kind: pa.DataType, other: pa.DataType, part: Part, first: Part
+    name: str, kind: pa.DataType, other: pa.DataType, table_file: TableFile, first: TableFile
 ) -> pa.DataType:
     """A type that holds a column's values from both files."""
     kind, other = (t.value_type if pa.types.is_dictionary(t) else t for t in (kind, other))
@@ -198,10 +213,10 @@ def _common_type(
         if is_number(kind) and is_number(other):
             return pa.float64()
     if is_number(kind) or is_number(other):
-        _refuse_stray_value(name, [first, part])
+        _refuse_stray_value(name, [first, table_file])
     raise ValueError(
         Message(
-            f"Column {name!r} is {other} in {part.where}, but {kind} in {first.where}. "
+            f"Column {name!r} is {other} in {table_file.where}, but {kind} in {first.where}. "
             "Give it one type, or leave it out with ",
             Option("columns"),
             ".",
@@ -209,7 +224,9 @@ def _common_type(
     )
 
 
-def batches_of(parts: Sequence[Part], columns: Columns, name: str) -> Iterator[pa.ChunkedArray]:
-    """A column through all the parts, a few rows at a time."""
-    for part, spelling in zip(parts, columns.spellings, strict=True):
-        yield from part.column(spelling.get(name, name), 256)
+def batches_of(
+    table_files: Sequence[TableFile], columns: Columns, name: str
+) -> Iterator[pa.ChunkedArray]:
+    """A column through all the files, a few rows at a time."""
+    for table_file, spelling in zip(table_files, columns.spellings, strict=True):
+        yield from table_file.column(spelling.get(name, name), 256)

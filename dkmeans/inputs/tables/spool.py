@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, Self
 import pyarrow as pa
 
 from dkmeans.inputs.files.paths import PIECE_BYTES, File, Probe, reading, writing
-from dkmeans.inputs.tables.parts import InMemory, Part
 from dkmeans.inputs.tables.scratch import REMEDY, Scratch
+from dkmeans.inputs.tables.table_files import InMemory, TableFile
 
 
 @dataclass(frozen=True)
 class _Stored:
-    """The `Scan` of a part whose groups are numbered files."""
+    """The `Scan` of an input whose groups are numbered files."""
 
     folder: File
     first: int  # the number of the first group's file
@@ -49,7 +49,7 @@ class _Input(NamedTuple):
 class Spool:
     """Collects the rows of one input after another. Once they outgrow a piece, they go to files.
 
-    Use it in a `with` block, which removes the files after an error, and then call `parts`.
+    Use it in a `with` block, which removes the files after an error, and then call `table_files`.
     """
 
     def __init__(self) -> None:
@@ -91,22 +91,24 @@ class Spool:
                 while given.waiting:
                     self._write(given, given.waiting.pop(0))
 
-    def parts(
+    def table_files(
         self, schema: pa.Schema, aside: Collection[str] = (), verbatim: Mapping[str, str] = {}
-    ) -> list[Part]:
-        """A part for each input. Columns of `schema` that were not stored must be set `aside`."""
-        parts, first = [], 0
+    ) -> list[TableFile]:
+        """One for each input. Columns of `schema` that were not stored must be set `aside`."""
+        table_files, first = [], 0
         for where, waiting, group_rows in self._inputs:
             if self._scratch:
                 scan = _Stored(self._scratch.folder, first, self._scratch)
-                part = Part(where, schema, group_rows, scan, probe=Probe([self._file(0)], REMEDY))
+                table_file = TableFile(
+                    where, schema, group_rows, scan, probe=Probe([self._file(0)], REMEDY)
+                )
                 first += len(group_rows)
             else:
                 tables = waiting or [schema.empty_table()]
                 table = pa.concat_tables(tables, promote_options="permissive")
-                part = Part(where, schema, [table.num_rows], InMemory(table))
-            parts.append(part._replace(aside=aside, verbatim=verbatim))
-        return parts
+                table_file = TableFile(where, schema, [table.num_rows], InMemory(table))
+            table_files.append(table_file._replace(aside=aside, verbatim=verbatim))
+        return table_files
 
     def _discard(self) -> None:
         with suppress(OSError):

@@ -9,9 +9,9 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.options import Request
 from dkmeans.inputs.tables.blocks import open_table
 from dkmeans.inputs.tables.numbers import is_text, is_vector
-from dkmeans.inputs.tables.parts import InMemory, Part
 from dkmeans.inputs.tables.schemas import choose_columns
 from dkmeans.inputs.tables.spool import Spool
+from dkmeans.inputs.tables.table_files import InMemory, TableFile
 from dkmeans.inputs.written_numbers import Notation, NumberColumn
 
 #: Rows to ask a library for at once.
@@ -26,7 +26,7 @@ def open_stream(
     where: str, schema: pa.Schema, run: Callable[[list[str]], Batches], request: Request
 ) -> Blocks:
     """`run` is called once, and gives at least the columns that it is asked for."""
-    choice = choose_columns(Part(where, schema, [], InMemory(schema.empty_table())), request)
+    choice = choose_columns(TableFile(where, schema, [], InMemory(schema.empty_table())), request)
     used, doubtful = choice.used, []
     searched = request.columns is None and request.numeric
     if searched and not is_vector(schema.field(choice.features[0]).type):
@@ -43,7 +43,7 @@ def open_stream(
         spool.begin(where)
         for table in chain([first], tables):
             spool.add(table.select(stored))
-    return open_table(spool.parts(schema, set(schema.names) - set(stored)), request)
+    return open_table(spool.table_files(schema, set(schema.names) - set(stored)), request)
 
 
 def _holds_words(table: pa.Table, name: str, where: str) -> bool:

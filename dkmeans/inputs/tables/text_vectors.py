@@ -9,7 +9,7 @@ import pyarrow as pa
 from dkmeans.inputs.columns import loose, whole_vectors
 from dkmeans.inputs.options import Request
 from dkmeans.inputs.tables.numbers import is_text, is_vector
-from dkmeans.inputs.tables.parts import InMemory, Part, Scan
+from dkmeans.inputs.tables.table_files import InMemory, Scan, TableFile
 
 #: The cells that show whether a column holds vectors.
 _TELLING_CELLS = 100
@@ -42,15 +42,15 @@ def parsed(text: Column, name: object, where: object) -> Column:
         ) from None
 
 
-def with_vectors_parsed(parts: Sequence[Part], request: Request) -> Sequence[Part]:
+def with_vectors_parsed(table_files: Sequence[TableFile], request: Request) -> Sequence[TableFile]:
     """Parse those columns of text that could be features, and start with vectors."""
-    first, names = parts[0], parts[0].schema.names
+    first, names = table_files[0], table_files[0].schema.names
     texts = [field.name for field in first.schema if is_text(field.type)] if request.numeric else []
     if request.columns is not None:
         wanted = set(map(loose, whole_vectors(request.columns, names))) if texts else ()
         texts = [name for name in texts if loose(name) in wanted]
     elif texts and any(map(is_vector, set(first.schema.types))):
-        return parts
+        return table_files
     found = {
         name
         for name in texts
@@ -58,17 +58,19 @@ def with_vectors_parsed(parts: Sequence[Part], request: Request) -> Sequence[Par
         and name not in request.id
         and holds_vectors(next(first.column(name, _TELLING_CELLS), pa.nulls(0)))
     }
-    return [_parsing(part, found) for part in parts] if found else parts
+    return [_parsing(table_file, found) for table_file in table_files] if found else table_files
 
 
-def _parsing(part: Part, names: Collection[str]) -> Part:
-    names = [f.name for f in part.schema if f.name in names and is_text(f.type)]
-    fields = [f.with_type(pa.list_(pa.float64())) if f.name in names else f for f in part.schema]
-    stored = [part.stored_as.get(name, name) for name in names]
-    scan: Scan = partial(_scan, part.scan, stored, part.where)
-    if isinstance(part.scan, InMemory):
+def _parsing(table_file: TableFile, names: Collection[str]) -> TableFile:
+    names = [f.name for f in table_file.schema if f.name in names and is_text(f.type)]
+    fields = [
+        f.with_type(pa.list_(pa.float64())) if f.name in names else f for f in table_file.schema
+    ]
+    stored = [table_file.stored_as.get(name, name) for name in names]
+    scan: Scan = partial(_scan, table_file.scan, stored, table_file.where)
+    if isinstance(table_file.scan, InMemory):
         scan = InMemory(pa.concat_tables(scan(range(1), (), None)))
-    return part._replace(schema=pa.schema(fields, part.schema.metadata), scan=scan)
+    return table_file._replace(schema=pa.schema(fields, table_file.schema.metadata), scan=scan)
 
 
 def _scan(

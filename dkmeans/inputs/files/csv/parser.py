@@ -24,9 +24,9 @@ from dkmeans.inputs.tables import kept_text
 from dkmeans.inputs.tables.blocks import open_table
 from dkmeans.inputs.tables.numbers import is_number
 from dkmeans.inputs.tables.partitions import with_partition_columns
-from dkmeans.inputs.tables.parts import InMemory, Part
 from dkmeans.inputs.tables.schemas import whole_vectors
 from dkmeans.inputs.tables.spool import Spool
+from dkmeans.inputs.tables.table_files import InMemory, TableFile
 from dkmeans.inputs.written_numbers import (
     Column,
     Notation,
@@ -66,7 +66,7 @@ def open_texts(
                         spool.add(table)
         if parser is None or not spool.n_rows:
             raise ValueError(f"{files[0]} has no rows of data. Check that it is the right file.")
-    return open_table(parser.parts(spool), request).without_rows(np.array(parser.empty_rows))
+    return open_table(parser.table_files(spool), request).without_rows(np.array(parser.empty_rows))
 
 
 class _Parser:
@@ -75,12 +75,18 @@ class _Parser:
     def __init__(self, file: File, names: list[str], request: Request) -> None:
         self.first, self.names, self.request = file, names, request
         schema = pa.schema([(name, pa.null()) for name in names])
-        part = with_partition_columns([Part(file, schema, [], InMemory(pa.table({})))], request)[0]
-        wanted = request.columns and whole_vectors(request.columns, part.schema.names)
-        choice = choose(part.schema.names, request._replace(columns=wanted), list, file)
+        table_file = with_partition_columns(
+            [TableFile(file, schema, [], InMemory(pa.table({})))], request
+        )[0]
+        wanted = request.columns and whole_vectors(request.columns, table_file.schema.names)
+        choice = choose(table_file.schema.names, request._replace(columns=wanted), list, file)
         own, required = set(names), bool(request.picks_numbers and wanted)
         features = [name for name in choice.features if name in own]
-        texts = match(request.categories, part.schema.names) if request.picks_numbers else features
+        texts = (
+            match(request.categories, table_file.schema.names)
+            if request.picks_numbers
+            else features
+        )
         self.categories = [name for name in features if name in texts]
         self.columns = {
             name: NumberColumn(name, required and name not in texts, name in texts)
@@ -162,7 +168,7 @@ class _Parser:
             )
         return own
 
-    def parts(self, spool: Spool) -> list[Part]:
+    def table_files(self, spool: Spool) -> list[TableFile]:
         kinds, stored = {}, {}
         for name, column in self.columns.items():
             if column.holds == "text" and column.categories:
@@ -178,8 +184,8 @@ class _Parser:
         narrowest = {name: own[0] for name, own in self.kept_kinds.items() if own}
         schema = schema.with_metadata(kept_text.metadata(narrowest))
         exact = {name: f"text {name}" for name in self.exact}
-        parts = spool.parts(schema, set(self.names) - set(kinds), exact)
-        return [part._replace(stored_as=exact | stored) for part in parts]
+        table_files = spool.table_files(schema, set(self.names) - set(kinds), exact)
+        return [table_file._replace(stored_as=exact | stored) for table_file in table_files]
 
 
 def _is_total(

@@ -16,7 +16,7 @@ GROUP_ROWS = 2**10
 Scan = Callable[[range, Sequence[str], int | None], Iterable[pa.Table | pa.RecordBatch]]
 
 
-class Part(NamedTuple):
+class TableFile(NamedTuple):
     """One file of a table, or one open table: groups of rows that can be read apart."""
 
     where: File | str  # as errors name it
@@ -65,13 +65,13 @@ class InMemory:
 
 
 class Fragment(NamedTuple):
-    """Successive groups of one part."""
+    """Successive groups of one file."""
 
     where: File | str
     scan: Scan
     groups: range
     n_rows: int
-    spelling: Mapping[str, str]  # the part's own name for a column, where that differs
+    spelling: Mapping[str, str]  # the file's own name for a column, where that differs
     constants: Mapping[str, pa.Scalar]
 
     def tables(self, columns: Sequence[str], n_rows: int | None = None) -> Iterator[pa.Table]:
