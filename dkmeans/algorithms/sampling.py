@@ -7,6 +7,7 @@ and the lowest keys stay. Dividing a row's weight by its chance of staying keeps
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from dkmeans.engine.runner import Runner
 from dkmeans.kernels.draws import uniforms
 from dkmeans.messages import Message, Option
 
+#: Turns drawn rows into a smaller form, before they leave the task that read them.
+Pack = Callable[[Rows], Rows]
 _CONSECUTIVE = np.empty(0, np.int64)
 
 
@@ -94,7 +97,12 @@ def _cutoff(keys: np.ndarray, size: int, ceiling: float) -> float:
 
 
 def draw(
-    block: Block, seed: int, size: int, importances: np.ndarray | None = None, total: float = 0.0
+    block: Block,
+    seed: int,
+    size: int,
+    importances: np.ndarray | None = None,
+    total: float = 0.0,
+    pack: Pack | None = None,
 ) -> Draw:
     """A block's share of a sample of at most `size` rows, drawn in proportion to `importances`.
 
@@ -116,7 +124,7 @@ def draw(
     ones = np.ones(len(kept))
     weights = ones if chosen.weights is None else chosen.weights
     drawn = _Drawn(
-        chosen.X,
+        pack(chosen.X) if pack else chosen.X,
         weights,
         chosen.positions,
         keys[kept],

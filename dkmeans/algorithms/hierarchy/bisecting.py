@@ -63,7 +63,7 @@ class Bisecting:
         """Two reads for a small input and three for a large one."""
         check_enough_rows(runner.blocks.n_rows, n_clusters)
         size = min(sample_size(runner.blocks, n_clusters), max(_ROWS_PER_LEAF * n_clusters, 2**15))
-        sample = draw_pool(runner, n_clusters, size, rng).sample
+        sample = draw_pool(runner, n_clusters, size, rng)
         n_filled = 0
         while True:
             tree = self._measure(runner, *self._grow(sample, n_clusters, rng))

@@ -8,11 +8,17 @@ import numpy as np
 
 from dkmeans.algorithms.cosine import unit_length
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd, best_fit
-from dkmeans.algorithms.kmeans.pool import draw_pool, sample_size
-from dkmeans.algorithms.kmeans.search import search_centers
+from dkmeans.algorithms.kmeans.search.groups import FEWEST_GROUPED
+from dkmeans.algorithms.kmeans.search.stages import search_centers
 from dkmeans.algorithms.kmeans.seeding import SEEDINGS
 from dkmeans.algorithms.sampling import check_enough_rows
 from dkmeans.engine.runner import Runner
+
+#: With `tol="auto"`, Lloyd stops when a step would save less than this share of the inertia: after a
+#: plain seeding, after the search, and after a search on all rows whose epochs cost far less than a pass.
+_SEEDED_GAIN, _SEARCHED_GAIN, _SHORTLISTED_GAIN = 5e-5, 3e-4, 1e-3
+#: Steps after the search. With its two reads and the pass that measures the last step, a fit has six.
+_MOST_SEARCHED_STEPS = 3
 
 
 def passes_are_cheap(runner: Runner, n_clusters: int) -> bool:
@@ -23,15 +29,6 @@ def passes_are_cheap(runner: Runner, n_clusters: int) -> bool:
         and n_rows <= 2**17
         and n_rows * runner.blocks.row_size * (n_clusters + 32) <= 2**27
     )
-
-
-def with_tolerance(
-    lloyd: Lloyd, tol: float | Literal["auto"], cheap: bool, searched: bool
-) -> Lloyd:
-    """Add the stopping rule for `tol`."""
-    if tol != "auto":
-        return replace(lloyd, tol=tol)
-    return lloyd if cheap else replace(lloyd, min_gain=2e-4 if searched else 5e-5)
 
 
 def fit_kmeans(
@@ -45,23 +42,29 @@ def fit_kmeans(
 ) -> Fit:
     """The run with the lowest inertia."""
     check_enough_rows(runner.blocks.n_rows, n_clusters)
-    everything = None
+    everything, automatic = None, replace(lloyd, min_gain=_SEEDED_GAIN)
     if isinstance(init, np.ndarray):
         starts = [init]
         if runner.blocks.n_rows is None and tol == "auto":
             runner.count()  # Whether passes are cheap depends on the count.
     elif init == "auto":
-        pool = draw_pool(runner, n_clusters, sample_size(runner.blocks, n_clusters), rng)
-        starts = [search_centers(pool, n_clusters, n_runs, lloyd.spherical, rng)]
-        if pool.sample.complete and not runner.blocks.in_memory:
-            everything = pool.sample.runner()  # Another read would bring the same rows.
-        del pool
+        found = search_centers(runner, n_clusters, n_runs, lloyd.spherical, rng)
+        starts, shortlisted = [found.centers], found.complete and n_clusters >= FEWEST_GROUPED
+        automatic = replace(
+            lloyd,
+            min_gain=_SHORTLISTED_GAIN if shortlisted else _SEARCHED_GAIN,
+            max_iter=min(lloyd.max_iter, _MOST_SEARCHED_STEPS),
+        )
+        if found.rows and not runner.blocks.in_memory:
+            everything = found.rows.runner()  # Another read would bring the same rows.
     else:
         starts = SEEDINGS[init](runner, n_clusters, n_runs, rng)
     if lloyd.spherical:
         starts = [unit_length(centers)[0] for centers in starts]
-    searched = isinstance(init, str) and init == "auto"
-    lloyd = with_tolerance(lloyd, tol, passes_are_cheap(runner, n_clusters), searched)
+    if tol != "auto":
+        lloyd = replace(lloyd, tol=tol)
+    elif not passes_are_cheap(runner, n_clusters):
+        lloyd = automatic
     with everything or nullcontext(runner) as rows:
         fit = best_fit(lloyd.run(rows, starts))
     check_enough_rows(runner.n_rows, n_clusters)

@@ -18,7 +18,7 @@ from dkmeans.algorithms.cosine import unit_length
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans.lloyd import Lloyd, best_fit
 from dkmeans.algorithms.kmeans.pool import sample_size
-from dkmeans.algorithms.kmeans.search import search_in_memory
+from dkmeans.algorithms.kmeans.search.stages import search_in_memory
 from dkmeans.algorithms.kmeans.seeding import SEEDINGS, random_rows
 from dkmeans.algorithms.moments import block_moments
 from dkmeans.algorithms.narrowing import narrow

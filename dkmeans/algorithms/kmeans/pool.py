@@ -7,13 +7,21 @@ import numpy as np
 
 from dkmeans.algorithms.kmeans.greedy import greedy_centers
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd
-from dkmeans.algorithms.sampling import Draw, Sample, check_enough_rows, draw, new_seed, sample_rows
+from dkmeans.algorithms.sampling import (
+    Draw,
+    Pack,
+    Sample,
+    check_enough_rows,
+    draw,
+    new_seed,
+    sample_rows,
+)
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.nearest.centers import Centers, Totals
 
-_OUTLINE_CLUSTERS = 64
+_OUTLINE_CLUSTERS = 16
 
 
 def sample_size(blocks: Blocks, n_clusters: int) -> int:
@@ -23,43 +31,38 @@ def sample_size(blocks: Blocks, n_clusters: int) -> int:
     return max(min(wanted, 2**27 // (width + 8), max(2**18, 64 * n_clusters)), 8 * n_clusters)
 
 
-class Pool:
-    """A sample to search in, and smaller ones that keep its rare, remote rows."""
-
-    def __init__(self, sample: Sample, outline: Fit | None = None) -> None:
-        self.sample, self._outline = sample, outline
-
-    def smaller(self, size: int, n_clusters: int, rng: np.random.Generator) -> "Pool":
-        """A pool of about `size` of these rows, or of all if that would save little."""
-        if len(self.sample.weights) < 1.5 * size:
-            return self
-        with self.sample.runner() as runner:
-            if self._outline is None:
-                few = sample_rows(runner, _outline_size(n_clusters), rng)
-                return _drawn_pool(runner, _outline(few, n_clusters, rng), size, rng)
-            return _drawn_pool(runner, self._outline, size, rng)
-
-
-def draw_pool(runner: Runner, n_clusters: int, size: int, rng: np.random.Generator) -> Pool:
+def draw_pool(runner: Runner, n_clusters: int, size: int, rng: np.random.Generator) -> Sample:
     """All rows if there are at most `size` (one read), or else that many, drawn by error (two)."""
+    sample = survey(runner, n_clusters, size, rng)
+    return sample if sample.complete else draw_more(runner, sample, n_clusters, size, rng)
+
+
+def survey(runner: Runner, n_clusters: int, size: int, rng: np.random.Generator) -> Sample:
+    """All rows if there are at most `size`, or else a few, drawn by weight. One read."""
     few = _outline_size(n_clusters)
-    sample = sample_rows(runner, few if (runner.blocks.n_rows or 0) > size else size, rng)
+    sample = sample_rows(runner, few if (runner.blocks.n_rows or 0) > size else max(size, few), rng)
     check_enough_rows(runner.n_rows, n_clusters)
-    if sample.complete:
-        return Pool(sample)
+    if sample.complete or len(sample.weights) <= few:
+        return sample
     with sample.runner() as rows:
-        sample = sample_rows(rows, few, rng)
-    return _drawn_pool(runner, _outline(sample, n_clusters, rng), size, rng)
+        return sample_rows(rows, few, rng)._replace(complete=False)
 
 
-def _drawn_pool(runner: Runner, outline: Fit, size: int, rng: np.random.Generator) -> Pool:
-    centers = outline.centers
-    sample, totals = sample_by_error(runner, centers, outline.weights, outline.inertia, size, rng)
-    return Pool(sample, Fit(centers, totals.weights.copy(), history=np.array([totals.inertia])))
+def draw_more(
+    runner: Runner, few: Sample, n_clusters: int, size: int, rng: np.random.Generator,
+    pack: Pack | None = None,
+) -> Sample:  # fmt: skip
+    """After a `survey`, all rows or `size` of them, as `pack` makes them. One read."""
+    if runner.n_rows <= size:
+        return runner.reduce(partial(draw, seed=0, size=size, pack=pack), "Reading").sample()
+    outline = _outline(few, n_clusters, rng)
+    return sample_by_error(
+        runner, outline.centers, outline.weights, outline.inertia, size, rng, pack
+    )[0]
 
 
 def _outline_size(n_clusters: int) -> int:
-    return max(32 * min(n_clusters, _OUTLINE_CLUSTERS), 1024)
+    return min(max(n_clusters, 1024), 2048)
 
 
 def _outline(sample: Sample, n_clusters: int, rng: np.random.Generator) -> Fit:
@@ -71,12 +74,18 @@ def _outline(sample: Sample, n_clusters: int, rng: np.random.Generator) -> Fit:
 
 
 def _draw_by_error(
-    centers: Centers, floors: np.ndarray, seed: int, size: int, total: float, block: Block
+    centers: Centers,
+    floors: np.ndarray,
+    seed: int,
+    size: int,
+    total: float,
+    pack: Pack | None,
+    block: Block,
 ) -> tuple[Draw, Totals]:
     labels, distances = np.empty(block.n_rows, np.int32), np.empty(block.n_rows)
     totals = centers.totals(block.X, block.weights, labels, distances)
     distances += floors.take(labels)
-    return draw(block, seed, size, block.weigh(distances), total), totals
+    return draw(block, seed, size, block.weigh(distances), total, pack), totals
 
 
 def sample_by_error(
@@ -86,6 +95,7 @@ def sample_by_error(
     inertia: float,
     size: int,
     rng: np.random.Generator,
+    pack: Pack | None = None,
 ) -> tuple[Sample, Totals]:
     """Draw half the rows by squared distance to `centers` and half evenly by cluster. One read.
 
@@ -94,10 +104,12 @@ def sample_by_error(
     """
     inertia = max(inertia, 1e-200)
     floors = inertia / (np.count_nonzero(weights) * np.maximum(weights, weights[weights > 0].min()))
-    summarize = partial(_draw_by_error, Centers(centers), floors, new_seed(rng), size, 2 * inertia)
+    summarize = partial(
+        _draw_by_error, Centers(centers), floors, new_seed(rng), size, 2 * inertia, pack
+    )
     drawn, totals = runner.reduce(summarize, "Sampling by error")
     drawn = drawn.trimmed()
     if drawn.cutoff * inertia < size / 8 and 2 * inertia < totals.inertia < math.inf:
         # Remote rows that the estimates missed have crowded out the others.
-        return sample_by_error(runner, centers, totals.weights, totals.inertia, size, rng)
+        return sample_by_error(runner, centers, totals.weights, totals.inertia, size, rng, pack)
     return drawn.sample(), totals

@@ -40,7 +40,7 @@ def kmeans_plus_plus(
     runner: Runner, n_clusters: int, n_runs: int, rng: np.random.Generator
 ) -> list[np.ndarray]:
     """Greedy k-means++ on all rows if they are few (one read), or else on a weighted sample (two)."""
-    sample = draw_pool(runner, n_clusters, sample_size(runner.blocks, n_clusters), rng).sample
+    sample = draw_pool(runner, n_clusters, sample_size(runner.blocks, n_clusters), rng)
     return [greedy_centers(sample, n_clusters, rng) for _ in range(n_runs)]
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dkmeans.algorithms.kmeans.search.stages import search_in_memory
 from dkmeans.algorithms.sampling import Sample
-from dkmeans.analysis.choosing.ladder import climb
 from dkmeans.analysis.projection import principal_axes
 from dkmeans.engine.rows import Rows, dense
 from dkmeans.kernels.nearest.centers import Centers
@@ -80,7 +80,7 @@ def reference_inertia(
     n_fitted = min(max(2000 // size, 2), _N_SETS)
     inertias = np.empty((n_fitted, _N_SETS, len(ks)))
     for points, found in zip(sets, inertias, strict=False):
-        fits = climb(Sample(points, ones, np.arange(size), complete=True), ks, 1, False, rng)
+        fits = search_in_memory(Sample(points, ones, np.arange(size), complete=True), ks, rng)
         for place, centers in enumerate(map(Centers, fits)):
             found[:, place] = [centers.totals(other).inertia for other in sets]
     with np.errstate(divide="ignore", invalid="ignore"):

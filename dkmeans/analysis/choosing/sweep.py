@@ -13,8 +13,8 @@ from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans.fit import passes_are_cheap
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd
 from dkmeans.algorithms.kmeans.pool import draw_pool, sample_size
+from dkmeans.algorithms.kmeans.search.stages import search_in_memory
 from dkmeans.algorithms.sampling import check_enough_rows, new_seed
-from dkmeans.analysis.choosing.ladder import climb
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Labelled, Runner
 from dkmeans.kernels.nearest.centers import Totals
@@ -24,7 +24,8 @@ from dkmeans.metrics.scoring import Clustering, Scores, score_all
 #: Two reads search and one scores. That leaves five of eight for Lloyd: its steps, the pass that
 #: measures the last of them, and one for an emptied cluster or a tie.
 _MOST_STEPS = 3
-_SWAP_CYCLES = 2
+#: Trials for each k. A poor fit would show as a kink in every curve.
+_MOST_RUNS = 3
 _EXACT_UP_TO, _N_PROBES = 8000, 2000
 
 
@@ -70,16 +71,11 @@ def fit_all(
     check_enough_rows(runner.blocks.n_rows, max(ks))
     size = min(sample_size(runner.blocks, ks[-1]), max(2**16, 1024 * ks[-1]))
     pool = draw_pool(runner, ks[-1], size, rng)
-    few = pool.smaller(max(256 * ks[-1], 2**12), ks[-1], rng).sample
-    starts = climb(few, ks, _SWAP_CYCLES, spherical, rng)
-    cheap = pool.sample.complete and passes_are_cheap(runner, ks[-1])
-    with pool.sample.runner() as rows:
-        polish = (
-            Lloyd(spherical=spherical)
-            if cheap
-            else Lloyd(12, min_gain=2e-4, spherical=spherical, momentum=0.7)
-        )
-        runs = [Run(Fit(fit.centers)) for fit in polish.run(rows, starts)]
+    starts = search_in_memory(pool, ks, rng, spherical, _MOST_RUNS)
+    if cheap := pool.complete and passes_are_cheap(runner, ks[-1]):
+        with pool.runner() as rows:
+            starts = [fit.centers for fit in Lloyd(spherical=spherical).run(rows, starts)]
+    runs = [Run(Fit(centers)) for centers in starts]
     lloyd = Lloyd(_MOST_STEPS, min_gain=0 if cheap else 1e-3, spherical=spherical, by_size=True)
     return [
         (fit, moments)

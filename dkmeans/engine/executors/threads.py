@@ -17,6 +17,9 @@ from threadpoolctl import ThreadpoolController
 from dkmeans.engine import cache
 from dkmeans.engine.task import merge
 
+#: CPU cycles of work that repay waking a thread.
+_THREAD_CYCLES = 2.5e5
+
 
 def thread_count() -> int:
     return int(dask.config.get("num_workers", None) or CPU_COUNT)
@@ -126,3 +129,16 @@ def reduce_on_threads(
     if failures:
         raise failures[min(failures)]
     return tree.root
+
+
+def share_out(task: Callable[[slice], Any], length: int, cycles: float) -> Any:
+    """Merge `task` over slices of `range(length)`: one for each thread that `cycles` of work repay."""
+    count = (
+        int(min(thread_count(), cycles / _THREAD_CYCLES, length))
+        if cycles > 2 * _THREAD_CYCLES
+        else 1
+    )
+    count = max(count, 1)
+    return reduce_on_threads(
+        lambda i: task(slice(length * i // count, length * (i + 1) // count)), count, count
+    )

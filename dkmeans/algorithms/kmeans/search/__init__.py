@@ -1,0 +1,1 @@
+"""The default seeding: mini-batch training on a pool of rows, which leaves little for Lloyd."""

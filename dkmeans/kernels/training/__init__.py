@@ -1,0 +1,1 @@
+"""Approximate steps on packed rows: all that the default search does for each batch."""
