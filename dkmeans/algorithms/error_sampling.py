@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from dkmeans.algorithms.sampling import Draw, Sample, draw, new_seed
+from dkmeans.algorithms.sampling import Draw, Pack, Sample, draw, new_seed
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
 
@@ -15,12 +15,18 @@ Errors = Callable[[Block], tuple[np.ndarray, np.ndarray]]
 
 
 def _draw(
-    errors: Errors, floors: np.ndarray, seed: int, size: int, total: float, block: Block
+    errors: Errors,
+    floors: np.ndarray,
+    seed: int,
+    size: int,
+    total: float,
+    pack: Pack | None,
+    block: Block,
 ) -> tuple[Draw, np.ndarray, float]:
     labels, terms = errors(block)
     weights, inertia = np.bincount(labels, block.weights, len(floors)), block.weigh(terms).sum()
     terms += floors.take(labels)
-    return draw(block, seed, size, block.weigh(terms), total), weights, float(inertia)
+    return draw(block, seed, size, block.weigh(terms), total, pack), weights, float(inertia)
 
 
 def draw_by_error(
@@ -30,6 +36,7 @@ def draw_by_error(
     inertia: float,
     size: int,
     rng: np.random.Generator,
+    pack: Pack | None = None,
 ) -> Sample:
     """Draw half the rows by error and half evenly by cluster. One read.
 
@@ -37,10 +44,10 @@ def draw_by_error(
     """
     inertia = max(inertia, 1e-200)
     floors = inertia / (np.count_nonzero(weights) * np.maximum(weights, weights[weights > 0].min()))
-    summarize = partial(_draw, errors, floors, new_seed(rng), size, 2 * inertia)
+    summarize = partial(_draw, errors, floors, new_seed(rng), size, 2 * inertia, pack)
     drawn, weights, measured = runner.reduce(summarize, "Sampling by error")
     drawn = drawn.trimmed()
     if drawn.cutoff * inertia < size / 8 and 2 * inertia < measured < math.inf:
         # Remote rows that the estimates missed have crowded out the others.
-        return draw_by_error(runner, errors, weights, measured, size, rng)
+        return draw_by_error(runner, errors, weights, measured, size, rng, pack)
     return drawn.sample()

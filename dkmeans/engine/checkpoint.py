@@ -25,6 +25,7 @@ from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.checksum import Checksum, checksum, digest
+from dkmeans.engine.rows import Rows
 from dkmeans.engine.runner import Runner, without_labels
 from dkmeans.engine.serialization import dump, restore
 
@@ -178,6 +179,19 @@ class ResumingRunner(Runner):
         if self._checkpoint.header:
             self._checkpoint.save(question, answer)
         return answer
+
+    @contextmanager
+    def lending(self, rows: Rows) -> Iterator[Callable[[Callable[[Block], Any]], Any]]:
+        """These passes are saved too. `rows` must follow from the passes before."""
+        with super().lending(rows) as reduce:
+            yield partial(self._replay, reduce, rows.shape)
+
+    def _replay(self, reduce: Callable[..., Any], shape: Any, summarize: Callable[..., Any]) -> Any:
+        question = digest((shape, summarize))
+        if not (found := self._checkpoint.load(question)):
+            found = [reduce(summarize)]
+            self._checkpoint.save(question, found[0])
+        return found[0]
 
     def _verify(self, summarize: Callable[[Block], Any] | None, task: str) -> Any:
         """Run a pass, and start the checkpoint or prove that it is of these rows."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -21,7 +22,7 @@ from dkmeans.engine.executors.graphs import unless_stopped
 from dkmeans.engine.executors.local import Local
 from dkmeans.engine.executors.threads import reduce_on_threads, thread_count
 from dkmeans.engine.plan import FEWEST_VALUES, MOST_VALUES, piece_size
-from dkmeans.engine.rows import n_values
+from dkmeans.engine.rows import Rows, n_bytes, n_values
 from dkmeans.engine.task import Pass, Receipt
 
 if TYPE_CHECKING:
@@ -214,6 +215,19 @@ class Runner:
             self.labels = self._room
         self.labels[..., block.place] = found.labels
         return found.summary
+
+    @contextmanager
+    def lending(self, rows: Rows) -> Iterator[Callable[[Callable[[Block], Any]], Any]]:
+        """Long passes over `rows` in memory, on this runner's workers if it has any with room."""
+        with Runner(Blocks.of(rows)) as at_home:
+            client = None if self.blocks.in_memory else client_of(configured_scheduler())
+            if not client or 2 * n_bytes(rows) > self._executor.room * len(client.nthreads()):
+                yield at_home.reduce
+                return
+            from dkmeans.engine.executors.resident import Resident
+
+            with closing(Resident(client, rows, at_home.reduce)) as resident:
+                yield resident.reduce
 
     def count(self) -> None:
         """A pass that only checks and counts the rows."""

@@ -11,7 +11,8 @@ import sklearn.cluster
 from numpy.testing import assert_allclose, assert_array_equal
 
 from dkmeans import KMeans
-from dkmeans.algorithms.kmeans.pool import sample_by_error
+from dkmeans.algorithms.assignment import Euclidean
+from dkmeans.algorithms.error_sampling import draw_by_error
 from dkmeans.algorithms.sampling import sample_rows
 from dkmeans.engine.runner import Runner
 from dkmeans.inputs.dispatch import as_blocks
@@ -65,8 +66,8 @@ def test_remote_rows_do_not_crowd_the_others_out_of_a_sample():
     X[:5000] += 1e6
     with Runner(as_blocks(X)) as runner:
         estimates = np.array([50_000.0]), 50_000.0
-        sample, _ = sample_by_error(
-            runner, np.zeros((1, 1)), *estimates, 1000, np.random.default_rng(0)
+        sample = draw_by_error(
+            runner, Euclidean(np.zeros((1, 1))).errors, *estimates, 1000, np.random.default_rng(0)
         )
     assert sample.weights[sample.positions >= 5000].sum() == pytest.approx(45_000, rel=0.15)
 

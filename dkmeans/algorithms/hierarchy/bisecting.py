@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dkmeans.algorithms.assignment import Euclidean
+from dkmeans.algorithms.error_sampling import draw_by_error
 from dkmeans.algorithms.hierarchy.tree import Tree, leaves_of
-from dkmeans.algorithms.kmeans.pool import draw_pool, sample_by_error, sample_size
+from dkmeans.algorithms.kmeans.pool import draw_pool, sample_size
 from dkmeans.algorithms.kmeans.totals import block_totals
 from dkmeans.algorithms.moments import block_moments
 from dkmeans.algorithms.narrowing import narrow
@@ -72,7 +74,9 @@ class Bisecting:
                 return tree
             # The sample had too few distinct rows, but the input has more.
             centers, weights = tree.centers[tree.leaves], tree.weights[tree.leaves]
-            sample = sample_by_error(runner, centers, weights, tree.inertia, size, rng)[0]
+            sample = draw_by_error(
+                runner, Euclidean(centers).errors, weights, tree.inertia, size, rng
+            )
 
     def _measure(
         self, runner: Runner, splits: np.ndarray, guides: np.ndarray, pivots: np.ndarray

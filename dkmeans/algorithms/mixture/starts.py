@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from dkmeans.algorithms.assignment import Euclidean
+from dkmeans.algorithms.error_sampling import draw_by_error
 from dkmeans.algorithms.kmeans.fit import fit_kmeans
 from dkmeans.algorithms.kmeans.lloyd import Lloyd
-from dkmeans.algorithms.kmeans.pool import sample_by_error
 from dkmeans.algorithms.kmeans.seeding import kmeans_plus_plus, random_rows
 from dkmeans.algorithms.mixture.em import EM, Mixture
 from dkmeans.engine import progress
@@ -26,7 +27,8 @@ def starting_mixtures(
     size = _trial_size(runner, em, count) if init == "auto" else 0
     if not size:
         return em.start(runner, [best.centers, *_other_centers(runner, count, n_runs - 1, rng)])
-    sample, _ = sample_by_error(runner, best.centers, best.weights, best.inertia, size, rng)
+    errors = Euclidean(best.centers).errors
+    sample = draw_by_error(runner, errors, best.weights, best.inertia, size, rng)
     trials = EM(em.shape, reg_covar=em.reg_covar)
     with progress.phase("Comparing starts"), sample.runner() as rows:
         others = _other_centers(rows, count, n_runs + SPARE_TRIALS - 1, rng)

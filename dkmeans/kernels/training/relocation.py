@@ -124,7 +124,7 @@ def _move(
         host = best[place]
         if changed[host] or not gains[host] > max(losses[j], 0):
             break
-        if host == j or host == neighbor:
+        if (host == j) | (host == neighbor):
             continue
         old, new, axis = tallies[host], tallies[j], state.axes[host]
         for column in range(N_TALLIES):

@@ -20,9 +20,9 @@ _NO_LISTS = np.empty((0, 0), np.int64)
 
 
 class Batch(NamedTuple):
-    """One row in `count`, from all over the pool, so that the order of the rows does no harm."""
+    """One row in `n_batches`, from all over the pool, so that the order of the rows does no harm."""
 
-    count: int
+    n_batches: int
     step: int
     seed: int
 

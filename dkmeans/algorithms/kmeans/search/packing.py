@@ -49,7 +49,7 @@ class Packing(NamedTuple):
         """The words in a packed row."""
         return count_words(len(self.origin), self.int8) + N_TERMS * self.int8
 
-    def __call__(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    def pack(self, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
         packed = np.empty((len(rows), self.width), np.int32) if out is None else out
         dtype = working_dtype(rows.dtype)
         for some in slabs(rows):
@@ -93,7 +93,7 @@ def packings(rows: Rows, n_clusters: int) -> Iterator[Packing]:
         packing
         for packing in both
         if (rows.shape[1] >= _FEWEST_INT8_FEATURES or not packing.int8)
-        and packing.suits(packing(probes), np.ones(len(probes)), margin=1.5)
+        and packing.suits(packing.pack(probes), np.ones(len(probes)), margin=1.5)
     )
 
 
@@ -235,4 +235,4 @@ class Pool(NamedTuple):
 
 
 def _pack_some(packing: Packing, rows: np.ndarray, packed: np.ndarray, some: slice) -> None:
-    packing(rows[some], packed[some])
+    packing.pack(rows[some], packed[some])

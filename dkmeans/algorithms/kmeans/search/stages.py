@@ -10,7 +10,13 @@ from dkmeans.algorithms.kmeans.greedy import fill_up
 from dkmeans.algorithms.kmeans.lloyd import Lloyd
 from dkmeans.algorithms.kmeans.pool import draw_more, survey
 from dkmeans.algorithms.kmeans.search.packing import Pool, packings
-from dkmeans.algorithms.kmeans.search.schedule import GROWTH, plan_steps, pool_size, trials
+from dkmeans.algorithms.kmeans.search.schedule import (
+    GROWTH,
+    ROW_OVERHEAD,
+    plan_steps,
+    pool_size,
+    trials,
+)
 from dkmeans.algorithms.kmeans.search.training import (
     PYTHON_TASK_CYCLES,
     Reduce,
@@ -18,13 +24,15 @@ from dkmeans.algorithms.kmeans.search.training import (
     runs_compiled,
 )
 from dkmeans.algorithms.sampling import Sample, new_seed
-from dkmeans.engine import progress
+from dkmeans.engine import memory, progress
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.executors.threads import share_out, thread_count
 from dkmeans.engine.runner import Runner
 
 #: An input of at most this many values is kept as it is, so that one read does for the whole fit.
 _KEPT_VALUES = 2**24
+#: CPU cycles of a full scan of a batch that repay a trip to a cluster, or to a checkpoint.
+_LONG_STEP_CYCLES = 2e9
 #: The most trials, unless more are asked for, and those that go on to more rows.
 _MOST_TRIALS, _FINALISTS = 8, 2
 #: What suits one input is too bold or too timid for another, so trials differ in their `relief`.
@@ -42,20 +50,30 @@ def search_centers(
 ) -> Found:
     """Good centres, from at least `n_runs` trials. One or two reads."""
     blocks = runner.blocks
-    unpacked = pool_size(n_clusters, 8 * blocks.row_size * (1 + blocks.sparse))
+    row_bytes = 8 * blocks.row_size * (1 + blocks.sparse)
+    unpacked = pool_size(n_clusters, row_bytes)
+    _require_room(blocks, n_clusters, blocks.row_size)
     drawn = few = survey(runner, n_clusters, min(unpacked, _KEPT_VALUES // blocks.row_size), rng)
     if few.complete:
         pool = Pool.packed(few, n_clusters)
     else:
         for packing in [*packings(few.rows, n_clusters), None]:
             size = pool_size(n_clusters, 4 * packing.width, packing.int8) if packing else unpacked
-            drawn = draw_more(runner, few, n_clusters, size, rng, packing)
+            _require_room(blocks, n_clusters, 4 * packing.width if packing else row_bytes)
+            drawn = draw_more(runner, few, n_clusters, size, rng, packing.pack if packing else None)
             # Remote rows that the survey missed may call for more precision, and another read.
             if packing is None or packing.suits(drawn.rows, drawn.weights):
                 break
         pool = Pool.of(drawn.rows, drawn.weights, packing)
     centers = _Search(n_clusters, spherical, rng, runner).centers(pool, n_runs, _MOST_TRIALS)
     return Found(centers, drawn.complete, few if few.complete else None)
+
+
+def _require_room(blocks: Blocks, n_clusters: int, row_bytes: int) -> None:
+    size = min(pool_size(n_clusters, row_bytes), blocks.n_rows or 0)
+    # The centres, their axes and their packed form take about as much as three more float32 tables.
+    needed = size * (row_bytes + ROW_OVERHEAD) + 12 * n_clusters * blocks.n_features
+    memory.require(needed, f"Training {n_clusters:,} centres on {size:,} rows")
 
 
 def search_in_memory(
@@ -131,5 +149,8 @@ class _Search(NamedTuple):
         with progress.phase("Training" if len(starts) == 1 else "Trying starts", n_steps) as phase:
             if runs_compiled(pool, self.n_clusters) or cycles < 2 * PYTHON_TASK_CYCLES:
                 return list(share_out(partial(run, None), len(starts), cycles * n_steps))
+            if self.runner and cycles > _LONG_STEP_CYCLES:
+                with self.runner.lending(pool.rows) as reduce:
+                    return run(reduce, slice(None))
             with Runner(Blocks.of(pool.rows)) as rows:
                 return run(rows.reduce, slice(None))
