@@ -69,7 +69,7 @@ def test_shortlists_widen_until_they_miss_little(n_dimensions):
     pool, search = packed_search(X[2000:], X[:2000], int8=True)
     picks = np.arange(4000, dtype=np.int32)
 
-    short = Groups(X[:2000], True, 0).shortlisted(search, (pool.rows, picks))
+    short = Groups(X[:2000], True, 0).shortlisted(search, (pool.rows, picks), 0.8)
 
     agree = labels_of(short(pool.rows, picks)) == labels_of(search(pool.rows, picks))
     assert agree[:, 0].mean() > 0.975

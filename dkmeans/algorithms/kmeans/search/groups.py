@@ -14,13 +14,14 @@ from dkmeans.kernels.training.packing import count_words, empty_centers, pack_ce
 #: Below this many centres, a shortlist saves less than its bookkeeping costs.
 FEWEST_GROUPED = 768
 #: Groups, over the square root of k. Smaller groups make shorter lists, but take longer to rank.
-_GROUPS = 2.0
+_GROUPS = 3.0
 #: Steps that improve the first, random groups.
 _FIRST_STEPS = 3
-#: The share of rows whose nearest centre must be on their shortlist, and the rows that test it.
-_RECALL, _N_PROBES = 0.99, 1024
+#: The share of rows that may miss their nearest centre, at the start of a run and at its end. Early
+#: steps are noisy anyway. And the rows on which that share is measured.
+_FIRST_MISSES, _LAST_MISSES, _N_PROBES = 0.05, 0.005, 1024
 #: The most groups that a row may search, and the share of all centres at which a full scan is as quick.
-_MOST_PROBED, _LONGEST_LIST = 48, 0.6
+_MOST_PROBED, _LONGEST_LIST = 64, 0.6
 #: A group goes to split one that is this many times its size, and more than the mean larger still.
 _UNEVEN = 4
 
@@ -40,14 +41,15 @@ class Groups:
             self._improve(self._lists())
 
     def shortlisted(
-        self, search: PackedSearch, probes: tuple[np.ndarray, np.ndarray] | None
+        self, search: PackedSearch, probes: tuple[np.ndarray, np.ndarray] | None, progress: float
     ) -> PackedSearch:
         """`search`, on shortlists if they pay. Rows and picks in `probes` set their length anew."""
         if not (probes or self._n_probed):
             return search
         lists = self._lists()
         if probes:
-            self._n_probed = self._enough_groups(search, lists, *probes)
+            misses = _FIRST_MISSES * (_LAST_MISSES / _FIRST_MISSES) ** progress
+            self._n_probed = self._enough_groups(search, lists, *probes, misses)
             self._improve(lists)
         lists = lists._replace(n_probed=self._n_probed)
         return search._replace(shortlists=lists) if self._n_probed else search
@@ -77,7 +79,12 @@ class Groups:
             means[small], means[large] = means[large] + nudge, means[large] - nudge
 
     def _enough_groups(
-        self, search: PackedSearch, lists: Shortlists, rows: np.ndarray, picks: np.ndarray
+        self,
+        search: PackedSearch,
+        lists: Shortlists,
+        rows: np.ndarray,
+        picks: np.ndarray,
+        misses: float,
     ) -> int:
         """How many a row must search, going by a few of `picks`, or 0 if that would not pay."""
         probes, sizes = picks[:: -(-len(picks) // _N_PROBES)].copy(), np.diff(lists.edges)
@@ -87,7 +94,7 @@ class Groups:
         ranking = PackedSearch(lists.means, self._n_words)
         ranked = labels_of(ranking(rows, probes, min(_MOST_PROBED, len(sizes))))
         recalls = (ranked == group_of[nearest]).mean(axis=0).cumsum()
-        count = min(max(int(np.searchsorted(recalls, _RECALL)) + 1, 2), len(recalls))
+        count = min(max(int(np.searchsorted(recalls, 1 - misses)) + 1, 2), len(recalls))
         length = len(sizes) + sizes[ranked[:, :count]].sum(axis=1).mean()
         return count if length < _LONGEST_LIST * len(group_of) else 0
 

@@ -89,7 +89,7 @@ class Training:
             picks = batch.picks(0, pool.size)
             if groups and isinstance(search, PackedSearch):
                 probes = None if step % period(n_batches) else (pool.rows, picks)
-                search = groups.shortlisted(search, probes)
+                search = groups.shortlisted(search, probes, step / len(steps.decays))
             task = partial(search_block, search, batch)
             found = np.concatenate(reduce(task) if reduce else task(Block(pool.rows, 0, {})))
             self._absorb(picks, found, decay, 1 / n_batches, n_threads)
