@@ -75,6 +75,8 @@ def run(cell: str, limit: str, folder: Path, megabytes: int) -> bool:
         model = getattr(dkmeans, str(name))(k, random_state=0)
         if name == "GaussianMixture":
             model.set_params(max_iter=2, init_params="random_from_data")
+    # Kernels are compiled here, once, and not by each worker.
+    dkmeans.KMeans(8, max_iter=1, random_state=0).fit(np.array(rows[:2000]))
     options = {"threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(

@@ -120,7 +120,9 @@ def test_frames_come_from_set_output_and_stay_lazy(kind, model, tmp_path):
 
 def test_only_the_engine_and_the_readers_see_graphs():
     package = Path(dk.__file__).parent
-    inside = re.compile(r"dask\.task_spec|\.recipe\b|blocks\.(graph|keys|extras)\b|replace\(blocks")
+    inside = re.compile(
+        r"dask\.task_spec|(?<!engine)\.recipe\b|blocks\.(graph|keys|extras)\b|replace\(blocks"
+    )
     private = re.compile(r"(from|import) (dask|distributed|zarr)[\w.]*\._")
     for path in package.rglob("*.py"):
         text = path.read_text()

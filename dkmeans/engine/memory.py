@@ -16,8 +16,8 @@ from dask.utils import format_bytes
 
 #: Less than this is taken without asking, since asking would slow a small fit.
 SMALL = 2**25
-#: Copies of a model that a process holds: its values, and their forms for searching.
-_MODEL_COPIES = 2
+#: Copies of a model that a process holds: as it was sent, its values, and their forms for searching.
+_MODEL_COPIES = 3
 #: And that each task adds: the sums of its block, those so far, and the two merged.
 _TASK_COPIES = 3
 #: And that the driver adds, as it moves the centres and puts them in order.
@@ -150,8 +150,8 @@ class Needs(NamedTuple):
 
     @property
     def driver(self) -> int:
-        """For the driver's own work between passes."""
-        return (_MODEL_COPIES + _DRIVER_COPIES) * self.model
+        """What the driver's work between passes adds."""
+        return _DRIVER_COPIES * self.model
 
     @property
     def task(self) -> int:

@@ -91,6 +91,7 @@ def fit_during(monkeypatch):
 
     def run(event):
         with (
+            dask.config.set({"distributed.comm.timeouts.connect": "2s"}),
             LocalCluster(n_workers=1, threads_per_worker=1, **LOOPBACK) as cluster,
             Client(cluster, timeout=2),
         ):

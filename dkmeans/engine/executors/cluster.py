@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import uuid
+from collections import Counter, deque
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any
 
+import dask.config
 from dask.sizeof import sizeof
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
@@ -37,6 +38,7 @@ _PASS_INTERVAL = 0.25
 _MERGE_COPIES = FAN_IN + 4
 #: The room in which a worker can merge any sample that a fit draws.
 _AMPLE = 3 * 2**30
+_LARGE_GRAPHS = {"distributed.admin.large-graph-warning-threshold": "1 TB"}
 
 
 class Cluster:
@@ -55,7 +57,8 @@ class Cluster:
         self._sizes: dict[str, int] = {}  # of the last summary of each kind of pass
 
     def open(self, needs: memory.Needs) -> None:
-        memory.require(needs.driver, str(needs._replace(piece=0)))
+        merging = needs._replace(piece=0)
+        memory.require(merging.least + needs.driver, str(merging))
         with self._explaining():
             self._open(needs)
 
@@ -67,7 +70,8 @@ class Cluster:
         lease = client.submit(int, key=self.name)
         self._cleanup.callback(lease.release)
         self._cleanup.enter_context(self._watchdog)
-        self.n_threads = sum(client.nthreads().values())
+        self._watchdog.threads = client.nthreads()
+        self.n_threads = sum(self._watchdog.threads.values())
         if not self.n_threads:
             self._watchdog.no_workers()
             lease.result()  # Unlike wait_for_workers, a task makes an adaptive cluster grow.
@@ -153,7 +157,9 @@ class Cluster:
     ) -> list[Future]:
         """Start computing `keys`, until `cleanup` closes."""
         graph = annotated(nodes, {**self._blocks.annotations, **(wishes or {})}, uuid.uuid4().hex)
-        futures = self._client.get(graph, list(keys), sync=False)
+        # A large model must travel with each pass, so Dask's advice on large graphs is of no use.
+        with dask.config.set(_LARGE_GRAPHS if self._needs.model > 2**20 else {}):
+            futures = self._client.get(graph, list(keys), sync=False)
         for future in futures:
             cleanup.callback(future.release)
         return futures
@@ -164,7 +170,7 @@ class Cluster:
         try:
             yield
         except (CancelledError, OSError, RuntimeError, AttributeError) as error:
-            if self._watchdog.has_lost_scheduler(error):
+            if self._watchdog.has_lost_scheduler():
                 raise self._watchdog.lost_scheduler() from error
             raise
 
@@ -182,12 +188,13 @@ class _Run:
         self,
         cluster: Cluster,
         graph: PassGraph,
-        wishes: Mapping[Key, Any],
+        wishes: dict[Key, Any],
         cleanup: ExitStack,
         tick: Tick | None,
         homes: set[str] | None,
     ) -> None:
         self.cluster, self.graph, self.homes = cluster, graph, homes
+        self.wishes = wishes
         self.submit = partial(cluster._submit, cleanup=cleanup, wishes=wishes)
         self.shared_work = {} if homes else cluster._shared_work
         self.shown, self.tick, self.n_done = bool(tick), tick or bool, 0
@@ -214,18 +221,41 @@ class _Run:
         self.submit({shared: nodes[shared]}, [shared])
         # A spare task keeps each thread busy while its last result is fetched, if there is room.
         spare = self.cluster.room >= self.cluster._needs.total(1) + self.cluster._needs.model
-        count = len(leaves) if self.shared_work else (1 + spare) * self.cluster.n_threads
-        waiting = iter(leaves)
+        waiting: dict[str | None, deque[Key]] = {}
+        for leaf in leaves:
+            home = self.wishes[leaf]["workers"][0] if leaf in self.wishes else None
+            waiting.setdefault(home, deque()).append(leaf)
+        running: dict[Key, str | None] = {}
         for _ in leaves:
-            if keys := list(islice(waiting, count)):
+            if keys := self._deal(waiting, running, 1 + spare):
                 self._start({key: nodes[key] for key in keys} | self.shared_work, keys)
-            future, count = self._next(), 1
-            result = future.result()
+            future = self._next()
+            tree.add(numbers[future.key], future.result())
             future.release()
-            tree.add(numbers[future.key], result)
-            del result
+            del running[future.key]
             self._count()
         return tree.root
+
+    def _deal(
+        self, waiting: dict[str | None, deque[Key]], running: dict[Key, str | None], depth: int
+    ) -> list[Key]:
+        """Tasks for each worker with an idle thread: those that it has cached, or else any.
+
+        Left to itself, the scheduler would send so few tasks to wherever the model is.
+        """
+        busy, dealt = Counter(running.values()), []
+        places: dict[Any, int] = {at: depth * n for at, n in self.cluster._watchdog.threads.items()}
+        if self.shared_work or self.homes or not places:  # Such tasks must go all at once.
+            places = {None: len(self.graph.leaves) if places else 1}
+        for worker, count in places.items():
+            for _ in range(count - busy[worker]):
+                queue = waiting.get(worker) or waiting.get(None) or max(waiting.values(), key=len)
+                if queue:
+                    dealt.append(leaf := queue.popleft())
+                    running[leaf] = worker
+                    if worker:
+                        self.wishes[leaf] = {"workers": [worker], "allow_other_workers": True}
+        return dealt
 
     def _start(self, nodes: Mapping[Key, Any], keys: Sequence[Key]) -> None:
         for future in self.submit(nodes, keys):

@@ -37,11 +37,11 @@ class Local:
         blocks = self._blocks
         self.room, n_tasks = math.inf, 2 * self.n_threads
         if needs.total(n_tasks) > memory.SMALL:
-            self.room = memory.free() + cache.used() - needs.model
+            self.room = memory.free() + cache.used() - needs.driver
             if self.room < needs.least:
                 # A chunk may be a view of what this process holds already.
                 held = needs.piece < memory.in_use()
-                memory.require(needs.least + needs.model - held * needs.piece, str(needs))
+                memory.require(needs.least + needs.driver - held * needs.piece, str(needs))
             n_tasks = needs.n_tasks(self.room, n_tasks)
             self.n_threads = self._n_readers = min(self.n_threads, n_tasks)
         # With fewer pieces than threads, all are in memory at once anyway: keep them, and share them out.

@@ -28,6 +28,8 @@ class Watchdog:
         self._address = getattr(client.scheduler, "address", "its address")
         self._failure: Exception | None = None
         self._warned = -math.inf
+        #: Of each worker, at the last look.
+        self.threads: dict[str, int] = {}
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._watch, name="dkmeans-watchdog", daemon=True).start()
@@ -48,9 +50,9 @@ class Watchdog:
             self._warned = time.monotonic()
             logger.warning("Waiting for a worker to join the cluster: it has no workers.")
 
-    def has_lost_scheduler(self, error: BaseException) -> bool:
-        if type(error) is ConnectionError or self._client.status != "running":
-            return type(error) is not ConnectionError
+    def has_lost_scheduler(self) -> bool:
+        if self._client.status != "running":
+            return True
         try:
             self._client.nthreads(callback_timeout=_INTERVAL)
         except Exception:
@@ -68,6 +70,7 @@ class Watchdog:
         while not self._stop.wait(_INTERVAL):
             with suppress(Exception):  # The waiting thread finds out what became of the scheduler.
                 workers = self._client.scheduler_info(n_workers=-1)["workers"]
+                self.threads = {address: w["nthreads"] for address, w in workers.items()}
                 if not workers and not self._stop.is_set():
                     self.no_workers()
                 paused = {at: w for at, w in workers.items() if w["status"] == "paused"}

@@ -14,8 +14,8 @@ from dkmeans.engine import cache, memory
 from dkmeans.engine.executors.graphs import run_leaf
 from dkmeans.engine.task import Pass
 
-#: What a worker holds once it has loaded Dask, Numba and the kernels, if it has not yet.
-_LIBRARIES = 200 * 2**20
+#: What a worker holds once it has loaded Dask, Numba, the kernels and a reader: measured at 260 to 300 MiB.
+_LIBRARIES = 275 * 2**20
 #: Seconds between a worker's looks at a lease, and at its own memory.
 _LEASE_INTERVAL = 1.0
 
