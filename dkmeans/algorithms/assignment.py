@@ -6,15 +6,19 @@ another way to find a row's centre needs no driver of its own.
 """
 
 from collections.abc import Callable
-from typing import Protocol
+from functools import cached_property
+from typing import Protocol, cast
 
 import numpy as np
 
 from dkmeans.engine.block import Block
-from dkmeans.engine.rows import Rows
+from dkmeans.engine.rows import Rows, take
 from dkmeans.kernels import pairwise
 from dkmeans.kernels.nearest.centers import Centers, Nearest, Totals
 from dkmeans.kernels.overflow import check_overflow
+
+#: Distances that are held at once to rank centres.
+_MOST_DISTANCES = 2**20
 
 
 class Assigner(Protocol):
@@ -48,8 +52,23 @@ class Assigner(Protocol):
 class CenterAssigner(Assigner, Protocol):
     """An assigner whose clusters each have one centre."""
 
+    #: Whether a row's label is known to be the first of those `ranked`.
+    picks_nearest: bool = False
+
     def distances(self, block: Block, out: np.ndarray) -> np.ndarray:
         """Fill `out` with the distance from each row to each centre, and return it."""
+
+    def ranked(self, block: Block, n: int, n_centers: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's `n` nearest centres and its distances to them, nearest first."""
+        labels, distances = np.empty((block.n_rows, n), np.int32), np.empty((block.n_rows, n))
+        step = _MOST_DISTANCES // n_centers + 1
+        for start in range(0, block.n_rows, step):
+            rows = slice(start, start + step)
+            some = block._replace(X=take(block.X, rows))
+            table = self.distances(some, np.empty((some.n_rows, n_centers)))
+            labels[rows] = table.argsort(axis=1, kind="stable")[:, :n]
+            distances[rows] = np.take_along_axis(table, labels[rows], axis=1)
+        return labels, distances
 
 
 class Search(Protocol):
@@ -80,6 +99,7 @@ class Euclidean(CenterAssigner):
     def __init__(self, centers: np.ndarray, search: Search | None = None) -> None:
         self.centers, self.search = centers, search or Centers(centers)
         self.refuses_nan = isinstance(self.search, Centers)
+        self.picks_nearest = type(self.search) is Centers and not len(self.search.prices)
 
     def __call__(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         labels, squares = self.search.nearest(block.X)
@@ -93,3 +113,11 @@ class Euclidean(CenterAssigner):
 
     def distances(self, block: Block, out: np.ndarray) -> np.ndarray:
         return pairwise.distances(block.X, self.centers, out)
+
+    @cached_property
+    def _by_distance(self) -> Centers:
+        return cast(Centers, self.search) if self.picks_nearest else Centers(self.centers)
+
+    def ranked(self, block: Block, n: int, n_centers: int) -> tuple[np.ndarray, np.ndarray]:
+        labels, squares = self._by_distance.ranked(block.X, n)
+        return labels, np.sqrt(squares, out=squares)

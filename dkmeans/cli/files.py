@@ -75,12 +75,15 @@ def _check_label_options(options: Options) -> None:
         "--keep": options.keep,
         "--by-cluster": options.by_cluster,
         "--probabilities": options.probabilities,
+        "--nearest": options.nearest,
         "--no-escape-formulas": not options.escape_formulas,
     }
     for option in filter(given.get, given) if options.labels is None else ():
         raise _refuse(option, "it is for the labels. Give --labels too.")
     if options.probabilities and getattr(options, "algorithm", "gmm") != "gmm":
         raise _refuse("--probabilities", "only a mixture has them. Give --algorithm gmm.")
+    if options.nearest and getattr(options, "algorithm", None) == "gmm":
+        raise _refuse("--nearest", "a mixture does not rank centres. Give --probabilities.")
 
 
 def _protect(outputs: dict[str, str], inputs: Iterable[Any], what: str, stores: bool) -> None:
@@ -144,6 +147,7 @@ def write_labels(options: Options, model: Any, source: Any) -> int:
         keep=options.keep or [],
         by_cluster=options.by_cluster,
         probabilities=options.probabilities,
+        nearest=options.nearest,
         escape_formulas=options.escape_formulas,
         overwrite=options.overwrite,
         verbose=options.progress,

@@ -156,6 +156,12 @@ def labels(required: bool = False) -> Decorator:
         option(
             "--probabilities", is_flag=True, help="For gmm: write each row's probabilities too."
         ),
+        option(
+            "--nearest",
+            type=click.IntRange(1),
+            metavar="N",
+            help="Write each row's N nearest centres and distances too.",
+        ),
         escape_formulas,
     )
 

@@ -22,7 +22,7 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction, map_rows, row_array
 from dkmeans.engine.runner import Runner
-from dkmeans.estimators.params import check_choice, draw_seed
+from dkmeans.estimators.params import check_choice, check_integer, draw_seed
 from dkmeans.estimators.set_output import Transforms
 from dkmeans.inputs.dispatch import as_blocks, is_paths
 from dkmeans.kernels.arrays import working_dtype
@@ -201,6 +201,10 @@ def _distances(
     return assigner.distances(block, np.empty((block.n_rows, k), dtype) if out is None else out)
 
 
+def _ranked(assigner: CenterAssigner, n: int, k: int, block: Block) -> np.ndarray:
+    return np.hstack(assigner.ranked(block, n, k))
+
+
 class CenterClusterer(Transforms, ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clusterer):
     """A clusterer whose label is the nearest of `cluster_centers_`."""
 
@@ -241,6 +245,33 @@ class CenterClusterer(Transforms, ClassNamePrefixFeaturesOutMixin, TransformerMi
         dtype, names = result_dtype(blocks.dtype), list(self.get_feature_names_out())
         compute = partial(_distances, self._assigner(), len(names), dtype)
         return map_rows(blocks, RowFunction(compute, dtype, names, fills=True))
+
+    def nearest_centers(self, X: Any, n: int) -> tuple[Any, Any]:
+        """The `n` nearest centres of each row, exactly, without a table of all distances.
+
+        Returns
+        -------
+        distances, labels : arrays of shape (n_samples, n)
+            Nearest first, in the measure of `transform`. A skipped row gets NaN and -1. Lazy if `X`
+            is lazy or a path: compute both in one call, and they share their work.
+        """
+        blocks = self._fitted_blocks(X)
+        compute = partial(_ranked, self._assigner(), n, self._checked_ranks("n", n))
+        names = [f"{kind}_{rank + 1}" for kind in ("nearest", "distance") for rank in range(n)]
+        both = map_rows(blocks, RowFunction(compute, np.float64, names))
+        if blocks.frame is not None:
+            return both[names[n:]], both[names[:n]].fillna(-1).astype(np.int32)
+        distances = both[..., n:].astype(result_dtype(blocks.dtype))
+        return distances, np.fmax(both[..., :n], -1).astype(np.int32)
+
+    def _checked_ranks(self, name: str, n: int) -> int:
+        """Refuse to rank more centres than there are, and return their number."""
+        check_integer(name, n)
+        if n > (k := len(self.cluster_centers_)):
+            raise ValueError(
+                Message(Option(name, n), f" exceeds the model's {k:,} clusters. Ask for fewer.")
+            )
+        return k
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """Minus the inertia of these rows, in the measure of `inertia_`. One read."""

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from dkmeans.algorithms.assignment import Euclidean
 from dkmeans.algorithms.kmeans.fit import fit_kmeans
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd
 from dkmeans.algorithms.kmeans.seeding import SEEDINGS
@@ -11,12 +12,15 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.estimators.base import CenterClusterer
 from dkmeans.estimators.params import (
     check_choice,
+    check_flag,
     check_integer,
     check_number,
     checked_array,
     in_column_order,
     is_auto,
 )
+from dkmeans.kernels.nearest.centers import Centers
+from dkmeans.kernels.nearest.shortlist import Shortlist
 
 
 class KMeans(CenterClusterer):
@@ -39,6 +43,9 @@ class KMeans(CenterClusterer):
     metric : {"euclidean", "cosine"}, default="euclidean"
         With "cosine", rows and centres are scaled to unit length, and distances and inertia are
         those of the scaled rows. A row of zeros is skipped.
+    exact : bool, default=True
+        With False, labels, inertia and `predict` may search only a row's few nearest groups of
+        centres, which is faster from 4,096 clusters and 16 features up. See `agreement_`.
     missing : {"raise", "skip"}, default="raise"
         What to do with a row that has NaN. A skipped row gets the label -1.
     checkpoint : path, optional
@@ -58,6 +65,9 @@ class KMeans(CenterClusterer):
         A Dask array if `X` is lazy or a path, and then left out of pickles.
     inertia_ : float
         The weighted sum of squared distances from all rows to `cluster_centers_`.
+    agreement_ : float
+        The share of the labels that are the nearest centre: 1 if `exact`, and otherwise measured
+        on up to about 10,000 of the rows.
     n_iter_ : int
         Lloyd steps on all rows.
     history_ : ndarray of shape (n_passes,)
@@ -84,6 +94,7 @@ class KMeans(CenterClusterer):
         max_iter: int = 300,
         tol: Any = "auto",
         metric: str = "euclidean",
+        exact: bool = True,
         missing: str = "raise",
         checkpoint: Any = None,
         verbose: int = 0,
@@ -95,6 +106,7 @@ class KMeans(CenterClusterer):
         self.max_iter = max_iter
         self.tol = tol
         self.metric = metric
+        self.exact = exact
         self.missing = missing
         self.checkpoint = checkpoint
         self.verbose = verbose
@@ -116,6 +128,7 @@ class KMeans(CenterClusterer):
         check_integer("max_iter", self.max_iter)
         check_number("tol", self.tol, auto=True)
         check_choice("metric", self.metric, ("euclidean", "cosine"))
+        check_flag("exact", self.exact)
         with self._fitting(X, sample_weight) as (runner, rng):
             blocks = runner.blocks
             init = checked_init(self.init, self.n_clusters, blocks, self.metric)
@@ -126,7 +139,11 @@ class KMeans(CenterClusterer):
                 else self.n_init
             )
             lloyd = Lloyd(
-                self.max_iter, spherical=self.metric == "cosine", by_size=not given, guessed=given
+                self.max_iter,
+                spherical=self.metric == "cosine",
+                by_size=not given,
+                guessed=given,
+                search=Centers if self.exact else Shortlist,
             )
             fit = fit_kmeans(runner, int(self.n_clusters), init, int(n_runs), self.tol, lloyd, rng)
         return self._set_fit(fit, blocks, runner.labels)
@@ -134,9 +151,14 @@ class KMeans(CenterClusterer):
     def _set_fit(self, fit: Fit, blocks: Blocks, labels: np.ndarray | None = None) -> Self:
         self._record_columns(blocks)
         self.cluster_centers_, self.history_ = fit.centers, fit.history
+        self.agreement_ = fit.agreement
         self.n_iter_ = min(len(fit.history), self.max_iter)
         self._set_clusters(blocks, fit.weights, fit.inertia, labels, depth=2)
         return self
+
+    def _assigner(self) -> Euclidean:
+        centers = self.cluster_centers_
+        return Euclidean(centers, None if self.exact else Shortlist(centers))
 
 
 def checked_init(init: Any, n_clusters: int, blocks: Blocks, metric: str) -> str | np.ndarray:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -30,6 +31,7 @@ def write_labels(
     keep: Literal["all"] | Sequence[Any] | None = None,
     by_cluster: bool = False,
     probabilities: bool = False,
+    nearest: int | None = None,
     escape_formulas: bool = True,
     overwrite: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -57,6 +59,8 @@ def write_labels(
         Make ``path`` a folder, with a folder ``cluster=N`` for each cluster.
     probabilities : bool, default=False
         For a mixture, add the columns ``probability_0``, ``probability_1``, ...
+    nearest : int, optional
+        Add that many nearest centres, as ``nearest_1``, ``distance_1``, ``nearest_2``, ...
     escape_formulas : bool, default=True
         In CSV, put an apostrophe before text that a spreadsheet would run, and warn how often.
     overwrite : bool, default=False
@@ -88,10 +92,12 @@ def write_labels(
     output = Output(path, overwrite, storage_options, by_cluster, escape_formulas)
     output.checked()
     blanks = ASSIGNED | (_probability_columns(steps_of(model)[-1]) if probabilities else {})
+    last: Any = _WithProbabilities if probabilities else None
+    if nearest is not None:
+        blanks |= _nearest_columns(steps_of(model)[-1], nearest)
+        last = partial(_WithNearest, nearest)
     source, kept = with_carried(model, X, id, keep)
-    blocks, assign = assigner(
-        model, source, None, _WithProbabilities if probabilities else None, blanks
-    )
+    blocks, assign = assigner(model, source, None, last, blanks)
     return write_rows(blocks, assign, blanks, output, kept, verbose=verbose)
 
 
@@ -143,3 +149,23 @@ class _WithProbabilities:
     def __call__(self, block: Block) -> tuple[np.ndarray, ...]:
         found = np.empty((block.n_rows, self.n_components))
         return *self.gaussians.assign(block.X), *self.gaussians.probabilities(block.X, out=found).T
+
+
+def _nearest_columns(clusterer: Any, n: int) -> dict[str, np.generic]:
+    if not hasattr(clusterer, "nearest_centers"):
+        fault = f" needs centres, and a {type(clusterer).__name__} has none. Leave it out."
+        raise ValueError(Message(Option("nearest"), fault))
+    check_is_fitted(clusterer)
+    clusterer._checked_ranks("nearest", n)
+    pair = dict(zip(("nearest", "distance"), ASSIGNED.values(), strict=True))
+    return {f"{kind}_{rank + 1}": blank for rank in range(n) for kind, blank in pair.items()}
+
+
+class _WithNearest:
+    def __init__(self, n: int, clusterer: Any, n_rows: int | None) -> None:
+        self.assigner, self.n, self.k = clusterer._assigner(), n, len(clusterer.cluster_centers_)
+
+    def __call__(self, block: Block) -> tuple[np.ndarray, ...]:
+        ranked = self.assigner.ranked(block, self.n, self.k)
+        columns = [values[:, rank] for rank in range(self.n) for values in ranked]
+        return *(columns[:2] if self.assigner.picks_nearest else self.assigner(block)), *columns

@@ -24,9 +24,7 @@ from dkmeans.kernels.pairwise import squared_distances
 
 @pytest.fixture(params=[*INTEGER_BITS, 32])
 def every_screen(request, monkeypatch):
-    monkeypatch.setattr(
-        "dkmeans.kernels.nearest.centers.ladder", lambda *_: [(request.param, np.inf)]
-    )
+    monkeypatch.setattr("dkmeans.kernels.nearest.scan.ladder", lambda *_: [(request.param, np.inf)])
 
 
 def check(X, centers, weights=None, prices=None, form=lambda X: X):

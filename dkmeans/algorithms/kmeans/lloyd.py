@@ -12,7 +12,7 @@ import numpy as np
 from dkmeans.algorithms.assignment import MakeSearch
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans.refill import refill
-from dkmeans.algorithms.kmeans.totals import tracked_totals
+from dkmeans.algorithms.kmeans.totals import Step, tracked_totals
 from dkmeans.algorithms.ranking import by_size, cheapest, levelled
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Labelled, Runner
@@ -21,6 +21,9 @@ from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.kernels.nearest.grouping import MOST_GROUPED_FEATURES, shortlisted_share
 from dkmeans.kernels.overflow import check_overflow
 from dkmeans.kernels.steps import move_centers
+
+#: Rows whose labels from a shortlist are checked, and the share if their number is not known.
+_AUDITED_ROWS, _AUDITED_SHARE = 10_000, 1 / 64
 
 
 class Fit(NamedTuple):
@@ -34,6 +37,7 @@ class Fit(NamedTuple):
     last: bool = False  # the next pass only measures
     done: bool = False
     number: int = 0  # among the runs that share their reads
+    agreement: float = 1.0  # the share of the labels that are exact, on a sample of the last pass
 
     @property
     def inertia(self) -> float:
@@ -58,6 +62,7 @@ class Lloyd:
     guessed: bool = False  # the starts may be right in one column, and far off in a smaller one
     search: MakeSearch = Centers  # how rows find their centres
     label: bool = False  # set by `run`, where the runner can use the labels
+    audited: float = 0.0  # set by `run`: the share of a shortlist's labels to check
 
     def run(self, runner: Runner, starts: Sequence[np.ndarray]) -> list[Fit]:
         """Refine each set of starting centres, all in the same reads."""
@@ -65,13 +70,19 @@ class Lloyd:
             Fit(np.array(centers, np.float64, order="C"), number=i)
             for i, centers in enumerate(starts)
         ]
-        return iterate(runner, replace(self, label=runner.keeps_labels and len(fits) == 1), fits)
+        n_rows = runner.n_rows if runner.n_reads else runner.blocks.n_rows
+        audited = min(_AUDITED_ROWS / n_rows, 1 / 8) if n_rows else _AUDITED_SHARE
+        label = runner.keeps_labels and len(fits) == 1
+        return iterate(runner, replace(self, label=label, audited=audited), fits)
 
     def summarizer(self, state: Fit) -> Callable[[Block], Totals | Labelled]:
         fresh, group = not state.history.size, self._should_group(state)
-        return partial(
-            tracked_totals, self.search(state.centers), self.label, state.number, fresh, group
-        )
+        step = Step(self.label, state.number, fresh, group, self._is_final(state), self.audited)
+        return partial(tracked_totals, self.search(state.centers), step)
+
+    def _is_final(self, fit: Fit) -> bool:
+        """Whether the next pass only measures."""
+        return fit.last or len(fit.history) >= self.max_iter
 
     def _should_group(self, fit: Fit) -> bool:
         """Sorting the rows costs about a pass, so it needs a long run and many centres to skip."""
@@ -91,9 +102,19 @@ class Lloyd:
         check_overflow(inertia)
         history = np.append(state.history, inertia)
         fit = Fit(
-            centers, summary.weights.copy(), summary.costs.copy(), history, number=state.number
-        )
-        final = state.last or len(fit.history) > self.max_iter
+            centers, summary.weights.copy(), summary.costs.copy(), history, number=state.number,
+            agreement=1 - summary.missed / max(summary.checked, 1),
+        )  # fmt: skip
+        final = self._is_final(state)
+        # Each refill lowers the inertia. A limit on them only guards against rounding.
+        if inertia > 0 and not fit.weights.all() and len(history) <= self.max_iter + len(centers):
+            refilled = refill(
+                runner, self.search(centers), centers, summary, self.spherical, not final
+            )
+            if refilled is not None:
+                return fit._replace(centers=refilled, last=final)
+        if final:
+            return self._finish(fit._replace(last=True), summary.ties, runner.labels)
         moves = (
             np.zeros(centers.shape)
             if self.momentum and not state.moves.size
@@ -102,18 +123,11 @@ class Lloyd:
         moved, gain, shift, settled = move_centers(
             centers, summary.table, fit.weights, fit.costs, self.spherical, self.momentum, moves
         )
-        # Each refill lowers the inertia. A limit on them only guards against rounding.
-        if inertia > 0 and not fit.weights.all() and len(history) <= self.max_iter + len(centers):
-            refilled = refill(
-                runner, self.search(centers), centers, summary, self.spherical, not final
-            )
-            if refilled is not None:
-                return fit._replace(centers=refilled, last=final)
         # Inertia does not show a column that is small beside another, but one step puts it right.
         if self.guessed and len(history) == 1 and not np.allclose(moved, centers, 1e-12, 0):
             settled, gain = False, inertia
-        if final or settled or gain < self.min_gain * inertia:
-            return self._finish(fit._replace(last=final), summary.ties, runner.labels)
+        if settled or gain < self.min_gain * inertia:
+            return self._finish(fit, summary.ties, runner.labels)
         last = self.tol > 0 and shift <= self.tol * _mean_variance(centers, summary)
         return fit._replace(centers=moved, moves=moves, last=last)
 

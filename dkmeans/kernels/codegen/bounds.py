@@ -28,6 +28,7 @@ from dkmeans.kernels.codegen.products import (
     UNSIGNED,
     Sums,
     accumulate,
+    add_float_products,
     add_int16_products,
     int8_products,
 )
@@ -57,7 +58,7 @@ INT16_LENGTH = 32_000.0
 #: Added to lengths and taken from squares, to cover what underflows in float32.
 TINY_LENGTH, TINY_SQUARE = 1e-12, 1e-24
 #: Adding this rounds a float32 to a whole number, which is left in the low bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 
 
 def _moved(row: Memory, feature: Value, n_features: Value, origin: Memory, scale: Value) -> Value:
@@ -116,8 +117,8 @@ def _quantizer(bits: int) -> Any:
             packed = code.constant(I32, [0] * LANES)
             for part, error in enumerate(errors):
                 value = strip[(word * per_word + part) * LANES, LANES] * inverse
-                rounded = value + _ROUNDER
-                rest = value - (rounded - _ROUNDER)
+                rounded = value + ROUNDER
+                rest = value - (rounded - ROUNDER)
                 error.value = rest.mul_add(rest, error.value)
                 packed |= (rounded.view(I32) & (2**bits - 1)) << (bits * part)
             words[word * LANES] = packed ^ UNSIGNED if bits == 8 else packed
@@ -220,7 +221,7 @@ class _Precision(NamedTuple):
     ) -> Sums:  # fmt: skip
         if self.bits == 32:
             starts = [own[SQUARE] for own in terms]
-            return accumulate(tile, strip_size, n_words, centers, starts, _add_product, ahead)
+            return accumulate(tile, strip_size, n_words, centers, starts, add_float_products, ahead)
         if self.bits == 16:
             starts = [n_words.like(0).to(I32)] * PANEL
             dots = accumulate(tile, strip_size, n_words, centers, starts, add_int16_products, ahead)
@@ -233,10 +234,6 @@ class _Precision(NamedTuple):
             ]
             for v, row in enumerate(dots)
         ]
-
-
-def _add_product(total: Value, rows: Value, center: Value) -> Value:
-    return rows.mul_add(center.view(F32), total)
 
 
 def _integer_bound(dot: Value, terms: Memory, stats: Memory) -> Value:

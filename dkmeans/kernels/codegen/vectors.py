@@ -131,9 +131,8 @@ class Value:
 
     def bits(self) -> Value:
         """A mask as an int64, lane 0 in the lowest bit."""
-        return self._new(
-            self.builder.zext(self.builder.bitcast(self.raw, ir.IntType(self.lanes)), I64)
-        )
+        packed = self.builder.bitcast(self.raw, ir.IntType(self.lanes))
+        return self._new(packed if self.lanes == 64 else self.builder.zext(packed, I64))
 
     def sum(self) -> Value:
         return self.fold(Value.__add__)
@@ -257,6 +256,11 @@ class Code:
             yield constant
             self.builder.branch(end)
         self.builder.position_at_end(end)
+
+    def among(self, value: Value, choices: Sequence[int]) -> Iterator[int]:
+        """Generate a loop's body once for each of the `choices`, one of which `value` must be."""
+        branches = self.cases(value, choices[:-1])
+        return (choice for _, choice in zip(branches, choices, strict=True))
 
 
 def _exchange(first: Value, second: Value, width: int) -> tuple[Value, Value]:

@@ -1,84 +1,39 @@
-"""The nearest-centre kernel, which serves fitting, prediction, seeding and scores.
+"""The nearest-centre search, which serves fitting, prediction, seeding and scores.
 
-For each tile of rows: bound every distance from below in low precision, measure the most promising
-centre in float64, then measure every other centre whose bound does not exceed that distance.
-The label is therefore the nearest centre in float64, and the lowest index among equals.
+A label is the nearest centre in float64, and the lowest index among equals. `scan.py` finds it among
+few centres, `index/` among many, and `sparse.py` for sparse rows, all with the same result.
 """
 
-import threading
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dkmeans.kernels.arrays import (
-    NO_LABELS,
-    NO_VALUES,
-    aligned_zeros,
-    frozen,
-    frozen_weights,
-    padded,
-    slabs,
-    working_dtype,
+from dkmeans.kernels.arrays import NO_LABELS, NO_VALUES, aligned_zeros, frozen_weights
+from dkmeans.kernels.nearest import costs
+from dkmeans.kernels.nearest.outputs import (
+    Nearest,
+    Outputs,
+    Totals,
+    sum_by_label,
+    table_width,
+    tally,
 )
-from dkmeans.kernels.codegen.exact import ALIGNMENT, TALLIES
 from dkmeans.kernels.nearest.rounded import RoundedRows
-from dkmeans.kernels.nearest.screens import Frame, Screen, build_screen, ladder
-from dkmeans.kernels.nearest.tiles import measure_all, search_tiles
-from dkmeans.kernels.overflow import check_overflow
+from dkmeans.kernels.nearest.scan import Forms, Scan
 
+if TYPE_CHECKING:
+    from dkmeans.kernels.nearest.index.search import Index
 
-class Totals(NamedTuple):
-    """What a set of rows contributes to one Lloyd step."""
+__all__ = ["Centers", "Nearest", "Outputs", "Totals"]
 
-    table: np.ndarray  # a row per centre, as `exact.add_tile` lays it out
-    n_features: int
-    ties: int  # how often a row was found equally near to two centres
-
-    @property
-    def residuals(self) -> np.ndarray:
-        """(n_centers, n_features): the weighted sum of row minus centre."""
-        return self.table[:, : self.n_features]
-
-    @property
-    def weights(self) -> np.ndarray:
-        return self.table[:, -TALLIES]
-
-    @property
-    def costs(self) -> np.ndarray:
-        """Each cluster's weighted sum of squared distances."""
-        return self.table[:, 1 - TALLIES]
-
-    @property
-    def counts(self) -> np.ndarray:
-        return self.table[:, 2 - TALLIES].astype(np.int64)
-
-    @property
-    def inertia(self) -> float:
-        return float(self.costs.sum())
-
-    def merge(self, other: "Totals") -> "Totals":
-        return Totals(self.table + other.table, self.n_features, self.ties + other.ties)
-
-
-class Nearest(NamedTuple):
-    """For each row, a centre and the squared distance to it."""
-
-    labels: np.ndarray  # int32
-    distances: np.ndarray  # float64
-
-
-class Outputs(NamedTuple):
-    """What the kernel writes. It leaves out the work for an empty array."""
-
-    labels: np.ndarray
-    distances: np.ndarray
-    totals: np.ndarray = NO_VALUES
-    update: bool = False  # `labels` and `totals` are filled already, and change with the labels
-    n_ranks: int = 1  # `labels` and `distances` hold every row's nearest, then its second, ...
-
-
-_NO_STORE = np.empty((0, 0), np.int32)
+#: A table of totals with more values than this holds only the centres that have rows.
+_MOST_DENSE = 2**18
+#: Rows that are scanned at once while shortlists may beat the index, at first and at most.
+_FIRST_RUN, _LONGEST_RUN = 64, 4096
+#: After the index has proved slower, as many rows are scanned before it is tried again.
+_PAUSE = 2**15
 
 
 class Centers:
@@ -91,27 +46,31 @@ class Centers:
     Only the values are pickled: each process prepares them for its own CPU.
     """
 
+    #: Whether every label is the nearest centre.
+    is_exact = True
+
     def __init__(self, values: np.ndarray, prices: np.ndarray | None = None) -> None:
-        self.values, self.prices = frozen(values, np.float64), frozen_weights(prices)
+        self._scan, self._forms = Scan(values, frozen_weights(prices)), Forms()
+        self.values, self.prices = self._scan.values, self._scan.prices
         if prices is not None and not (len(prices) == len(values) and self.prices.min() >= 0):
             raise ValueError("Each centre needs one price, which may not be negative.")
-        self._width = values.shape[1] + -values.shape[1] % ALIGNMENT
-        self._lock = threading.Lock()
-        self._forms: dict[tuple[Any, ...], Any] = {}
+        #: Whether the centres are so many that an index may pay.
+        self.are_many = costs.index_may_pay(*values.shape)
+        self._n_rows = 0  # Those asked for so far. Threads may miscount, which steers speed only.
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Centers, (self.values, self.prices if len(self.prices) else None)
+        return type(self), (self.values, self.prices if len(self.prices) else None)
+
+    @property
+    def sums_sparsely(self) -> bool:
+        """Whether totals hold only the centres that have rows."""
+        return self.are_many or self.values.size > _MOST_DENSE
 
     def labels(self, X: np.ndarray) -> np.ndarray:
         """The nearest centre of each row."""
-        if isinstance(X, np.ndarray) and len(X) <= 2 and X.shape[1] == self.values.shape[1]:
-            # Preparing a screen would cost more than measuring every centre.
-            wide = self.values if self._width == X.shape[1] else self._form(_widened, self._width)
-            labels, faults = measure_all(
-                frozen(X, np.float64), frozen(wide, np.float64), self.prices
-            )
-            check_overflow(faults)
-            return labels
+        is_few = isinstance(X, np.ndarray) and len(X) <= 2 and not self.are_many
+        if is_few and X.shape[1] == self.values.shape[1]:
+            return self._scan.label_few(X)
         labels = np.empty(X.shape[0], np.int32)
         self._search(X, None, Outputs(labels, NO_VALUES))
         return labels
@@ -127,7 +86,7 @@ class Centers:
         if not 1 <= n <= len(self.values):
             raise ValueError(f"Cannot rank {n} of {len(self.values)} centres.")
         found = Nearest(np.empty(n * X.shape[0], np.int32), np.empty(n * X.shape[0]))
-        self._search(X, None, Outputs(*found, n_ranks=n))
+        Centers._search(self, X, None, Outputs(*found, n_ranks=n))
         return Nearest(*(values.reshape(n, -1).T for values in found))
 
     def two_nearest(self, X: np.ndarray) -> tuple[Nearest, Nearest]:
@@ -136,47 +95,35 @@ class Centers:
         return Nearest(labels[:, 0], distances[:, 0]), Nearest(labels[:, 1], distances[:, 1])
 
     def totals(
-        self,
-        X: np.ndarray,
-        weights: np.ndarray | None = None,
-        labels: np.ndarray = NO_LABELS,
-        distances: np.ndarray = NO_VALUES,
-    ) -> Totals:
-        """Sum the rows by nearest centre. Also fills `labels` and squared `distances`, if given."""
-        table = aligned_zeros(len(self.values), self._width + TALLIES)
-        ties = self._search(X, weights, Outputs(labels, distances, table.ravel()))
-        return Totals(table, X.shape[1], ties)
+        self, X: np.ndarray, weights: np.ndarray | None = None, labels: np.ndarray = NO_LABELS,
+        distances: np.ndarray = NO_VALUES, residuals: bool = True,
+    ) -> Totals:  # fmt: skip
+        """Sum the rows by nearest centre. Also fills `labels` and squared `distances`, if given.
+
+        Without `residuals`, the totals may leave them out.
+        """
+        n_rows, n_features = X.shape
+        if not self.sums_sparsely or (residuals and not isinstance(X, np.ndarray)):
+            table = aligned_zeros(len(self.values), table_width(n_features))
+            ties = self._search(X, weights, Outputs(labels, distances, table.ravel()))
+            return Totals(table, n_features, ties)
+        labels = labels if len(labels) else np.empty(n_rows, np.int32)
+        distances = distances if len(distances) else np.empty(n_rows)
+        ties = self._search(X, None, Outputs(labels, distances))
+        if residuals:
+            return sum_by_label(X, weights, labels, distances, self.values)._replace(ties=ties)
+        return tally(weights, labels, distances, len(self.values))._replace(ties=ties)
 
     def update(
-        self,
-        X: np.ndarray,
-        weights: np.ndarray | None,
-        labels: np.ndarray,
-        table: np.ndarray,
+        self, X: np.ndarray, weights: np.ndarray | None, labels: np.ndarray, table: np.ndarray,
         rounded: RoundedRows | None = None,
-    ) -> int:
+    ) -> int:  # fmt: skip
         """Correct `labels`, moving each changed row within a `Totals.table`. Returns the ties."""
         outputs = Outputs(labels, NO_VALUES, table.ravel(), update=True)
-        return self._search(X, weights, outputs, rounded)
+        return self._scan.search(X, weights, outputs, rounded=rounded).ties
 
-    def _form(self, build: Callable[..., Any], *options: Any) -> Any:
-        """`build(values, *options)`, made by the first thread that needs it."""
-        key = build.__name__, *options  # A bound method would keep this object alive.
-        with self._lock:
-            if key not in self._forms:
-                self._forms[key] = build(self.values, *options)
-            return self._forms[key]
-
-    def _screen(self, values: np.ndarray, frame: Frame, bits: int) -> Screen:
-        return build_screen(values, self.prices, frame, bits)
-
-    def _search(
-        self,
-        X: np.ndarray,
-        weights: np.ndarray | None,
-        outputs: Outputs,
-        rounded: RoundedRows | None = None,
-    ) -> int:
+    def _search(self, X: np.ndarray, weights: np.ndarray | None, outputs: Outputs) -> int:
+        """Fill `outputs`. Returns the ties met."""
         if X.shape[1] != self.values.shape[1]:
             raise ValueError(
                 f"The rows have {X.shape[1]} features, the centres {self.values.shape[1]}."
@@ -184,32 +131,32 @@ class Centers:
         if not isinstance(X, np.ndarray):
             from dkmeans.kernels.nearest.sparse import SparseSearch
 
-            return self._form(SparseSearch).search(X, weights, outputs, prices=self.prices)
-        dtype, ties = working_dtype(X.dtype), 0
-        weights = frozen_weights(weights)
-        wide = self._form(_widened, self._width)
-        rungs = iter(ladder(*self.values.shape))
-        bits, allowance = next(rungs)
-        frame, store, stored = None, _NO_STORE, False
-        if rounded is not None and bits == 8:
-            frame, store, stored = rounded.lend(X.shape, lambda: self._form(Frame, dtype))
-        for slab in slabs(X):
-            rows, done = frozen(X[slab], dtype), 0
-            while True:
-                screen = self._form(self._screen, frame or self._form(Frame, dtype), bits)
-                advanced, tied, faults = search_tiles(
-                    rows[done:], slab.start + done, weights, wide, screen, allowance, outputs,
-                    store, stored,
-                )  # fmt: skip
-                check_overflow(faults)
-                done, ties = done + advanced, ties + tied
-                if done == len(rows):
-                    break
-                (bits, allowance), frame, store, stored = next(rungs), None, _NO_STORE, False
-        if rounded is not None and frame is not None:
-            rounded.take_back(frame, store)
-        return ties
+            search = self._forms.get("sparse", lambda: SparseSearch(self.values))
+            return search.search(X, weights, outputs, prices=self.prices)
+        start, ties = self._search_many(X, outputs) if self.are_many else (0, 0)
+        if start == len(X):
+            return ties
+        return ties + self._scan.search(X, weights, outputs, start).ties
 
+    def _search_many(self, X: np.ndarray, outputs: Outputs) -> tuple[int, int]:
+        """Search for as long as something beats a plain scan. Returns the row reached, and the ties."""
+        (n_centers, n_features), start, ties, size = self.values.shape, 0, 0, _FIRST_RUN
+        while start < len(X) and costs.shortlists_may_pay(n_centers, n_features):
+            scanned = self._scan.search(X[: start + size], None, outputs, start)
+            start, ties = min(start + size, len(X)), ties + scanned.ties
+            if costs.index_may_pay(scanned.n_bounds // size, n_features):
+                break
+            size = min(2 * size, _LONGEST_RUN)
+        self._n_rows += len(X) - start
+        patience = self._forms.get("patience", lambda: costs.rows_to_repay_index(self.values))
+        if start < len(X) and self._n_rows >= patience and (index := self._index(X)).usable:
+            start, tied = index.search(X, start, outputs, costs.scan_cycles(n_centers, n_features))
+            ties += tied
+            if start < len(X):
+                self._n_rows = patience - _PAUSE
+        return start, ties
 
-def _widened(values: np.ndarray, width: int) -> np.ndarray:
-    return padded(values, len(values), width)
+    def _index(self, X: np.ndarray) -> Index:
+        from dkmeans.kernels.nearest.index.search import Index
+
+        return self._forms.get("index", lambda: Index(self._scan, X))

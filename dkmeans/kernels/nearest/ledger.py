@@ -48,7 +48,7 @@ class Ledger:
         self._copy = _Copy(X.take(order, axis=0), weights, self.labels.take(order), order)
 
     def totals(self) -> Totals:
-        return self._totals._replace(table=self._totals.table.copy())
+        return self._totals._replace(sums=self._totals.sums.copy())
 
     def update(
         self,
@@ -72,7 +72,8 @@ class Ledger:
             self._sum(centers, X, weights)
 
     def _sum(self, centers: Centers, X: np.ndarray, weights: np.ndarray | None) -> None:
-        self._totals, self._centers = centers.totals(X, weights, self.labels), centers.values
+        totals, self._centers = centers.totals(X, weights, self.labels), centers.values
+        self._totals = totals._replace(sums=totals.table, held=None)
         self._peaks = np.zeros((len(centers.values), 2))
 
 

@@ -38,6 +38,8 @@ from dkmeans.kernels.codegen.products import finest_step, n_offsets, write_offse
 from dkmeans.kernels.jit import REORDER, inner, jit
 from dkmeans.kernels.lengths import squared_distance
 
+#: Scaled squares beyond this are too remote for bounds in float32.
+REMOTE_SQUARE = 1e30
 _MOST_INTEGER_FEATURES = 2**16
 _FEWEST_SHORTLISTED_CENTERS, _MOST_SHORTLISTED_FEATURES = 24, 256
 
@@ -84,7 +86,7 @@ class Frame:
         # Any point amid the centres will do, so a few of them give the median.
         few = centers[:: 1 + len(centers) // 16]
         self.origin[: centers.shape[1]] = np.sort(few, axis=0)[len(few) // 2]
-        self.scale = _scale(centers, self.origin.astype(np.float64))
+        self.scale = frame_scale(centers, self.origin.astype(np.float64))
 
 
 def build_screen(centers: np.ndarray, prices: np.ndarray, frame: Frame, bits: int) -> Screen:
@@ -102,7 +104,7 @@ def build_screen(centers: np.ndarray, prices: np.ndarray, frame: Frame, bits: in
 
 
 @jit(_nrt=False)
-def _scale(centers: Any, origin: Any) -> float:
+def frame_scale(centers: Any, origin: Any) -> float:
     """The power of two that brings the remotest centre to about 2**20."""
     square = 0.0
     for j in range(len(centers)):
@@ -126,7 +128,7 @@ def _fill(
         terms[j, SQUARE] = (square + price) * keep
         if columns.size:
             columns[n_features, j] = price
-        if not square + price < 1e30:  # Too remote for float32, so never ruled out.
+        if not square + price < REMOTE_SQUARE:  # Too remote for float32, so never ruled out.
             terms[j, SQUARE] = -np.inf
         elif bits == 32:
             floats = words[j].view(np.float32)

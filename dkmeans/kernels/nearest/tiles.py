@@ -26,12 +26,12 @@ from dkmeans.kernels.nearest.screens import Screen
 def search_tiles(
     X: Any, offset: int, weights: Any, centers: Any, screen: Screen, allowance: float, out: Any,
     store: Any, stored: bool,
-) -> tuple[int, int, float]:  # fmt: skip
+) -> tuple[int, int, int, float]:  # fmt: skip
     """Search until the rows end, or the screen leaves more than its `allowance` to measure.
 
     `X` starts at row `offset` of `weights`, `out` and `store`. Unless that is empty, it holds the
     rounded tiles if `stored`, and otherwise receives them. Returns the rows done, the ties met,
-    and a number that is NaN if some row has no finite distance.
+    the bounds computed, and a number that is NaN if some row has no finite distance.
     """
     (n_rows, n_features), n_centers = X.shape, len(centers)
     summing = len(out.totals) > 0 and not out.update
@@ -70,7 +70,7 @@ def measure_all(X: Any, centers: Any, prices: Any) -> Any:
 def _sweep(
     flat: Any, n_features: int, offset: int, weights: Any, centers: Any, screen: Screen,
     allowance: float, out: Any, store: Any, stored: bool, work: Scratch,
-) -> tuple[int, int, float]:  # fmt: skip
+) -> tuple[int, int, int, float]:  # fmt: skip
     n_rows, n_centers = len(flat) // n_features, len(centers)
     summing, ranking = len(out.totals) > 0 and not out.update, out.n_ranks > 1
     stride = len(out.labels) // out.n_ranks
@@ -78,7 +78,7 @@ def _sweep(
     spare, middle = work.spare.view(flat.dtype), work.middle.view(flat.dtype)
     raw, row_words = flat.view(np.int32), n_features * flat.itemsize // 4
     _prepare(work, n_centers)
-    start = ties = pause = next_pause = 0
+    start = ties = n_bounds = pause = next_pause = 0
     credit, faults = 8 * TILE * allowance, 0.0
     while start < n_rows and credit >= 0:
         window = flat[start * n_features :]
@@ -101,6 +101,7 @@ def _sweep(
                 count = shortlist_tile(rows, n_centers, screen, middle, work.scores, work.shortlist)
                 listed, futile = work.shortlist[:count], 4 * count > 3 * n_centers
                 pause, next_pause = (next_pause, min(2 * next_pause + 1, 31)) if futile else (0, 0)
+            n_bounds += size * len(listed)
             words = store[first // TILE] if len(store) else work.words
             if stored:
                 bounds.copy_row_stats(words[-bounds.N_ROW_STATS :], work.stats)
@@ -155,7 +156,7 @@ def _sweep(
     for copy in range(COPIES if len(work.totals) else 0):
         for i in range(len(out.totals)):
             out.totals[i] += work.totals[copy * len(out.totals) + i]
-    return start, ties, faults
+    return start, ties, n_bounds, faults
 
 
 @inner

@@ -1,0 +1,1 @@
+"""The exact search among thousands of centres. `search.py` is the way in."""

@@ -1,0 +1,72 @@
+"""Thousands of clusters, `exact=False`, and `nearest_centers`."""
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose, assert_array_equal
+
+import dkmeans
+from dkmeans import BisectingKMeans, KMeans, KMedoids
+
+RNG = np.random.default_rng(0)
+FEW = RNG.normal(size=(300, 4))
+
+
+def test_a_shortlist_reports_its_agreement_and_repeats_its_labels(tmp_path):
+    X = (RNG.normal(size=(24_000, 24)) / (1 + np.arange(24) / 6)).astype(np.float32)
+    model = KMeans(4096, init="random", n_init=1, max_iter=1, exact=False, random_state=0).fit(X)
+    distances, nearest = model.nearest_centers(X, 1)
+    assert 0.8 < model.agreement_ < 1
+    assert model.agreement_ == pytest.approx(np.mean(nearest[:, 0] == model.labels_), abs=0.015)
+    errors = ((X - model.cluster_centers_[model.labels_]) ** 2).sum(axis=1)
+    assert model.inertia_ == pytest.approx(errors.sum())
+    assert model.inertia_ > (distances.astype(float) ** 2).sum()
+    assert_array_equal(model.cluster_sizes_, np.bincount(model.labels_))
+    dkmeans.save(model, tmp_path / "model.npz")
+    loaded = dkmeans.load(tmp_path / "model.npz")
+    assert loaded.agreement_ == model.agreement_
+    assert_array_equal(loaded.predict(da.from_array(X, chunks=(7001, -1))), model.labels_)
+    missed = np.flatnonzero(nearest[:, 0] != model.labels_)[:1]
+    assert_array_equal(loaded.predict(X[missed]), model.labels_[missed])
+
+
+def test_few_clusters_are_always_exact():
+    model = KMeans(5, exact=False, random_state=0).fit(FEW)
+    assert model.agreement_ == 1
+    assert_array_equal(model.labels_, KMeans(5, random_state=0).fit(FEW).labels_)
+    with pytest.raises(ValueError, match="True or False"):
+        KMeans(5, exact="no").fit(FEW)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [KMeans(9), KMeans(9, metric="cosine"), BisectingKMeans(9), KMedoids(9, metric="manhattan")],
+)
+def test_nearest_centers_are_the_lowest_of_transform(model):
+    table = model.set_params(random_state=0).fit(FEW).transform(FEW)
+    distances, labels = model.nearest_centers(FEW, 3)
+    assert_array_equal(labels, table.argsort(axis=1)[:, :3])
+    assert_allclose(distances, np.sort(table, axis=1)[:, :3])
+
+
+def test_nearest_centers_of_every_kind_of_input(tmp_path):
+    X = FEW.copy()
+    X[7, 1] = np.nan
+    model = KMeans(6, missing="skip", random_state=0).fit(X)
+    distances, labels = model.nearest_centers(X, 2)
+    assert_array_equal(labels[:, 0], model.labels_)
+    assert np.isnan(distances[7]).all()
+    for rows in da.from_array(X, (70, 4)), dd.from_pandas(pd.DataFrame(X), 3), sp.csr_array(X):
+        found = dask.compute(*model.nearest_centers(rows, 2))
+        assert_allclose(found[0], distances)
+        assert_array_equal(found[1], labels)
+    dkmeans.write_labels(model, X, tmp_path / "labels.parquet", nearest=2)
+    written = pd.read_parquet(tmp_path / "labels.parquet")
+    assert_array_equal(written[["cluster", "nearest_1", "nearest_2"]], labels[:, [0, 0, 1]])
+    assert_allclose(written[["distance", "distance_1", "distance_2"]], distances[:, [0, 0, 1]])
+    with pytest.raises(ValueError, match="n=7 exceeds the model's 6 clusters"):
+        model.nearest_centers(X, 7)

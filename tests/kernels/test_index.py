@@ -1,0 +1,102 @@
+"""The index of many centres against the plain scan, which `test_nearest.py` holds to a naive reference."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from dkmeans.kernels.arrays import frozen_weights
+from dkmeans.kernels.codegen.cascade import PRECISIONS
+from dkmeans.kernels.nearest.centers import Centers
+from dkmeans.kernels.nearest.index.search import Index
+from dkmeans.kernels.nearest.outputs import Outputs
+from dkmeans.kernels.nearest.scan import Scan
+
+
+def embeddings(n_rows, n_features, seed=0):
+    """Clumps whose variance falls from one hidden axis to the next."""
+    rng = np.random.default_rng(seed)
+    hidden = rng.normal(size=(30, n_features))[rng.integers(30, size=n_rows)]
+    hidden += 0.6 * rng.normal(size=hidden.shape)
+    turn = np.linalg.qr(rng.normal(size=(n_features, n_features)))[0]
+    return hidden / (1 + np.arange(n_features) / 4) @ turn
+
+
+@pytest.fixture(params=PRECISIONS)
+def every_precision(request, monkeypatch):
+    monkeypatch.setattr("dkmeans.kernels.nearest.index.search.PRECISIONS", (request.param,))
+
+
+def check(X, centers, prices=None, n_ranks=1):
+    scan, size = Scan(centers, frozen_weights(prices)), n_ranks * len(X)
+    found, expected = (
+        Outputs(np.empty(size, np.int32), np.empty(size), n_ranks=n_ranks) for _ in range(2)
+    )
+    done, ties = Index(scan, X).search(X, 0, found)
+    scan.search(X, None, expected)
+    assert done == len(X)
+    assert_array_equal(found.labels, expected.labels)
+    assert_array_equal(found.distances, expected.distances)
+    return ties
+
+
+@pytest.mark.usefixtures("every_precision")
+@pytest.mark.parametrize("n_features", [1, 3, 21, 70, 300])
+@pytest.mark.parametrize(
+    ("scale", "offset"), [(1, 0), (1e-12, 0), (1e12, 0), (1, 1e6), (1e-200, 0)]
+)
+def test_the_index_is_exact_at_any_scale(n_features, scale, offset):
+    X = embeddings(1700 if scale > 1e-100 else 1020, n_features) * scale + offset
+    check(X[1000:], X[:1000])
+
+
+@pytest.mark.usefixtures("every_precision")
+@pytest.mark.parametrize("gap", [1e-2, 1e-4, 1e-7, 1e-10])
+def test_rows_near_a_boundary(gap):
+    centers = embeddings(1500, 50)
+    first, second = centers[Centers(centers).ranked(centers[:600], 2).labels.T]
+    sides = np.random.default_rng(1).choice([-1, 1], (600, 1))
+    check(first + (second - first) * (0.5 + gap * sides), centers)
+
+
+@pytest.mark.usefixtures("every_precision")
+@pytest.mark.parametrize("n_ranks", [1, 3, 450])
+def test_ties_prices_and_ranks(n_ranks):
+    rng = np.random.default_rng(2)
+    X = np.rint(embeddings(1400, 12) * 2)
+    assert check(X[1100:], X[:1100], None, n_ranks) > 0
+    check(X[1100:], X[:1100], rng.integers(9, size=1100) * 1.0, n_ranks)
+
+
+def test_equal_centres_are_no_tie():
+    X = embeddings(900, 20)
+    assert check(X[600:], np.tile(X[:600], (2, 1))) == 0
+
+
+@pytest.mark.usefixtures("every_precision")
+@pytest.mark.parametrize("remote", [1e4, 1e12, 1e30])
+def test_remote_rows_and_centres(remote):
+    X = embeddings(1300, 40)
+    X[1000::9] *= remote
+    check(X[1000:], X[:1000], n_ranks=2)
+    check(X[1010:], X[:1010])
+
+
+def test_many_centres_use_the_index_and_hold_only_touched_sums(monkeypatch):
+    monkeypatch.setattr("dkmeans.kernels.nearest.costs.rows_to_repay_index", lambda _: 100)
+    rows = embeddings(6000, 100)
+    X, centers, weights = rows[4000:].astype(np.float16), rows[:4000], np.arange(2000.0)
+    search, labels = Centers(centers), np.empty(2000, np.int32)
+    first = search.totals(X[:900], weights[:900], labels[:900])
+    totals = first.merge(search.totals(X[900:], weights[900:], labels[900:]))
+    assert "index" in search._forms._made
+    assert len(first.sums) == len(set(labels[:900]))
+    assert_array_equal(labels, ((centers**2).sum(1) - 2 * X @ centers.T).argmin(axis=1))
+    residuals = np.zeros(centers.shape)
+    np.add.at(residuals, labels, (X - centers[labels]) * weights[:, None])
+    assert_allclose(totals.residuals, residuals, atol=1e-9)
+    assert_array_equal(totals.counts, np.bincount(labels, minlength=4000))
+    assert_allclose(totals.costs, search.totals(X, weights, residuals=False).costs)
+    assert_allclose(totals.inertia, weights @ ((X - centers[labels]) ** 2).sum(1))
+    X[1501, 3] = np.nan
+    with pytest.raises(ValueError, match="overflow"):
+        search.labels(X)
