@@ -38,7 +38,7 @@ model, by = make_pipeline(preparer, choice.best_model), ["carrier", "origin"]
 for cluster, row in dkmeans.describe(model, january, by=by, own_units=True).iterrows():
     carriers = list(row["carrier shares"].items())[:3]
     print(f"\nSegment {cluster}, {row['share']:.0%} of flights: {row['distinctive']}")
-    print("  Mostly", ", ".join(f"{carrier} ({share:.0%})" for carrier, share in carriers))
+    print("  Top carriers:", ", ".join(f"{carrier} ({share:.0%})" for carrier, share in carriers))
 dkmeans.report(
     model,
     january,

@@ -1,11 +1,11 @@
 """Faults of a table that make its clusters say little: one large column, skew, a few remote rows."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from dkmeans.analysis.evaluation import Evaluation
 from dkmeans.estimators.pca import PCA
 from dkmeans.estimators.pipelines import steps_of
 from dkmeans.estimators.preparer import Preparer
@@ -14,9 +14,11 @@ from dkmeans.messages import Message, Option
 
 #: An exponential distribution has a skewness of 2. Spending and delays often have far more.
 _SKEWED = 2.0
-_MOST_NAMED = 6
+#: Once one column is that skewed, these are named too, so that like columns are treated alike.
+_ALSO_SKEWED = 1.5
+_MOST_NAMED = 10
 #: A remote row is this many times as far out as the rows just inside the farthest few.
-_REMOTE = 2.0
+REMOTE = 2.0
 
 
 def dominant_column(variances: pd.Series) -> Message | None:
@@ -38,10 +40,12 @@ def dominant_column(variances: pd.Series) -> Message | None:
     )
 
 
-def dominant_in(model: Any, found: Evaluation, profile: pd.DataFrame | None) -> Message | None:
+def dominant_in(
+    model: Any, variances: np.ndarray | None, profile: pd.DataFrame | None
+) -> Message | None:
     """`dominant_column` for a fitted model that does not scale its columns.
 
-    `profile`, from `describe`, is needed only for a pipeline or for categories.
+    `variances` come from `evaluate`. After PCA or with categories, it takes a `profile` instead.
     """
     *transformers, last = steps = steps_of(model)
     kinds = [type(step) for step in transformers]
@@ -49,13 +53,13 @@ def dominant_in(model: Any, found: Evaluation, profile: pd.DataFrame | None) -> 
         getattr(s, "standardize", 0) or getattr(s, "whiten", 0) for s in steps
     ):
         return None
-    if PCA not in kinds and found.variances is not None:
+    if PCA not in kinds and variances is not None:
         names = (
             transformers[-1].get_feature_names_out()
             if kinds
             else getattr(last, "feature_names_in_", None)
         )
-        return dominant_column(pd.Series(found.variances, names))
+        return dominant_column(pd.Series(variances, names))
     if profile is None or np.any(getattr(steps[0], "is_logged_", False)):
         return None
     moments, clustered = profile.attrs["moments"], profile.attrs["columns"]
@@ -64,25 +68,32 @@ def dominant_in(model: Any, found: Evaluation, profile: pd.DataFrame | None) -> 
     )
 
 
-def skewed_columns(rows: pd.DataFrame, weights: np.ndarray) -> Message | None:
+def skewed_columns(
+    rows: np.ndarray, weights: np.ndarray, names: Sequence[Any] | None
+) -> Message | None:
     """Words for the columns of a weighted sample that have a long tail of large values, if any."""
-    shares, values = weights / weights.sum(), rows.to_numpy(np.float64)
-    values = values - shares @ values
+    shares = weights / weights.sum()
+    values = rows - shares @ rows
     spreads = np.sqrt(shares @ values**2)
     values /= np.where(spreads > 0, spreads, 1)
-    places = np.flatnonzero(shares @ (values * values * values) > _SKEWED)
+    skews = shares @ (values * values * values)
     # A rare flag is skewed too, and a log would not change it.
-    names = [rows.columns[place] for place in places if len(np.unique(values[:, place])) > 2]
-    if not names:
+    tailed = np.flatnonzero(skews > _ALSO_SKEWED).tolist()
+    places = [place for place in tailed if len(np.unique(rows[:, place])) > 2]
+    if not (skews[places] > _SKEWED).any():
         return None
-    listed = [
-        *map(str, names[:_MOST_NAMED]),
-        *[f"{len(names) - _MOST_NAMED:,} more"] * (len(names) > _MOST_NAMED),
-    ]
+    if names is None or len(places) > _MOST_NAMED:
+        subject, option = f"{len(places):,} of the {rows.shape[1]:,} columns", Option("log")
+    else:
+        named = [names[place] for place in places]
+        subject, option = (
+            f"The column{'s' * (len(named) > 1)} {in_prose(named)}",
+            Option("log", named),
+        )
     return Message(
-        f"The column{'s' * (len(names) > 1)} {in_prose(listed)} {'are' if names[1:] else 'is'} "
-        "skewed, so a few large values weigh more than all the usual ones. Take logs first, with ",
-        Option("log", names) if len(names) <= _MOST_NAMED else Option("log"),
+        f"{subject} {'are' if places[1:] else 'is'} skewed, so a few large values weigh more than all "
+        "the usual ones. Take logs when preparing the table, with ",
+        option,
         ".",
     )
 
@@ -95,4 +106,4 @@ def remote_beyond(distances: np.ndarray, weights: np.ndarray, n_rows: float) -> 
     order = np.argsort(-distances, kind="stable")
     farther = np.cumsum(weights[order]) / weights.sum()
     usual = distances[order[min(farther.searchsorted(n_rows**-0.5, "right"), len(order) - 1)]]
-    return float(_REMOTE * usual) if usual > 0 else np.inf
+    return float(REMOTE * usual) if usual > 0 else np.inf

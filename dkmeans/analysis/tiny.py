@@ -16,7 +16,8 @@ _TINY_SHARE = 0.2
 _USUAL_ROWS = 10_000
 
 
-def _is_tiny(sizes: np.ndarray, n_rows: int | None) -> np.ndarray:
+def is_tiny(sizes: np.ndarray, n_rows: int | None) -> np.ndarray:
+    """Whether each of these clusters is tiny. `n_rows` counts only if the sizes are not rows."""
     if sizes.dtype.kind == "f":  # Weights and shares do not say how many rows there were.
         sizes = sizes / sizes.sum() * (n_rows or _USUAL_ROWS)
     return np.asarray(sizes <= min(_TINY_SHARE * sizes.mean(), np.sqrt(sizes.mean())))
@@ -25,14 +26,14 @@ def _is_tiny(sizes: np.ndarray, n_rows: int | None) -> np.ndarray:
 def tiny_clusters(clusterer: Any, n_rows: int | None) -> np.ndarray:
     """Whether each cluster was tiny in the fit. `n_rows` is that of the input at hand."""
     is_mixture = hasattr(clusterer, "means_")
-    return _is_tiny(clusterer.weights_ if is_mixture else clusterer.cluster_sizes_, n_rows)
+    return is_tiny(clusterer.weights_ if is_mixture else clusterer.cluster_sizes_, n_rows)
 
 
 def remoteness(clusterer: Any, n_rows: int | None) -> Assigner:
     """The clusterer's labels, but a row at a tiny cluster is measured to the nearest other one."""
     assigner: Assigner = clusterer._assigner()
     if isinstance(assigner, Regrouped):  # Merged clusters measure rows from their parts.
-        tiny = _is_tiny(clusterer.part_sizes_, n_rows)
+        tiny = is_tiny(clusterer.part_sizes_, n_rows)
         parts = _PastTiny(assigner.parts, tiny, Euclidean(clusterer.part_centers_[~tiny]))
         return Regrouped(parts, assigner.numbers)
     if not (tiny := tiny_clusters(clusterer, n_rows)).any():

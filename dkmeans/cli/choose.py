@@ -10,7 +10,8 @@ import dkmeans
 from dkmeans.cli import files, models, preparing, profiles
 from dkmeans.cli import options as shared
 from dkmeans.cli.running import Options, Result, on_cluster, runs
-from dkmeans.cli.text import table
+from dkmeans.cli.text import table, with_flags
+from dkmeans.formatting import printable
 
 MOST_KS = 1000
 
@@ -68,13 +69,21 @@ def choose_k(options: Options) -> Result:
             settings = models.given(
                 metric=options.metric, missing=options.missing, checkpoint=options.checkpoint
             )
+            if steps and options.pca is None and source.names is not None:  # For its advice.
+                rows = rows.renamed(list(steps[-1].get_feature_names_out()))
             choice = dkmeans.choose_k(
                 rows, options.ks, options.seed, verbose=int(options.progress), **settings
             )
-            scores, fits, best_k, reason = choice.table, choice.models, choice.best_k, choice.reason
+            scores, fits, best_k, reason = (
+                choice.table,
+                choice.models,
+                choice.best_k,
+                with_flags(choice.reason),
+            )
         else:
             choice, (scores, fits) = None, _one_by_one(options, source, rows)
-            best_k, reason = _best(scores)
+            best_k, reason = _best(scores, fits, source.n_rows)
+        advice = _dominant_column(options, steps, fits[options.ks[0]], source)
         if wanted:
             if best_k is None:
                 raise ValueError(f"{reason} Nothing was written.")
@@ -91,9 +100,27 @@ def choose_k(options: Options) -> Result:
         "left_out": source.left_out,
         "table": scores.to_dict("records"),
     }
+    fields |= {"warning": advice} if advice else {}
+    notes = [reason, "", f"Warning: {advice}"] if advice else [reason]
     shown = scores.drop(columns=["silhouette_low", "silhouette_high", "gap_se"], errors="ignore")
     marked = [(*row, "<-" if row[0] == best_k else "") for row in shown.itertuples(False, None)]
-    return Result(fields, [*table([*shown.columns, ""], marked), "", reason])
+    return Result(fields, [*table([*shown.columns, ""], marked), "", *map(printable, notes)])
+
+
+def _dominant_column(options: Options, steps: list[Any], clusterer: Any, source: Any) -> str | None:
+    """The warning of `fit`, at the cost of one read unless the columns are scaled."""
+    from sklearn.pipeline import make_pipeline
+
+    from dkmeans.analysis.advice import dominant_in
+
+    if options.standardize or options.algorithm == "kmodes":
+        return None
+    model = make_pipeline(*steps, clusterer)
+    if options.pca is not None or options.algorithm == "kprototypes":
+        advice = dominant_in(model, None, dkmeans.describe(model, source))
+    else:
+        advice = dominant_in(model, dkmeans.evaluate(model, source, sample_size=0).variances, None)
+    return advice and with_flags(advice)
 
 
 def _one_by_one(options: Options, source: Any, rows: Any) -> tuple[Any, dict[int, Any]]:
@@ -110,17 +137,24 @@ def _one_by_one(options: Options, source: Any, rows: Any) -> tuple[Any, dict[int
             "silhouette": found.silhouette and found.silhouette.score,
             "calinski_harabasz": found.calinski_harabasz,
             "davies_bouldin": found.davies_bouldin,
+            "smallest": found.sizes.min(),
             "bic": model.bic(rows) if options.algorithm == "gmm" else None,
         }
     frame = pd.DataFrame.from_dict(scores, orient="index", dtype=float)
     return frame.dropna(axis=1, how="all").sort_index().rename_axis("k"), fits
 
 
-def _best(scores: Any) -> tuple[int | None, str]:
+def _best(scores: Any, fits: dict[int, Any], n_rows: int | None) -> tuple[int | None, str]:
+    from dkmeans.analysis.tiny import tiny_clusters
+
+    sound = [k for k in scores.index if not tiny_clusters(fits[k], n_rows).any()]
+    among = ""
+    if set(sound) - {1} and len(sound) < len(scores):
+        scores, among = scores.loc[sound], ", of those without a cluster of only a few rows"
     if "bic" in scores:
         k = int(scores["bic"].idxmin())
-        return k, f"k = {k} has the lowest Bayesian information criterion."
-    if "silhouette" in scores:
+        return k, f"k = {k} has the lowest Bayesian information criterion{among}."
+    if "silhouette" in scores and scores["silhouette"].notna().any():
         k = int(scores["silhouette"].idxmax())
-        return k, f"k = {k} has the highest silhouette."
+        return k, f"k = {k} has the highest silhouette{among}."
     return None, "No k has a silhouette. Look for the k past which the inertia falls slowly."

@@ -57,7 +57,7 @@ def summarize(
         shown = _most_telling(values, found, profile)
         heads += [str(names[place]) if source.names else f"[{names[place]}]" for place in shown]
         columns += list(values.T[shown])
-        if advice := dominant_in(model, found, profile):
+        if advice := dominant_in(model, found.variances, profile):
             fields["warning"] = with_flags(advice)
             if options.json:
                 log(f"Warning: {fields['warning']}")

@@ -98,7 +98,7 @@ def report(
         title=title,
         version=dkmeans.__version__,
         verdict=verdict(found, profile),
-        warning=dominant_in(model, found, profile),
+        warning=dominant_in(model, found.variances, profile),
         skipped=why_skipped(model, X, found.n_skipped) if found.n_skipped else [],
         method=method(steps),
         transformed=len(steps) > 1,

@@ -150,3 +150,44 @@ def test_a_cluster_gives_the_same_table():
     X, _ = naive.blobs(9000, spread=1)
     lazy = choose_k(da.from_array(X, chunks=(2000, -1)), range(3, 7), random_state=0)
     assert_allclose(lazy.table, choose_k(X, range(3, 7), random_state=0).table, rtol=1e-6)
+
+
+@pytest.mark.parametrize("kind", ["numpy", "dask", "sparse", "weighted"])
+def test_a_few_remote_rows_do_not_decide_k(kind, tmp_path):
+    X = np.vstack([naive.blobs(600, k=4)[0], np.diag([1e6, -3e3, 900.0, 0])[:3]])
+    given = {"dask": da.from_array(X, (250, -1)), "sparse": scipy.sparse.csr_array(X)}.get(kind, X)
+    weights = 1 + np.arange(603) % 3 if kind == "weighted" else None
+    choice = choose_k(given, range(1, 9), 0, sample_weight=weights, checkpoint=tmp_path)
+    assert (choice.best_k, choice.remote_rows.tolist()) == (4, [600, 601, 602])
+    assert "3 remote rows were left out" in choice.reason
+    assert not list(tmp_path.iterdir())
+    for k, model in choice.models.items():
+        labels = model.predict(X)
+        assert_array_equal(model.labels_, labels)
+        assert_array_equal(model.cluster_sizes_, np.sort(np.bincount(labels, weights))[::-1])
+        assert choice.table["smallest"][k] == model.cluster_sizes_[-1] > 20
+        assert model.inertia_ == pytest.approx(-model.score(X, sample_weight=weights), rel=1e-12)
+    if weights is None:
+        widths = pd.Series(peer.silhouette_samples(X[:600], labels[:600])).groupby(labels[:600])
+        assert_allclose(choice.silhouettes[8].per_cluster, widths.mean(), atol=1e-6)
+
+
+def test_true_clusters_are_stable_and_arbitrary_cuts_are_not():
+    stability = choose_k(naive.blobs(800, k=4)[0], [4, 8], 0).table["stability"]
+    assert stability[4] == 1
+    assert stability[8] < 0.85
+    assert (
+        "change with the sample"
+        in choose_k(np.random.default_rng(0).normal(size=(500, 9)), [4, 5], 0).reason
+    )
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_skewed_columns_are_named_and_win_no_tiny_cluster(seed):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.lognormal(0, 1.3, (440, 3)), columns=["milk", "tea", "fish"])
+    frame = frame.assign(age=rng.normal(size=440), vip=np.arange(440) < 30)
+    choice = choose_k(frame, range(2, 13), seed)
+    assert choice.table["smallest"][choice.best_k] >= 5
+    assert "milk, tea and fish are skewed" in choice.reason
+    assert "skewed" not in choose_k(np.log1p(frame.abs().astype(float)), [2, 3], seed).reason

@@ -94,3 +94,16 @@ def test_a_column_with_most_of_the_variance_is_named_and_printed(more):
 )
 def test_mistakes_are_refused_before_the_fit(line, code, message):
     assert message in run(line, code).stderr
+
+
+@pytest.mark.parametrize("algorithm", ["kmeans", "kmedoids"])
+def test_choose_k_shows_the_smallest_cluster_and_gives_advice(algorithm):
+    TABLE.assign(delay=RNG.lognormal(0, 1.3, 400)).to_csv("t.csv", index=False)
+    found = fields(f"choose-k t.csv -k 2:3 --algorithm {algorithm}")
+    assert 20 < found["table"][0]["smallest"] <= 200
+    assert "--exclude flight" in found["warning"]
+    if algorithm == "kmeans":
+        result = run("choose-k t.csv -k 2:3 --standardize --model m.dkm")
+        assert "with --log delay." in result.stdout
+        assert "stability" in result.stdout.splitlines()[0]
+        assert fields("score m.dkm t.csv")["n_rows"] == 400

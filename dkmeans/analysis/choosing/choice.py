@@ -3,23 +3,31 @@
 from __future__ import annotations
 
 import html
+import os
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from dkmeans.algorithms.sampling import new_seed
+from dkmeans.analysis.advice import skewed_columns
 from dkmeans.analysis.choosing.gap import reference_inertia
+from dkmeans.analysis.choosing.remote import remote_rows, with_rows, without_positions
+from dkmeans.analysis.choosing.stability import stability
 from dkmeans.analysis.choosing.sweep import fit_all, score_fits
 from dkmeans.analysis.choosing.verdict import elbows, recommend
+from dkmeans.analysis.tiny import is_tiny
 from dkmeans.drawing import criterion_by_k
 from dkmeans.engine import progress
 from dkmeans.estimators.base import fitting, prepared
 from dkmeans.estimators.kmeans import KMeans
 from dkmeans.estimators.params import check_choice, check_integer
 from dkmeans.inputs.dispatch import as_blocks
-from dkmeans.metrics.labelled import weighty_rows
+from dkmeans.messages import Message
+from dkmeans.metrics.labelled import row_weights, weighty_rows
 from dkmeans.metrics.silhouettes import Silhouette
 
 
@@ -34,13 +42,16 @@ class Choice:
         Why, in words, and where the criteria disagree.
     table : pandas.DataFrame
         Indexed by k: `inertia`, `elbow`, `silhouette`, `silhouette_low`, `silhouette_high`,
-        `calinski_harabasz`, `davies_bouldin`, `gap` and `gap_se`.
+        `calinski_harabasz`, `davies_bouldin`, `gap`, `gap_se`, `smallest` and `stability`.
     picks : dict
         The k that each criterion prefers.
     models : dict
         The fitted `KMeans` for each k.
     silhouettes : dict
         The `metrics.Silhouette` for each k that has one.
+    remote_rows : ndarray
+        The numbers of any rows so remote that they would have decided k. They count only in the
+        models' labels, sizes and inertia.
     """
 
     best_k: int
@@ -49,6 +60,7 @@ class Choice:
     picks: dict[str, int]
     models: dict[int, KMeans]
     silhouettes: dict[int, Silhouette]
+    remote_rows: np.ndarray
 
     @property
     def best_model(self) -> KMeans:
@@ -81,6 +93,9 @@ def choose_k(
 ) -> Choice:
     """Fit `KMeans` for each k, and recommend one. All fits and scores share at most eight reads.
 
+    If a fit spends a cluster on a few remote rows, one more read finds them, and all fits are
+    repeated without them.
+
     Parameters
     ----------
     X : array, frame or path, of shape (n_samples, n_features)
@@ -104,15 +119,21 @@ def choose_k(
     given, spherical = as_blocks(X, sample_weight), metric == "cosine"
     blocks, weighted = prepared(given, missing, metric), given.weighted
     params = {"ks": ks, "random_state": random_state, "checkpoint": checkpoint, **options}
-    with fitting(
-        blocks.then(weighty_rows) if weighted else blocks,
-        params,
-        model_values=sum(ks) * blocks.n_features,
-    ) as (runner, rng):
-        fits = fit_all(runner, ks, spherical, rng)
-        scores, sample = score_fits(runner, fits, metric, rng)
-    # The scoring read labels the rows on its way, unless it misses those without weight.
-    labels = [None] * len(ks) if weighted or runner.labels is None else list(runner.labels)
+    rows, size = blocks.then(weighty_rows) if weighted else blocks, sum(ks) * blocks.n_features
+    with fitting(rows, params, model_values=size) as (runner, rng):
+        fits, usual = fit_all(runner, ks, spherical, rng), runner
+        if (remote := remote_rows(runner, fits)) is None:
+            scores, sample = score_fits(runner, fits, metric, rng)
+        else:
+            rest = rows.then(partial(without_positions, remote.positions))
+            folder = checkpoint and os.path.join(checkpoint, "without-remote-rows")
+            again = params | {"random_state": new_seed(rng), "checkpoint": folder}
+            with fitting(rest, again, model_values=size) as (usual, _):
+                fits = [with_rows(remote, *fit) for fit in fit_all(usual, ks, spherical, rng)]
+                scores, sample = score_fits(usual, fits, metric, rng)
+    # The scoring read labels the rows on its way, unless it misses some.
+    complete = not weighted and remote is None and runner.labels is not None
+    labels = list(runner.labels) if complete else [None] * len(ks)  # type: ignore[arg-type]
     for model, (fit, _), own in zip(models.values(), fits, labels, strict=True):
         model._set_fit(fit, blocks, own)
 
@@ -120,9 +141,13 @@ def choose_k(
     squares = {1: fits[0][1].overall().squares.sum()}
     squares |= {k: moments.squares.sum() for k, (_, moments) in zip(ks, fits, strict=True)}
     with progress.phase("Clustering uniform rows for the gap"):
-        reference = reference_inertia(sample.X, runner.n_rows, list(squares), spherical, rng)
+        reference = reference_inertia(sample.X, usual.n_rows, list(squares), spherical, rng)
     with np.errstate(divide="ignore", invalid="ignore"):
-        gaps = reference.log_inertia - np.log(pd.Series(squares) / runner.weight)
+        gaps = reference.log_inertia - np.log(pd.Series(squares) / usual.weight)
+    # Rows were drawn by weight, unless all were.
+    weights = row_weights(sample) if sample.n_rows == usual.n_rows else np.ones(sample.n_rows)
+    with progress.phase("Clustering resamples for the stability"):
+        stable = stability(sample.X, weights, [fit.centers for fit, _ in fits], spherical, rng)
     silhouettes = {k: s.silhouette for k, s in zip(ks, scores, strict=True) if s.silhouette}
     columns = {
         "inertia": {k: model.inertia_ for k, model in models.items()},
@@ -134,10 +159,24 @@ def choose_k(
         "davies_bouldin": pd.Series([s.davies_bouldin for s in scores], ks),
         "gap": gaps,
         "gap_se": pd.Series(reference.error, list(squares)),
+        "smallest": {k: model.cluster_sizes_.min() for k, model in models.items()},
+        "stability": pd.Series(stable, ks),
     }
     table = pd.DataFrame(columns, pd.Index(list(squares), name="k"), dtype=np.float64)
-    best_k, reason, picks = recommend(table, ks)
-    return Choice(best_k, reason, table.loc[ks], picks, models, silhouettes)
+    with_tiny = [k for k, (_, m) in zip(ks, fits, strict=True) if is_tiny(m.counts, None).any()]
+    best_k, reason, picks = recommend(table, ks, with_tiny)
+    notes: list[object] = []
+    if remote is not None:
+        count = f"{remote.n_rows:,} remote row{'s were' if remote.n_rows > 1 else ' was'}"
+        notes.append(
+            f" {count} left out of the fits and scores. A plain fit may spend clusters on such rows."
+        )
+    if not (blocks.sparse or spherical) and (
+        skew := skewed_columns(sample.X, weights, blocks.names)
+    ):
+        notes += [" ", skew]
+    aside = np.empty(0, np.int64) if remote is None else runner.row_numbers(remote.positions)
+    return Choice(best_k, Message(reason, *notes), table.loc[ks], picks, models, silhouettes, aside)
 
 
 def _checked_ks(ks: Any) -> list[int]:

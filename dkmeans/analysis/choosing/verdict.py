@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from dkmeans.formatting import in_prose
+
 NAMES = {
     "silhouette": "the silhouette",
     "calinski_harabasz": "Calinski-Harabasz",
@@ -18,6 +20,11 @@ NAMES = {
 _CLEAR_RISE, _SUPPORTED_RISE = 5.5, 3.5
 #: Uniform noise reaches about 2.2, where k cuts its box into equal cubes.
 _SHARP_ELBOW = 2.5
+#: Steinley (2004) calls an adjusted Rand index below this a poor recovery of the clusters.
+_STABLE = 0.65
+#: A few resamples cannot tell apart stabilities that are this close.
+_AS_STABLE = 0.05
+_MOST_NAMED = 10
 
 
 def elbows(inertias: pd.Series) -> pd.Series:
@@ -29,16 +36,43 @@ def elbows(inertias: pd.Series) -> pd.Series:
     return (slopes / after.clip(lower=1e-3)).mask(slopes == np.inf, np.inf)
 
 
-def recommend(table: pd.DataFrame, ks: Sequence[int]) -> tuple[int, str, dict[str, int]]:
-    """One of `ks`, the reason, and each criterion's pick. `table` also has a row for k = 1."""
+def recommend(
+    table: pd.DataFrame, ks: Sequence[int], with_tiny: Sequence[int]
+) -> tuple[int, str, dict[str, int]]:
+    """One of `ks`, the reason, and each criterion's pick. `table` also has a row for k = 1.
+
+    The criteria reward a cluster for a few stray rows, so the fits `with_tiny` ones are passed over.
+    """
+    passed = with_tiny if set(ks) - {1, *with_tiny} else []
+    best, reason, picks = _by_criteria(table, ks, passed)
+    if passed:
+        which = (
+            f"k = {in_prose(passed)}"
+            if len(passed) <= _MOST_NAMED
+            else f"{len(passed)} values of k"
+        )
+        reason += f" Passed over for a cluster of only a few rows: {which}."
+    elif best in with_tiny:
+        reason += " Every k offered has a cluster of only a few rows, so try smaller ones too."
+    if table["stability"][best] < _STABLE:
+        reason += (
+            f" Its clusters change with the sample (stability {table['stability'][best]:.2f})."
+        )
+    return best, reason, picks
+
+
+def _by_criteria(
+    table: pd.DataFrame, ks: Sequence[int], passed: Sequence[int]
+) -> tuple[int, str, dict[str, int]]:
     if len(ks) == 1:
         return ks[0], f"k = {ks[0]} is the only value offered.", {}
-    merits = _merits(table.drop(index=1))
+    merits = _merits(table.drop(index=[1, *passed]))
     picks = {name: int(merits[name].idxmax()) for name in merits}
     if not picks:
         return ks[0], f"k = {ks[0]}: the rows are too few or too alike to score any k.", {}
     votes, ranks = Counter(picks.values()), merits.rank(ascending=False).mean(axis=1)
-    best = min(votes, key=lambda k: (-votes[k], ranks[k], k))
+    tied = table["stability"][[k for k in votes if votes[k] == max(votes.values())]]
+    best = min(tied.index[tied >= tied.max() - _AS_STABLE].tolist(), key=lambda k: (ranks[k], k))
     # The silhouette and Davies-Bouldin both tend to join clusters that are near, though distinct.
     sharp = picks.get("elbow", 0) == picks.get("gap") and merits["elbow"].max() >= _SHARP_ELBOW
     best = picks["elbow"] if sharp else best
@@ -67,19 +101,15 @@ def _merits(table: pd.DataFrame) -> pd.DataFrame:
     return merits.dropna(axis=1, how="all")
 
 
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
 def _reason(best: int, picks: dict[str, int], ks: Sequence[int], sharp: bool) -> str:
     backers: dict[int, list[str]] = {}
     for name, k in picks.items():
         backers.setdefault(k, []).append(NAMES[name])
     own = backers.pop(best)
-    reason = f"k = {best} is the pick of {_listed(own)}."
+    reason = f"k = {best} is the pick of {in_prose(own)}."
     if backers:
         others = "; ".join(
-            f"{_listed(names)} {'prefer' if len(names) > 1 else 'prefers'} {k}"
+            f"{in_prose(names)} {'prefer' if len(names) > 1 else 'prefers'} {k}"
             for k, names in sorted(backers.items())
         )
         reason += f" The criteria disagree: {others}."
@@ -87,7 +117,7 @@ def _reason(best: int, picks: dict[str, int], ks: Sequence[int], sharp: bool) ->
             reason += (
                 " A sharp elbow at the highest gap decides."
                 if sharp
-                else f" Of the picks with most votes, {best} has the best mean rank."
+                else f" Of the picks with most votes, {best} is best by stability, then mean rank."
             )
     if best == ks[-1]:
         reason += " It is the largest k offered, so try larger ones too."

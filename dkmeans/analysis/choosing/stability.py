@@ -1,0 +1,39 @@
+"""Whether other rows from the same source would give the same clusters (Hennig, 2007)."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dkmeans.algorithms.sampling import Sample
+from dkmeans.analysis.choosing.ladder import climb
+from dkmeans.engine.rows import Rows, take
+from dkmeans.kernels.nearest.centers import Centers
+from dkmeans.metrics.agreement import adjusted_rand_score
+
+#: The resamples share this many rows, so small data gets more of them, within the limits.
+_ALL_ROWS, _FEWEST_RESAMPLES, _MOST_RESAMPLES = 4000, 4, 8
+#: A resample has at most this many rows, or this many for each cluster.
+_ROWS, _ROWS_PER_CLUSTER = 1000, 40
+
+
+def stability(
+    rows: Rows,
+    weights: np.ndarray,
+    fits: Sequence[np.ndarray],
+    spherical: bool,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """For each set of centres: the mean adjusted Rand index of `rows` with fits to bootstrap samples."""
+    ks, n_rows = [len(centers) for centers in fits], len(weights)
+    size = min(max(n_rows, ks[-1]), max(_ROWS, _ROWS_PER_CLUSTER * ks[-1]))
+    shares, found = weights / weights.sum(), []
+    judged = take(rows, np.sort(rng.choice(n_rows, max(size, _ROWS), p=shares)))
+    labels = [Centers(centers).labels(judged) for centers in fits]
+    for _ in range(np.clip(_ALL_ROWS // size, _FEWEST_RESAMPLES, _MOST_RESAMPLES)):
+        drawn = np.sort(rng.choice(n_rows, size, p=shares))
+        resample = Sample(take(rows, drawn), np.ones(size), np.arange(size), complete=True)
+        others = [
+            Centers(centers).labels(judged) for centers in climb(resample, ks, 1, spherical, rng)
+        ]
+        found.append([adjusted_rand_score(*pair) for pair in zip(labels, others, strict=True)])
+    return np.asarray(np.mean(found, axis=0))
