@@ -92,7 +92,12 @@ def describe(
     names = column_names(blocks, _OWN_COLUMNS)
     further = [name for name in by if name not in (blocks.names or ())]
     further_names = [unused(name, {*_OWN_COLUMNS, *names}) for name in further]
-    others = dict(zip(by, others, strict=True))
+    # Where most rows have a value of their own, as in free text, the most common one says nothing.
+    most = max(spreads.counts.sum() / 2, _MOST_CODES)
+    others = {
+        name: (moments, counts if counts and len(counts.values) - 1 <= most else None)
+        for name, (moments, counts) in zip(by, others, strict=True)
+    }
     clustered = _Profiles.of(index, names, parts, whole)
     beside = _Profiles.of(index, further_names, [others[name] for name in further])
     own = {
@@ -151,7 +156,10 @@ def _column(
         return None, CategoryCounts.of(block, column)
     by_type = column.dtype.kind in "biuf" or pd.api.types.infer_dtype(column) in _NUMBERS
     if categorical is None and not by_type:
-        return None, CategoryCounts.of(block, column, _MOST_VALUES)
+        try:
+            return None, CategoryCounts.of(block, column, _MOST_VALUES)
+        except TypeError:  # Lists and records cannot be counted.
+            return None, None
     values = (column if by_type else pd.to_numeric(column)).to_numpy(np.float64, na_value=np.nan)
     present = rows_where(block._replace(X=values[:, None]), np.isfinite(values))
     moments = cluster_moments(present) if present.n_rows else None

@@ -73,4 +73,5 @@ def of_rows(rows: Any, names: list[Any], n_others: int) -> tuple[list[dict[str, 
         if cluster < MOST_CLUSTERS or len(rows) <= 10 * MOST_CLUSTERS:
             cells.append((str(id), cluster, distance, *beside, *values[: len(names)]))
     heads = [key, "cluster", "distance", *map(str, [*others, *names])]
-    return fields, table(heads, cells)
+    texts = [3 + place for place, name in enumerate(others) if rows[name].dtype.kind == "O"]
+    return fields, table(heads, cells, left=texts)

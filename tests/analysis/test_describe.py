@@ -191,6 +191,11 @@ def test_other_columns_are_profiled_and_shown(kind, tmp_path):
     assert table.attrs["shares"]["plan shares"]["c"] == pytest.approx((frame["plan"] == "c").mean())
     assert table["floor shares"][2] == {"3": 1}
 
+    if kind == "pandas":
+        notes = frame.assign(note=frame.index, tags=[["a", "b"]] * 900)
+        assert describe(model, notes, by=["note", "tags"]).iloc[:, 6:].isna().all(axis=None)
+        assert outliers(model, notes, 1, by="tags")["tags"].iloc[0].tolist() == ["a", "b"]
+
     rows = nearest_rows(model, X, 2, by="rate")
     expected = frame.iloc[rows.index] if kind == "parquet" else frame.loc[rows.index]
     assert_allclose(rows[["age", "rate"]], expected[["age", "rate"]])
