@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dkmeans.algorithms.kmeans.search.stages import search_in_memory
 from dkmeans.algorithms.sampling import Sample
-from dkmeans.analysis.choosing.ladder import climb
 from dkmeans.engine.rows import Rows, take
 from dkmeans.kernels.nearest.centers import Centers
 from dkmeans.metrics.agreement import adjusted_rand_score
@@ -14,6 +14,8 @@ from dkmeans.metrics.agreement import adjusted_rand_score
 _ALL_ROWS, _FEWEST_RESAMPLES, _MOST_RESAMPLES = 4000, 4, 8
 #: A resample has at most this many rows, or this many for each cluster.
 _ROWS, _ROWS_PER_CLUSTER = 1000, 40
+#: With a single trial, the luck of the search would count as instability.
+_MOST_TRIALS = 3
 
 
 def stability(
@@ -33,7 +35,8 @@ def stability(
         drawn = np.sort(rng.choice(n_rows, size, p=shares))
         resample = Sample(take(rows, drawn), np.ones(size), np.arange(size), complete=True)
         others = [
-            Centers(centers).labels(judged) for centers in climb(resample, ks, 1, spherical, rng)
+            Centers(centers).labels(judged)
+            for centers in search_in_memory(resample, ks, rng, spherical, _MOST_TRIALS)
         ]
         found.append([adjusted_rand_score(*pair) for pair in zip(labels, others, strict=True)])
     return np.asarray(np.mean(found, axis=0))
