@@ -12,6 +12,7 @@ from sklearn import metrics as peer
 from sklearn.exceptions import ConvergenceWarning
 
 from dkmeans import choose_k
+from dkmeans.analysis.choosing.stability import _adjusted_rand
 
 FRANTI = Path(__file__).parents[3] / "shared/data/franti"
 
@@ -170,6 +171,14 @@ def test_a_few_remote_rows_do_not_decide_k(kind, tmp_path):
     if weights is None:
         widths = pd.Series(peer.silhouette_samples(X[:600], labels[:600])).groupby(labels[:600])
         assert_allclose(choice.silhouettes[8].per_cluster, widths.mean(), atol=1e-6)
+
+
+def test_the_stabilitys_index_is_the_adjusted_rand_index():
+    first, noise = np.random.default_rng(0).integers(5, size=(2, 300))
+    for second in (first, np.maximum(first, noise), 0 * first):
+        assert _adjusted_rand(first, second) == pytest.approx(
+            peer.adjusted_rand_score(first, second)
+        )
 
 
 def test_true_clusters_are_stable_and_arbitrary_cuts_are_not():

@@ -8,14 +8,13 @@ from dkmeans.algorithms.kmeans.search.stages import search_in_memory
 from dkmeans.algorithms.sampling import Sample
 from dkmeans.engine.rows import Rows, take
 from dkmeans.kernels.nearest.centers import Centers
-from dkmeans.metrics.agreement import adjusted_rand_score
 
 #: The resamples share this many rows, so small data gets more of them, within the limits.
-_ALL_ROWS, _FEWEST_RESAMPLES, _MOST_RESAMPLES = 4000, 4, 8
+_ALL_ROWS, _FEWEST_RESAMPLES, _MOST_RESAMPLES = 3000, 3, 8
 #: A resample has at most this many rows, or this many for each cluster.
 _ROWS, _ROWS_PER_CLUSTER = 1000, 40
 #: With a single trial, the luck of the search would count as instability.
-_MOST_TRIALS = 3
+_MOST_TRIALS = 2
 
 
 def stability(
@@ -38,5 +37,15 @@ def stability(
             Centers(centers).labels(judged)
             for centers in search_in_memory(resample, ks, rng, spherical, _MOST_TRIALS)
         ]
-        found.append([adjusted_rand_score(*pair) for pair in zip(labels, others, strict=True)])
+        found.append([_adjusted_rand(*pair) for pair in zip(labels, others, strict=True)])
     return np.asarray(np.mean(found, axis=0))
+
+
+def _adjusted_rand(first: np.ndarray, second: np.ndarray) -> float:
+    """As the public score, whose streaming and exact fractions would take as long as the fits."""
+    cells = np.unique(first.astype(np.int64) * (second.max() + 1) + second, return_counts=True)[1]
+    both, one, other = (
+        float(n @ (n - 1)) for n in (cells, np.bincount(first), np.bincount(second))
+    )
+    chance = one * other / (len(first) * (len(first) - 1))
+    return 1.0 if both == one == other else (both - chance) / ((one + other) / 2 - chance)

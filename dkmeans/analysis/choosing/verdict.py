@@ -67,6 +67,8 @@ def _by_criteria(
     if len(ks) == 1:
         return ks[0], f"k = {ks[0]} is the only value offered.", {}
     merits = _merits(table.drop(index=[1, *passed]))
+    if passed and "elbow" in merits and merits["elbow"].max() < _SHARP_ELBOW:
+        del merits["elbow"]  # Each tiny cluster puts a kink in the curve, and the seed says where.
     picks = {name: int(merits[name].idxmax()) for name in merits}
     if not picks:
         return ks[0], f"k = {ks[0]}: the rows are too few or too alike to score any k.", {}
