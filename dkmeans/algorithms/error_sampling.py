@@ -46,7 +46,7 @@ def draw_by_error(
     floors = inertia / (np.count_nonzero(weights) * np.maximum(weights, weights[weights > 0].min()))
     summarize = partial(_draw, errors, floors, new_seed(rng), size, 2 * inertia, pack)
     drawn, weights, measured = runner.reduce(summarize, "Sampling by error")
-    drawn = drawn.trimmed()
+    drawn = drawn._replace(cutoff=drawn.final_cutoff())
     if drawn.cutoff * inertia < size / 8 and 2 * inertia < measured < math.inf:
         # Remote rows that the estimates missed have crowded out the others.
         return draw_by_error(runner, errors, weights, measured, size, rng, pack)

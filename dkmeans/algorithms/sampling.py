@@ -15,13 +15,16 @@ import numpy as np
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
-from dkmeans.engine.rows import Rows, stack, take
+from dkmeans.engine.executors.threads import share_out
+from dkmeans.engine.rows import Rows, n_bytes, stack, take
 from dkmeans.engine.runner import Runner
 from dkmeans.kernels.draws import uniforms
 from dkmeans.messages import Message, Option
 
 #: Turns drawn rows into a smaller form, before they leave the task that read them.
 Pack = Callable[[Rows], Rows]
+#: A sample of more bytes is put together on all threads.
+_MANY_BYTES = 2**21
 _CONSECUTIVE = np.empty(0, np.int64)
 
 
@@ -77,19 +80,56 @@ class Draw(NamedTuple):
             else merged
         )
 
+    def final_cutoff(self) -> float:
+        """The key below which at most `size` of the rows so far lie."""
+        if sum(np.count_nonzero(run.keys < self.cutoff) for run in self.runs) <= self.size:
+            return self.cutoff
+        return _cutoff(np.concatenate([run.keys for run in self.runs]), self.size, self.cutoff)
+
     def trimmed(self) -> Draw:
-        cutoff = _cutoff(np.concatenate([run.keys for run in self.runs]), self.size, self.cutoff)
+        cutoff = self.final_cutoff()
         runs = [run.below(cutoff) for run in self.runs]
         return Draw(self.size, cutoff, [run for run in runs if len(run.keys)] or runs[:1])
 
     def sample(self) -> Sample:
-        _, cutoff, runs = self.trimmed()
-        rows, weights, positions, _, importances = (
-            stack(field) for field in zip(*runs, strict=True)
+        """The finished sample. It may use the draw up, so as not to hold the rows twice."""
+        cutoff, runs = self.final_cutoff(), self.runs
+        first, last = runs[0].rows, runs[-1].rows
+        # Views of one array are joined without a copy.
+        copied = isinstance(first, np.ndarray) and (
+            first.base is None or first.base is not last.base
         )
-        return Sample(
-            rows, weights / np.minimum(importances * cutoff, 1), positions, cutoff == math.inf
-        )
+        if (
+            copied
+            and len(runs) > 1
+            and (size := sum(n_bytes(run.rows) for run in runs)) > _MANY_BYTES
+        ):
+            fields = _moved_together(runs, cutoff, size)
+        else:
+            fields = [stack(field) for field in zip(*self.trimmed().runs, strict=True)]
+        rows, weights, positions, _, importances = fields
+        if cutoff < math.inf:
+            weights = weights / np.minimum(importances * cutoff, 1)
+        return Sample(rows, weights, positions, cutoff == math.inf)
+
+
+def _moved_together(runs: list[_Drawn], cutoff: float, size: int) -> list[np.ndarray]:
+    """The fields of the rows below `cutoff`. Each run is dropped from the list once it is copied."""
+    edges = np.cumsum([0, *(np.count_nonzero(run.keys < cutoff) for run in runs)])
+    fields = [
+        np.empty((edges[-1], *parts[0].shape[1:]), np.result_type(*{part.dtype for part in parts}))
+        for parts in zip(*runs, strict=True)
+    ]
+    left = dict(enumerate(runs))
+    runs.clear()
+
+    def move(some: slice) -> None:
+        for i in range(some.start, some.stop):
+            for field, part in zip(fields, left.pop(i).below(cutoff), strict=True):
+                field[edges[i] : edges[i + 1]] = part
+
+    share_out(move, len(left), size)
+    return fields
 
 
 def _cutoff(keys: np.ndarray, size: int, ceiling: float) -> float:

@@ -92,7 +92,7 @@ class Groups:
         group_of[lists.members] = np.repeat(np.arange(len(sizes)), sizes)
         nearest = labels_of(search.on_threads(rows, probes, 1))
         ranking = PackedSearch(lists.means, self._n_words)
-        ranked = labels_of(ranking(rows, probes, min(_MOST_PROBED, len(sizes))))
+        ranked = labels_of(ranking.on_threads(rows, probes, min(_MOST_PROBED, len(sizes))))
         recalls = (ranked == group_of[nearest]).mean(axis=0).cumsum()
         count = min(max(int(np.searchsorted(recalls, 1 - misses)) + 1, 2), len(recalls))
         length = len(sizes) + sizes[ranked[:, :count]].sum(axis=1).mean()

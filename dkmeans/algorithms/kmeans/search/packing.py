@@ -59,7 +59,11 @@ class Packing(NamedTuple):
     def squares(self, packed: np.ndarray) -> np.ndarray:
         """Each row's squared length."""
         floats = packed.view(np.float32)
-        return floats[:, SQUARE - N_TERMS] if self.int8 else np.einsum("ij,ij->i", floats, floats)
+        if self.int8:
+            return floats[:, SQUARE - N_TERMS]
+        squares = np.empty(len(packed), np.float32)
+        share_out(partial(_square_some, floats, squares), len(packed), 4 * packed.size)
+        return squares
 
     @np.errstate(over="ignore", invalid="ignore")
     def suits(self, packed: np.ndarray, weights: np.ndarray, margin: float = 1) -> bool:
@@ -236,3 +240,7 @@ class Pool(NamedTuple):
 
 def _pack_some(packing: Packing, rows: np.ndarray, packed: np.ndarray, some: slice) -> None:
     packing.pack(rows[some], packed[some])
+
+
+def _square_some(rows: np.ndarray, squares: np.ndarray, some: slice) -> None:
+    np.einsum("ij,ij->i", rows[some], rows[some], out=squares[some])

@@ -1,7 +1,7 @@
 """How much to train, and at what rate. All follows from the data's shape, never from a clock.
 
 The constants were chosen on tables, pixels, patches, images and embeddings of 150 to 4 million rows,
-where halving or doubling any one of them moved the inertia by about 0.1% or less.
+where no value near theirs did clearly better in the same time.
 """
 
 import math
@@ -27,7 +27,8 @@ _TRIAL_CYCLES, _SPARSE_TRIAL_CYCLES = 3e7, 6e8
 
 #: A batch has at least this many rows for each cluster, and this many cycles, to repay its step.
 _BATCH_ROWS_EACH, _BATCH_CYCLES = 6, 2e4
-_MOST_BATCHES = 64
+#: Batches in an epoch, from random rows and from trained centres, which need less shaking.
+_MOST_BATCHES, _MOST_WARM_BATCHES = 64, 16
 #: Epochs from random rows and from trained centres. Up to `_MOST_EPOCHS` are run while they are cheap.
 _EPOCHS, _WARM_EPOCHS, _MOST_EPOCHS, _CHEAP_CYCLES = 5, 3, 10, 1e8
 #: With more rows than this for each cluster, an epoch has so many steps that one fewer will do.
@@ -68,8 +69,9 @@ def period(n_batches: int) -> int:
 def plan_steps(pool: Pool, n_clusters: int, warm: bool) -> Steps:
     """A run from random rows, or from `warm` centres, which stay until they have met all the rows."""
     rows_each, cycles = pool.size / n_clusters, pool.size * pool.cycles(n_clusters)
+    most = _MOST_WARM_BATCHES if warm else _MOST_BATCHES
     # More rows go in equal parts to larger batches and to more of them.
-    limits = rows_each / _BATCH_ROWS_EACH, cycles / _BATCH_CYCLES, _MOST_BATCHES
+    limits = rows_each / _BATCH_ROWS_EACH, cycles / _BATCH_CYCLES, most
     n_batches = max(round(min(math.sqrt(1.5 * rows_each), *limits)), 1)
     cold = max(min(_CHEAP_CYCLES // cycles, _MOST_EPOCHS), _EPOCHS - (rows_each > _MANY_ROWS_EACH))
     n_steps = n_batches * max(_WARM_EPOCHS if warm else int(cold), -(-_FEWEST_STEPS // n_batches))
