@@ -49,6 +49,14 @@ def test_segmentation(example):
     assert Path("out/segments.html").exists()
 
 
+def test_ivf_index(example):
+    pytest.importorskip("faiss")
+    lines = example("ivf_index", "--rows 8000 --lists 64").splitlines()
+    recalls = [float(line.split()[-1]) for line in lines if line.startswith("dkmeans")]
+    assert 0.3 < recalls[0] < recalls[1] < recalls[2]
+    assert recalls[2] > 0.95
+
+
 def test_image_compression(example):
     before = load_sample_image("china.jpg")[::3, ::3]
     Image.fromarray(before).save("small.png")

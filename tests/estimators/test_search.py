@@ -73,7 +73,9 @@ def test_shortlists_widen_until_they_miss_little(n_dimensions):
 
     agree = labels_of(short(pool.rows, picks)) == labels_of(search(pool.rows, picks))
     assert agree[:, 0].mean() > 0.975
-    assert n_dimensions > 10 or short.shortlists.n_probed <= 2 * n_dimensions
+    assert n_dimensions > 10 or short.shortlists.n_probed < 0.02 * n_dimensions * len(
+        short.shortlists.edges
+    )
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,7 @@ from dkmeans.algorithms.kmeans.totals import block_totals
 from dkmeans.algorithms.moments import block_moments
 from dkmeans.algorithms.narrowing import narrow
 from dkmeans.algorithms.sampling import Sample, check_enough_rows
+from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import Rows, dense, is_sparse, take
 from dkmeans.engine.runner import Runner
@@ -92,6 +93,7 @@ class Bisecting:
             renumber(runner.labels, np.argsort(tree.leaves))
         return tree
 
+    @progress.phase("Splitting clusters")
     def _grow(
         self, sample: Sample, n_leaves: int, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -31,6 +31,7 @@ from dkmeans.algorithms.sampling import (
     new_seed,
     sample_rows,
 )
+from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import take
 from dkmeans.engine.runner import Runner
@@ -148,6 +149,7 @@ class MiniBatch:
             state = self._sweep(state, sample, least_shift, rng)
         return state._replace(centers=narrowed.widen(state.centers), seed=new_seed(rng))
 
+    @progress.phase("Stepping through batches")
     def _sweep(
         self, state: Progress, sample: Sample, least_shift: float, rng: np.random.Generator
     ) -> Progress:
@@ -184,6 +186,7 @@ class MiniBatch:
             )
             if done:
                 break
+        progress.report(inertia=state.smoothed * float(sample.weights.sum()))
         n_iter = state.n_iter + 1
         return state._replace(n_iter=n_iter, done=state.done or n_iter >= self.max_iter)
 
