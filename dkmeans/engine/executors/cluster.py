@@ -130,8 +130,9 @@ class Cluster:
             graph.leaves[number]: {"workers": [home], "allow_other_workers": not only_cached}
             for number, home in homes.items()
         }
-        # A summary of unknown size may be a whole sample.
-        size = self._sizes.get(job.task, self._needs.model + _AMPLE // _MERGE_COPIES)
+        # A summary of unknown size may be a sample, which is no larger than the input.
+        rows = 8 * (self._blocks.n_rows or _AMPLE) * (self._blocks.row_size + 4)
+        size = self._sizes.get(job.task, self._needs.model + min(rows, _AMPLE) // _MERGE_COPIES * 3)
         on_driver = self.room < self._needs.total(0) + min(
             _MERGE_COPIES * size, _AMPLE + _MERGE_COPIES * self._needs.model
         )
