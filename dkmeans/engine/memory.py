@@ -5,9 +5,10 @@ from __future__ import annotations
 import gc
 import math
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -66,7 +67,7 @@ def cgroup_limits(machine: int, root: Path = Path("/")) -> Iterator[Limit]:
                 yield Limit(total, total - int((folder / used).read_text()) + spare)
 
 
-@cache
+@lru_cache
 def _cgroups(root: Path) -> list[tuple[Path, str]]:
     found = []
     with suppress(OSError):
@@ -106,7 +107,13 @@ def free() -> int:
 
 def is_tight(piece: int) -> bool:
     """Whether a piece of this size is better read in slices."""
-    return free() < 2 * _PIECE_COPIES * piece
+    return _free_in(int(time.monotonic())) < 2 * _PIECE_COPIES * piece
+
+
+@lru_cache(maxsize=1)
+def _free_in(second: int) -> int:
+    """A look costs half a millisecond, which is too much for each piece."""
+    return free()
 
 
 def in_use() -> int:
