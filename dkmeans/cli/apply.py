@@ -1,6 +1,8 @@
 """The commands that apply a saved model: `label`, `score` and `describe`."""
 
+from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import combinations
 from typing import Any
 
 import click
@@ -17,25 +19,35 @@ _reading = shared.together(shared.columns, shared.missing, shared.running, share
 
 def _read_for(options: Options, model: Any) -> Any:
     """The input, with the columns that the model was fitted on."""
+    from dkmeans.inputs.columns import fitted_columns
+
     names = getattr(models.steps_of(model)[0], "feature_names_in_", None)
     if names is not None and not options.columns:  # So that the other columns are read as numbers.
         first = models.steps_of(model)[0]
         if getattr(first, "one_hot", None) and not first.categorical:
             options.one_hot = list(names[first.is_one_hot_])
-    read = partial(
-        files.read, options, models.is_numeric(model), None if names is None else list(names)
-    )
-    remembered = getattr(models.steps_of(model)[-1], "id_names_", None)
-    if not remembered or getattr(options, "id", "") is not None:
-        return read()
-    try:
-        options.id = remembered
-        return read()
-    except ValueError:
-        options.id = None
-        source = read()  # If the id was not the cause, this fails too.
-        log(f"The fit's id, {listed(remembered)}, is not usable here, so rows go by their place.")
-        return source
+    read = partial(files.read, options, models.is_numeric(model), fitted_columns(names))
+    last = models.steps_of(model)[-1]
+    saved = {"id": getattr(last, "id_names_", None), **getattr(last, "read_options_", {})}
+    open_to_it = [name for name in saved if getattr(options, name, "") in (None, ())]
+    kept = {name: saved[name] for name in open_to_it if saved[name] is not None}
+    unset = {name: getattr(options, name) for name in kept}
+    # The fit's options hold as far as they apply to this input.
+    choices = [some for size in range(len(kept), -1, -1) for some in combinations(kept, size)]
+    for used in choices:
+        vars(options).update(unset | {name: kept[name] for name in used})
+        with suppress(ValueError) if used else nullcontext():
+            source = read()
+            break
+    for name, value in kept.items():
+        values, flag = listed(value if isinstance(value, list) else [value]), name.replace("_", "-")
+        if name == "id" and name not in used:
+            log(f"The fit's id, {values}, is not usable here, so rows go by their place.")
+        elif name != "id":
+            log(
+                f"The fit's --{flag} {values} {'holds' if name in used else 'does not apply'} here."
+            )
+    return source
 
 
 @click.command(short_help="Label rows with a saved model.")

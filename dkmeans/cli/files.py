@@ -133,6 +133,14 @@ def write_model_and_labels(options: Options, model: Any, source: Any) -> None:
     if options.model is not None:
         if source.id_names and not source.id_files:  # Ids in a file of their own fit one input.
             steps_of(model)[-1].id_names_ = list(source.id_names)
+        # These change the values that are read, so a later input needs them too.
+        meant = {
+            "key": options.key,
+            "na_values": list(options.na_values) or None,
+            "nodata": options.nodata,
+        }
+        if meant := {name: value for name, value in meant.items() if value is not None}:
+            steps_of(model)[-1].read_options_ = meant
         dkmeans.save(model, options.model, overwrite=options.overwrite)
         log(f"Saved the model to {options.model}")
     if options.labels is not None:

@@ -1,7 +1,8 @@
 """Which columns of a table are features, and finding a column by a name typed loosely."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from dkmeans.engine.blocks import lacking
@@ -24,6 +25,23 @@ class Choice(NamedTuple):
         return list(dict.fromkeys(name for name in names if name is not None))
 
 
+class FittedColumns(list[Any]):
+    """The columns of a fitted model. Unlike a user's, they do not pick the start of a longer vector."""
+
+    def refuse_longer_vectors(self, names: Sequence[Any], where: Any) -> None:
+        lengths = Counter(str(name).rpartition("[")[0] for name in self)
+        for vector, length in lengths.items():
+            start = {f"{vector}[{place}]" for place in range(length)}
+            if f"{vector}[{length}]" in names and start.issubset(self):
+                fault = f"{where} has longer vectors in {vector!r} than the model's, of {length}. "
+                remedy = "Check the input. To use only their start, name the elements in "
+                raise ValueError(Message(fault, remedy, Option("columns"), "."))
+
+
+def fitted_columns(names: Iterable[Any] | None) -> FittedColumns | None:
+    return None if names is None else FittedColumns(names)
+
+
 def loose(name: Any) -> str:
     """A name without its letter case and stray spaces."""
     return " ".join(str(name).split()).casefold()
@@ -31,6 +49,8 @@ def loose(name: Any) -> str:
 
 def match(wanted: Sequence[Any], names: Sequence[Any], where: Any = "The input") -> list[Any]:
     """The table's own name for each wanted column. An exact match wins over a loose one."""
+    if isinstance(wanted, FittedColumns) and len(names) > len(wanted):
+        wanted.refuse_longer_vectors(names, where)
     exact = set(names)
     alike: dict[str, list[Any]] = {}
     if not exact.issuperset(wanted):

@@ -9,7 +9,7 @@ import numpy as np
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.extras import attach
 from dkmeans.inputs.arrays import from_memory
-from dkmeans.inputs.columns import match
+from dkmeans.inputs.columns import fitted_columns, match
 from dkmeans.inputs.files.retries import retried
 from dkmeans.inputs.options import Options, Request
 from dkmeans.inputs.readers import Reader, for_type, is_instance
@@ -41,7 +41,7 @@ def as_blocks(
     if type(X) is np.ndarray and numeric:  # A search of the table would slow small predictions.
         blocks = from_memory(X)
     else:
-        wanted = None if columns is None else list(columns)
+        wanted = fitted_columns(columns)
         blocks = open_source(X, Options(Request(wanted, numeric=numeric, whole=not is_paths(X))))
     if sample_weight is None:
         return blocks

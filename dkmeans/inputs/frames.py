@@ -45,7 +45,9 @@ def from_frame(frame: Any, columns: Sequence[Any] | None, numeric: bool) -> Bloc
     if columns is None and (vector := _only_vector(samples)):
         frame, dtypes = frame[vector], dtypes[vector]
     blocks = _as_features(_partitions(frame), dtypes, numeric, named, samples)
-    return blocks if columns is None else blocks.select(columns)
+    if columns is None or blocks.names is None:
+        return blocks
+    return blocks.select(match(columns, blocks.names) if samples else columns)
 
 
 def _samples(frame: Any, dtypes: pd.Series) -> dict[Any, Any]:

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from dkmeans.engine.blocks import Blocks
-from dkmeans.inputs.columns import match
+from dkmeans.inputs.columns import FittedColumns, match
 from dkmeans.inputs.dispatch import open_source
 from dkmeans.inputs.options import CsvOptions, Options, Request, as_names
 from dkmeans.inputs.sources import Source
@@ -102,7 +102,8 @@ def read(
     (['spend'], ('no', 'city'))
     """
     if columns is not None:
-        columns = [columns] if isinstance(columns, str) else list(columns)
+        if not isinstance(columns, FittedColumns):
+            columns = [columns] if isinstance(columns, str) else list(columns)
         if not columns:
             raise ValueError("columns is empty. Name at least one column, or leave it out.")
     gaps = [na_values] if isinstance(na_values, str | float | Integral) else na_values

@@ -29,7 +29,12 @@ _TWO_READINGS = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 _AMOUNT = rf"^[(+-]*\p{{Sc}}?\s*-?\d[\d{_SPACE},]*(\.\d+|(\.\d{{3}})+,\d+)?\s*[%\p{{Sc}}]?[)-]?$"
 _ELEMENT = r"(?i:(np\.\w+\()?[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|none|null)\)?)"
 #: As Python, NumPy, PyTorch, JSON and PostgreSQL write a vector. NumPy shortens one with dots.
-_VECTOR = rf"^(\w+\()?[\[{{][\s\[]*{_ELEMENT}([\s,\[\]]+({_ELEMENT}|\.\.\.))*[\s,\]]*[\]}}](,\s*\w+=.*)?\)?$"
+_VECTOR = (
+    rf"^\s*(\w+\()?[\[{{][\s\[]*{_ELEMENT}([\s,\[\]]+({_ELEMENT}|\.\.\.))*[\s,\]]*[\]}}]"
+    r"(,\s*\w+=.*)?\)?\s*$"
+)
+#: Spark's (length, places, values). It is refused, so that no other column is clustered instead.
+_SPARSE_VECTOR = r"^\s*\(\d+, ?\[[\d, ]*\], ?\[.*\]\)"
 _LIKE_A_NUMBER = "|".join([*_NUMBER.values(), _AMOUNT, "^(true|false)$"])
 #: The filled cells that decide whether a column holds numbers.
 _TELLING_CELLS = 10_000
@@ -179,6 +184,8 @@ class NumberColumn:
 
     def kind_of(self, text: Column) -> Literal["numbers", "vectors", "text"] | None:
         text = without(text, as_arrow(self.notation.gaps)).drop_null()
+        if _any(_matches(text[:100], _SPARSE_VECTOR)):
+            return "text" if self.categories else "vectors"
         if len(vectors := text[:100].filter(_matches(text[:100], _VECTOR))) > len(text[:100]) / 2:
             lengths = pc.list_value_length(_split(vectors)).to_pylist()
             # Whole numbers in lists of all lengths, such as an article's tags, are no vectors.

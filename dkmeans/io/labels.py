@@ -13,7 +13,7 @@ from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.estimators.pipelines import ASSIGNED, assigner, steps_of, takes_only_numbers
-from dkmeans.inputs.columns import loose
+from dkmeans.inputs.columns import fitted_columns, loose
 from dkmeans.inputs.dispatch import open_source
 from dkmeans.inputs.options import Options, Request, as_names
 from dkmeans.inputs.sources import Source
@@ -121,7 +121,7 @@ def with_carried(
     if not isinstance(X, Blocks):
         if id is not None or wanted:
             names = getattr(steps_of(model)[0], "feature_names_in_", None)
-            columns, numeric = None if names is None else list(names), takes_only_numbers(model)
+            columns, numeric = fitted_columns(names), takes_only_numbers(model)
             X = open_source(
                 X, Options(Request(columns, as_names(id), numeric=numeric, keep=wanted))
             )

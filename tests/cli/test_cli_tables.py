@@ -107,3 +107,15 @@ def test_choose_k_shows_the_smallest_cluster_and_gives_advice(algorithm):
         assert "with --log delay." in result.stdout
         assert "stability" in result.stdout.splitlines()[0]
         assert fields("score m.dkm t.csv")["n_rows"] == 400
+
+
+def test_the_model_remembers_what_stands_for_a_missing_value():
+    TABLE.fillna(-999).to_csv("t.csv", index=False)
+    TABLE.to_parquet("t.parquet")
+    fields(
+        "fit t.csv -k 2 --columns hour,delay --id note --na-values -999 --missing skip --model m.dkm"
+    )
+    for name in ("t.csv", "t.parquet"):
+        fields(f"label m.dkm {name} --labels labels.csv --overwrite")
+        labels = pd.read_csv("labels.csv", index_col="note")["cluster"]
+        assert (labels == -1).tolist() == TABLE["delay"].isna().tolist()

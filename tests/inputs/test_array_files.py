@@ -146,11 +146,14 @@ def test_absent_chunks_are_rows_of_zeros_only_if_the_user_says_so(layout):
         assert_array_equal(rows_of(read(source, feature_dim=dim, absent_chunks=True)), values)
 
 
-def test_absent_chunks_that_mean_no_data_or_a_blank_column_are_read():
-    values = X.copy()
-    values[:, 4:] = 0
-    zarr.create_array("x.zarr", data=values, chunks=(300, 4))
-    assert_array_equal(rows_of("x.zarr"), values)
+def test_columns_that_were_never_written_are_not_taken_for_zeros():
+    zarr.create_array("x.zarr", shape=X.shape, dtype="f4", chunks=(300, 4))[:, :4] = X[:, :4]
+    with pytest.raises(FileNotFoundError, match="c/0/1 is missing"):
+        read("x.zarr")
+    assert not rows_of(read("x.zarr", absent_chunks=True))[:, 4:].any()
+
+
+def test_absent_chunks_that_mean_no_data_are_read():
     for fill, options in ((np.nan, {}), (-9, {"feature_dim": 1, "nodata": -9})):
         array = zarr.create_array(
             f"{fill}.zarr", shape=X.shape, dtype="f4", chunks=(100, 6), fill_value=fill

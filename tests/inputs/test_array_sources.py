@@ -4,6 +4,7 @@ import os
 import warnings
 
 import anndata
+import h5netcdf
 import h5py
 import naive
 import numpy as np
@@ -284,3 +285,44 @@ def test_workers_read_them_from_disk_and_from_s3(client, s3, name):  # noqa: F81
     for source in (name, read(f"{s3.url}/{name}", storage_options=s3.options)):
         found = KMeans(1, init=np.zeros((1, 3))).fit(source).cluster_centers_[0]
         assert_allclose(found, CELLS.mean(axis=0), rtol=1e-6)
+
+
+@pytest.mark.parametrize("n_sources", [1, 2])
+def test_a_virtual_dataset_with_a_gap_or_a_lost_source(n_sources):
+    os.mkdir("scans")
+    layout = h5py.VirtualLayout(X.shape, X.dtype)
+    for number, half in enumerate(np.split(X, 2)[:n_sources]):
+        with h5py.File(f"scans/{number}.h5", "w") as file:
+            file["x"] = half
+        layout[500 * number : 500 * (number + 1)] = h5py.VirtualSource(
+            f"{number}.h5", "x", half.shape
+        )
+    with h5py.File("scans/all.h5", "w") as file:
+        file.create_virtual_dataset("x", layout)
+    if n_sources == 2:
+        assert_array_equal(rows_of("scans/all.h5"), X)
+        os.remove("scans/1.h5")
+    with pytest.raises(FileNotFoundError, match="lost file"):
+        read("scans/all.h5")
+
+
+@pytest.mark.parametrize("is_alpha", [False, True])
+def test_a_fourth_band_of_bytes_is_data_unless_it_is_a_mask(is_alpha):
+    bands = np.random.default_rng(0).integers(256, size=(4, 30, 40), dtype=np.uint8)
+    bands[3] = 255 * (bands[3] > 50) if is_alpha else bands[3]
+    place = {"crs": "EPSG:4326", "transform": rasterio.Affine.scale(2, -2)}
+    with rasterio.open("a.tif", "w", "GTiff", 40, 30, 4, dtype="uint8", **place) as image:
+        image.write(bands)
+    cells = bands.reshape(4, -1).T
+    assert_array_equal(rows_of(read("a.tif")), cells[cells[:, 3] > 0, :3] if is_alpha else cells)
+    assert read("a.tif").left_out == ((4,) if is_alpha else ())
+
+
+@pytest.mark.parametrize("names", [["a"], ["a", "b"]])
+def test_netcdf_cells_that_were_never_written_are_skipped(names):
+    with h5netcdf.File("a.nc", "w") as file:
+        file.dimensions = {"band": 2, "y": 3, "x": 4}
+        for name in names:  # What the netCDF library leaves there, without an attribute to say so.
+            values = file.create_variable(name, ("band", "y", "x"), "f4")
+            values[:, 0], values[:, 1:] = 9.969209968386869e36, 1
+    assert_array_equal(rows_of(read("a.nc")), np.ones((8 * len(names), 2)))

@@ -183,3 +183,29 @@ def test_a_web_server_that_lists_nothing():
         os.remove("x.zarr/c/1/0")
         with pytest.raises(FileNotFoundError, match="c/1/0 is missing"):
             rows_of(f"{url}/x.zarr")
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        {
+            "1.jsonl": '{"x":1,"t":"a"}',
+            "2.json": '{"t":"a, b, c", "x":2}',
+            "run.json": '{"seed":1}',
+        },
+        {"1.csv": "x,t\n1,a", "2.txt": "T\tX\nb\t2", "about.txt": "x is the size"},
+        {"1.csv": "x,t\n1,a", "2.dat": '\ufeff"x","t"\n2,b'},
+    ],
+)
+def test_a_file_in_another_dialect_is_not_taken_for_notes(texts):
+    for name, text in texts.items():
+        Path(name).write_text(text)
+    assert rows_of(".").ravel().tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("name", ["2.orc", "2.avro", "more.zip", "more.tar.gz"])
+def test_rows_in_an_unknown_format_are_not_passed_over(name):
+    pq.write_table(pa.table({"x": [1.0]}), "1.parquet")
+    Path(name).write_bytes(b"rows")
+    with pytest.raises(ValueError, match=f"{name} may be a part of the data"):
+        read(".")

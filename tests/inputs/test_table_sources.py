@@ -197,9 +197,11 @@ def z85(content):
     return "".join(digits[word // 85**power % 85] for word in words for power in range(4, -1, -1))
 
 
-def test_delta_deletion_vectors():
+@pytest.mark.parametrize("converted", [False, True])
+def test_delta_deletion_vectors(converted):
     """deltalake reads them but writes none, so the commit follows the protocol by hand."""
-    write_deltalake("t", TABLE, configuration={"delta.enableDeletionVectors": "true"})
+    deletes = {"delta.enableDeletionVectors": "true"}
+    write_deltalake("t", TABLE, configuration=deletes)
     with open(f"t/_delta_log/{0:020}.json") as log:
         [add] = [action["add"] for action in map(json.loads, log) if "add" in action]
     dead = [0, 7, 1500, 2998]
@@ -214,10 +216,17 @@ def test_delta_deletion_vectors():
         {"remove": {"path": add["path"], "dataChange": True}},
         {"add": add | {"deletionVector": vector}},
     ]
+    if converted:  # Each partition of such a table has a file of the same name.
+        os.mkdir("t/a b")
+        os.link(f"t/{add['path']}", f"t/a b/{add['path']}")
+        actions.append({"add": add | {"path": f"a%20b/{add['path']}"}})
     with open(f"t/_delta_log/{1:020}.json", "w") as log:
         log.write("\n".join(map(json.dumps, actions)))
-    assert pa.table(DeltaTable("t").scan()).num_rows == 2996
-    for path in ("t", "t/*.parquet"):
+    os.symlink("t", "link")
+    assert (
+        read("link").n_rows == pa.table(DeltaTable("t").scan()).num_rows == 2996 + 3000 * converted
+    )
+    for path in ("t", "t/*.parquet")[converted:]:
         assert_array_equal(rows_of(read(path, id="no")), np.delete(X, dead, axis=0))
 
 
@@ -255,3 +264,16 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "deltalake", None)
     with pytest.raises(ImportError, match=r'/t needs deltalake. .* "dkmeans\[delta\]"'):
         read("t")
+
+
+def test_shards_of_an_earlier_save_are_not_read():
+    from datasets import Dataset
+
+    data = Dataset.from_dict({"x": np.arange(10.0)})
+    data.save_to_disk("saved", num_shards=2)
+    data.select(range(4)).save_to_disk("saved", num_shards=1)
+    assert rows_of("saved").ravel().tolist() == [0, 1, 2, 3]
+    data.save_to_disk("saved", num_shards=2)
+    os.remove("saved/data-00001-of-00002.arrow")
+    with pytest.raises(FileNotFoundError, match="data-00001-of-00002"):
+        read("saved")

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from reading import rows_of
 
-from dkmeans import KMeans, read
+from dkmeans import KMeans, read, write_labels
 
 X = np.random.default_rng(0).integers(0, 3, (40, 4)) * 1.5
 SPARK = pa.struct(
@@ -116,3 +116,21 @@ def test_decimals_in_a_frame(lazy):
     assert_array_equal(rows_of(read(source)), X[:, :2])
     assert_array_equal(rows_of(source[["a", "b"]]), X[:, :2])
     assert read(source, ["a"], weight="b").weighted
+
+
+def test_a_model_refuses_longer_vectors_unless_their_start_is_named(tmp_path):
+    short, long = (pd.DataFrame({"no": range(5), "v": list(np.eye(5)[:, :n])}) for n in (3, 5))
+    long.to_parquet(path := tmp_path / "long.parquet")
+    model = KMeans(2, random_state=0).fit(short)
+    for table in (long, path, read(path), pa.table(long)):
+        with pytest.raises(ValueError, match="longer vectors in 'v' than the model's, of 3"):
+            model.predict(table)
+    with pytest.raises(ValueError, match="longer vectors"):
+        write_labels(model, long, tmp_path / "labels.csv", id="no")
+    assert_array_equal(model.predict(read(path, model.feature_names_in_)), model.labels_)
+
+
+@pytest.mark.parametrize("cells", [[None] * 3000 + ["[1.5, 2]"], ["tensor([1.5, 2])"]])
+def test_vectors_as_text_after_gaps_or_from_pytorch(cells):
+    table = pa.table({"no": range(len(cells)), "v": cells})
+    assert rows_of(read(table).skipping()).tolist() == [[1.5, 2]]

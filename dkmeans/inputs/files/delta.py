@@ -59,12 +59,19 @@ def _tables(table: DeltaTable, root: File, paths: Sequence[str] | None) -> list[
             f"{root} is a Delta Lake table, and its log lists no live rows in what was given. "
             "Give the table's own folder, and check that it is not empty."
         )
-    # The log may spell the table's folder another way, through a link for example.
-    masks = {
-        unquote(batch.column(0)[row].as_py()).rpartition("/")[2]: batch.column(1)[row].values
-        for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors())
-        for row in range(batch.num_rows)
-    }
+    # The table's folder may be spelt another way here, through a link for example. A name alone
+    # will not do, since the partitions of a converted table have files of the same name.
+    masks: dict[str, pa.Array] = {}
+    for batch in pa.RecordBatchReader.from_stream(table.deletion_vectors()):
+        for uri, mask in zip(batch.column(0).to_pylist(), batch.column(1), strict=True):
+            parts = unquote(uri).split("/")
+            ends = (root.child("/".join(parts[first:])).path for first in range(len(parts)))
+            masks[next((path for path in ends if path in live), None) or path_of(uri)] = mask.values
+    if unknown := masks.keys() - live.keys():
+        raise ValueError(
+            f"{root} has deleted rows in {min(unknown)}, which is not among its files. Pass "
+            "DeltaTable(...).scan() instead."
+        )
     mapped = table.metadata().configuration.get("delta.columnMapping.mode", "none") != "none"
     stored_as = {
         field.name: field.metadata["delta.columnMapping.physicalName"]
@@ -83,7 +90,7 @@ def _tables(table: DeltaTable, root: File, paths: Sequence[str] | None) -> list[
             if own in keys
         }
         table_file = conformed(table_file, schema, keys)
-        return _without_deleted(table_file, masks[file.name]) if file.name in masks else table_file
+        return _without_deleted(table_file, masks[file.path]) if file.path in masks else table_file
 
     return each_file(live_table, [File(root.fs, path) for path in paths])
 

@@ -17,6 +17,9 @@ from dkmeans.inputs.options import Options
 from dkmeans.inputs.sources import Source
 from dkmeans.inputs.xarrays import from_xarray
 
+#: Lines of an image, evenly spread, that show what a band holds.
+_TELLING_LINES = 9
+
 
 def _open(file: File) -> Any:
     # A handle serves one thread, and GDAL frees the blocks that it cached when it closes.
@@ -50,10 +53,13 @@ class _Bands(NamedTuple):
 def open_files(files: Sequence[File], options: Options) -> Blocks:
     file = only_raster(files)
     with reading(file), _open(file) as image:
-        bands = [b for b in image.indexes if image.colorinterp[b - 1] != ColorInterp.alpha]
+        alphas = [band for band in image.indexes if _is_alpha(image, band)]
+        bands, flags = [b for b in image.indexes if b not in alphas], image.mask_flag_enums[0]
         scaled = (set(image.scales), set(image.offsets)) != ({1}, {0})
         # Scaling would hide the value for no data, so GDAL marks those cells first.
-        masked = scaled or MaskFlags.per_dataset in image.mask_flag_enums[0]
+        masked = (
+            bool(alphas) if MaskFlags.alpha in flags else scaled or MaskFlags.per_dataset in flags
+        )
         dtype = np.result_type(
             *image.dtypes, np.float64 if scaled else np.float32 if masked else bool
         )
@@ -72,7 +78,18 @@ def open_files(files: Sequence[File], options: Options) -> Blocks:
     if (wanted := options.table.columns) is not None:
         columns = [described.get(loose(name), name) for name in wanted]
         options = options._replace(table=options.table._replace(columns=columns))
-    return Source.described(from_xarray(data, options, lambda _: None), probe=Probe([file]))
+    blocks = from_xarray(data, options, lambda _: None)
+    return Source.described(blocks, probe=Probe([file]), left_out=tuple(alphas))
+
+
+def _is_alpha(image: Any, band: int) -> bool:
+    """GDAL calls any fourth band of bytes alpha, near infrared too. A true one is mostly off or on."""
+    if image.colorinterp[band - 1] != ColorInterp.alpha:
+        return False
+    lines = np.unique(np.linspace(0, image.height - 1, _TELLING_LINES, dtype=int))
+    values = np.concatenate([image.read(band, window=Window(0, y, image.width, 1)) for y in lines])
+    shown = values[values != 0]
+    return bool(2 * np.count_nonzero(shown == values.max()) >= shown.size)
 
 
 def open_object(image: rasterio.DatasetReader, options: Options) -> Blocks:

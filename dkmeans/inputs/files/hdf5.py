@@ -4,7 +4,7 @@ import math
 import os
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import product
 from typing import NamedTuple
@@ -95,25 +95,43 @@ def _own_filters(dataset: h5py.Dataset) -> tuple[int, ...] | None:
     )
 
 
+def _is_whole(dataset: h5py.Dataset) -> bool:
+    """HDF5 gives fill values for whatever was not written."""
+    if dataset.is_virtual:
+        return _has_all_sources(dataset)
+    if not dataset.chunks:
+        return bool(dataset.external or dataset.id.get_storage_size() or not dataset.size)
+    grid = (-(-size // unit) for size, unit in zip(dataset.shape, dataset.chunks, strict=True))
+    return bool(dataset.id.get_num_chunks() >= math.prod(grid))
+
+
+def _has_all_sources(dataset: h5py.Dataset) -> bool:
+    """Whether the sources of a virtual dataset cover it, and are where HDF5 looks for them."""
+    own, n_values = dataset.file.filename, 0
+    for space, name, inner, _ in dataset.virtual_sources():
+        beside = [os.path.join(os.path.dirname(own), n) for n in (name, os.path.basename(name))]
+        path = (
+            own if name == "." else next(filter(os.path.isfile, [beside[0], name, beside[1]]), "")
+        )
+        if not os.path.isfile(path):
+            return False
+        with nullcontext(dataset.file) if name == "." else h5py.File(path, "r") as source:
+            if inner not in source or not _is_whole(source[inner]):
+                return False
+        with suppress(RuntimeError):  # A selection without a limit has no count.
+            n_values += space.get_select_npoints()
+    return bool(n_values >= dataset.size)
+
+
 def stored_array(file: File, options: Options, dataset: h5py.Dataset) -> StoredArray:
-    packing, shape = Packing.of(dataset.attrs), dataset.shape
-    if dataset.chunks:
-        n_chunks = math.prod(
-            -(-size // unit) for size, unit in zip(shape, dataset.chunks, strict=True)
-        )
-        is_whole = dataset.id.get_num_chunks() >= n_chunks
-    else:
-        is_whole = (
-            dataset.is_virtual
-            or dataset.external
-            or dataset.id.get_storage_size()
-            or not dataset.size
-        )
+    packing, shape, is_whole = Packing.of(dataset.attrs), dataset.shape, _is_whole(dataset)
     fill = dataset.fillvalue
     if not (
         is_whole or options.absent_chunks or fill != fill or fill in (*packing.gaps, options.nodata)
     ):
-        raise absent_chunks(f"Parts of {dataset.name} in {file} were never written.", fill)
+        raise absent_chunks(
+            f"Parts of {dataset.name} in {file} were never written, or lie in a lost file.", fill
+        )
 
     on_disk = not file.is_local or (dataset.file.driver in ("sec2", "windows"))
     is_plain = dataset.dtype.kind in "iuf" and dataset.id.get_type() == h5py.h5t.py_create(

@@ -3,17 +3,21 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import xarray
 
 from dkmeans.engine.blocks import Blocks
 from dkmeans.inputs.files.arrays import only_raster
 from dkmeans.inputs.files.paths import File, Probe, reading
 from dkmeans.inputs.options import Options
+from dkmeans.inputs.rasters import declared_nodata
 from dkmeans.inputs.sources import Source
 from dkmeans.inputs.xarrays import from_xarray, in_file
 
 #: The library that reads each version, by the file's first bytes. Version 4 is HDF5.
 _ENGINES = {b"CDF\x01": "scipy", b"CDF\x02": "scipy", b"CDF\x05": "netcdf4"}
+#: NetCDF's own fill value for floats, which xarray takes for a number.
+_NEVER_WRITTEN = 9.969209968386869e36
 
 
 def open_files(files: Sequence[File], options: Options) -> Blocks:
@@ -28,5 +32,13 @@ def open_files(files: Sequence[File], options: Options) -> Blocks:
             decode_coords="all",  # So that the CRS stays with the labels.
             group=group or None,
         )
+    for variable in dataset.data_vars.values():
+        is_float = np.dtype(variable.encoding.get("dtype", bool)).kind == "f"
+        if (
+            is_float
+            and "_FillValue" not in variable.encoding
+            and declared_nodata(variable.attrs) is None
+        ):
+            variable.attrs["_FillValue"] = _NEVER_WRITTEN
     blocks = from_xarray(dataset, options._replace(key=name or None), partial(in_file, file))
     return Source.described(blocks, probe=Probe([file]))

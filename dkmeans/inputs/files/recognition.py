@@ -1,5 +1,6 @@
 """Which reader a file or folder is for, and which files of a folder are its data."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -15,6 +16,8 @@ from dkmeans.messages import Message, Option
 _MAYBE_NOTES = (".txt", ".json")
 _NOTES = re.compile(r"readme|licen[cs]e|notes?\b|changelog|manifest", re.IGNORECASE)
 _LEFTOVER = re.compile(r"(\.(bak|old|orig|tmp|part|partial|inprogress)|~)$", re.IGNORECASE)
+#: Archives, and formats of rows that have no reader.
+_UNREAD = re.compile(r"\.(orc|avro|npz|zip|tar|tgz|gz|bz2|xz|zst|lz4|snappy|7z)$", re.IGNORECASE)
 #: Enough of a file to hold its mark, or its first line.
 _HEAD_BYTES = 2**12
 
@@ -112,7 +115,9 @@ def data_among(files: Sequence[File], named: Reader | None) -> list[Found]:
     stores = {file.path.rpartition("/")[0] for file in files if file.name in ZARR_METADATA}
     inside = tuple(f"{store}/" for store in stores)
     files = [file for file in files if not file.path.startswith(inside)]
-    # Hugging Face keeps the results of `map` and `filter` beside a saved data set.
+    for state in [file for file in files if file.name == "state.json"]:
+        files = _as_saved(files, state)
+    # Hugging Face's cache has the results of `map` and `filter` beside the data.
     if any(file.name == "dataset_info.json" for file in files):
         files = [file for file in files if not file.name.startswith("cache-")]
     readers = {
@@ -124,6 +129,19 @@ def data_among(files: Sequence[File], named: Reader | None) -> list[Found]:
         judged = each_file(lambda file: _judged(file, sure, named), doubtful)
         readers |= zip(doubtful, judged, strict=True)
     return [Found(reader, file) for file, reader in readers.items() if reader]
+
+
+def _as_saved(files: Sequence[File], state: File) -> Sequence[File]:
+    """Hugging Face names the shards of a saved data set, and leaves those of an earlier save there."""
+    if b'"_data_files"' not in _head(state):
+        return files
+    folder = state.path.removesuffix(state.name)
+    with reading(state):
+        shards = json.loads(state.fs.cat_file(state.path))["_data_files"]
+    own = {folder + shard["filename"] for shard in shards}
+    if lost := own.difference(file.path for file in files):
+        raise FileNotFoundError(f"{min(lost)} is missing, though {state} lists it. Restore it.")
+    return [file for file in files if file.path in own or not file.path.startswith(folder)]
 
 
 def _judged(file: File, sure: Found | None, named: Reader | None) -> Reader | None:
@@ -138,7 +156,12 @@ def _judged(file: File, sure: Found | None, named: Reader | None) -> Reader | No
         return reader
     stem, _, suffix = file.name.rpartition(".")
     named_as_data = for_suffix(stem) and suffix.lower() not in ("crc", "md5", "sha256", "json")
-    if reader or named_as_data or (not stem and re.search(r"\d", suffix)):
+    if (
+        reader
+        or named_as_data
+        or _UNREAD.search(file.name)
+        or (not stem and re.search(r"\d", suffix))
+    ):
         raise ValueError(
             f"{file} may be a part of the data, but is not like {sure.file}. Convert or remove "
             f"it, or name the files to read with a glob such as '*{sure.reader.suffixes[0]}'."
@@ -150,12 +173,16 @@ def _starts_alike(file: File, text: File) -> bool:
     """Whether a file's first line could be the header of a text table, or one of its rows."""
     from fsspec.utils import infer_compression
 
+    if file.name.endswith(".zip"):
+        return False
     own, theirs = (
-        _head(f, infer_compression(f.name) if f is text or not f.name.endswith(".zip") else None)
-        .split(b"\n")[0]
-        .strip()
-        for f in (file, text)
+        _head(f, infer_compression(f.name)).split(b"\n")[0].strip().lower() for f in (file, text)
     )
+    if theirs.startswith(b"{"):  # JSON lines, whose rows may lack some keys.
+        keys = [set(re.findall(rb'"([^"]+)"\s*:', line)) for line in (own, theirs)]
+        return 2 * len(keys[0] & keys[1]) > min(map(len, keys))
+    # Files may differ in their separators, quotes and order of columns.
+    words = [set(re.findall(rb"\w+", line)) for line in (own, theirs)]
     separator = max((b",", b";", b"\t", b"|", b" "), key=theirs.count)
-    has_digits = re.search(rb"\d", own) is not None
-    return own == theirs or (has_digits and own.count(separator) == theirs.count(separator) > 0)
+    is_row = re.search(rb"\d", own) and own.count(separator) == theirs.count(separator) > 0
+    return own == theirs or words[0] == words[1] or bool(is_row)

@@ -11,7 +11,6 @@ import struct
 import threading
 import uuid
 import warnings
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
@@ -237,19 +236,6 @@ def open_array(store: File, options: Options) -> StoredArray:
         return packing.applied_to(opened._replace(absent=None if may_lack else frozenset()))
     chunks = opened._chunks(tuple(slice(0, size) for size in array.shape))
     absent = {index: file for index, file, _ in chunks if file.path not in files}
-    if not may_lack and (lost := sorted(absent.keys() - _in_blank_columns(array, absent))):
-        raise absent_chunks(f"{absent[lost[0]]} is missing ({len(lost):,} in all).", fill)
+    if absent and not may_lack:
+        raise absent_chunks(f"{absent[min(absent)]} is missing ({len(absent):,} in all).", fill)
     return packing.applied_to(opened._replace(absent=frozenset(absent)))
-
-
-def _in_blank_columns(array: Any, absent: Mapping[Index, File]) -> set[Index]:
-    """Some columns of a matrix may have no chunk from top to bottom. They make no row of zeros."""
-    if array.ndim != 2:
-        return set()
-    n_down, n_across = (
-        -(-size // unit)
-        for size, unit in zip(array.shape, array.shards or array.chunks, strict=True)
-    )
-    counts = Counter(column for _, column in absent)
-    blank = {column for column, count in counts.items() if count == n_down > 1}
-    return {index for index in absent if index[1] in blank} if len(blank) < n_across else set()

@@ -1,5 +1,6 @@
 """Vectors such as "[1.5, 2]" in a column of text, as other libraries leave them when they read CSV."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from typing import TypeAlias
@@ -13,15 +14,17 @@ from dkmeans.inputs.tables.table_files import InMemory, Scan, TableFile
 
 #: The cells that show whether a column holds vectors.
 _TELLING_CELLS = 100
+#: Rows to read at once in the search for them.
+_SEARCH_ROWS = 2**11
+#: A cheap first test, which spares most tables the import of Arrow's functions.
+_START = re.compile(r"\s*(\w*\(|[\[{])")
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
 def holds_vectors(cells: Column) -> bool:
     cells = cells[:_TELLING_CELLS]
-    if not is_text(cells.type) or not any(
-        (c or "").startswith(("[", "{")) for c in cells.to_pylist()
-    ):
+    if not is_text(cells.type) or not any(_START.match(c or "") for c in cells.to_pylist()):
         return False
     from dkmeans.inputs.written_numbers import Notation, NumberColumn
 
@@ -56,9 +59,15 @@ def with_vectors_parsed(table_files: Sequence[TableFile], request: Request) -> S
         for name in texts
         if name not in first.aside
         and name not in request.id
-        and holds_vectors(next(first.column(name, _TELLING_CELLS), pa.nulls(0)))
+        and holds_vectors(_first_filled(first, name))
     }
     return [_parsing(table_file, found) for table_file in table_files] if found else table_files
+
+
+def _first_filled(table_file: TableFile, name: str) -> Column:
+    batches = table_file.column(name, _SEARCH_ROWS)
+    cells = next((cells for cells in batches if cells.null_count < len(cells)), pa.nulls(0))
+    return cells.cast(pa.large_string()).drop_null() if cells.null_count else cells
 
 
 def _parsing(table_file: TableFile, names: Collection[str]) -> TableFile:

@@ -64,12 +64,17 @@ def find_layout(lines: list[str], file: File, options: CsvOptions) -> Layout | N
     refuse_libsvm(file, lines[rows[0].line].encode())
     quoted = lines[rows[0].line].startswith(dialect.quote)
     names = [] if options.header is False else _uneven_header(rows, quoted, notation)
-    if not names and options.skip_rows is None:
-        rows = _below_title(rows, file, options, notation)
+    start = 0 if names or options.skip_rows is not None else _below_title(rows, notation)
+    title, rows = rows[:start], rows[start:]
     top, width = rows[0], len(names or rows[0].cells)
     sample = [row.cells for row in rows[1:] if len(row.cells) == width]
     header = True if names else options.header
-    if header or (header is None and _is_header(top.cells, sample, file, notation)):
+    has_names = header or (header is None and _is_header(top.cells, sample, file, notation))
+    for row in reversed(title):  # Without a header, or with only numbers, it may be a row of data.
+        is_numbers = row.n_filled > 1 and False not in notation.classify(row.cells)
+        if is_numbers or (header is None and not has_names):
+            raise _title_or_data(file, row, top)
+    if has_names:
         names = [cell.strip() or f"Unnamed: {i}" for i, cell in enumerate(names or top.cells)]
         n_lines = top.next_line
     else:
@@ -142,34 +147,32 @@ def _uneven_header(rows: list[_Row], quoted: bool, notation: Notation) -> list[s
     return ["", *top] if counted or named else []
 
 
-def _below_title(
-    rows: list[_Row], file: File, options: CsvOptions, notation: Notation
-) -> list[_Row]:
-    """Leave out the lines above the table, which spreadsheets pad with separators."""
+def _below_title(rows: list[_Row], notation: Notation) -> int:
+    """The number of rows above the table. Spreadsheets pad them with separators."""
     width = mode(len(row.cells) for row in reversed(rows))  # Later rows win a tie.
     full = [place for place, row in enumerate(rows) if len(row.cells) == width]
-    start, fullest = full[0], max(rows[place].n_filled for place in full)
+    fullest = max(rows[place].n_filled for place in full)
     for place in full:
         if 2 * rows[place].n_filled > fullest:
-            start = place
-            break
+            return place
         if rows[place].n_filled > 1 and True in notation.classify(rows[place].cells):
             break
-    top = rows[start]
-    unnamed = start and options.header is None and False not in notation.classify(top.cells)
-    for row in reversed(rows[:start]):
-        if unnamed or (row.n_filled > 1 and False not in notation.classify(row.cells)):
-            raise ValueError(
-                Message(
-                    f"In {file}, line {row.line + 1} has {len(row.cells)} cells, and line "
-                    f"{top.line + 1} has {len(top.cells)}. If the lines above the table are a title, say ",
-                    Option("skip_rows", top.line),
-                    ". If the commas are decimal, say ",
-                    Option("separator", ";"),
-                    ".",
-                )
-            )
-    return rows[start:]
+    return full[0]
+
+
+def _title_or_data(file: File, row: _Row, top: _Row) -> ValueError:
+    return ValueError(
+        Message(
+            f"In {file}, line {row.line + 1} has {row.n_filled} filled cells, and line "
+            f"{top.line + 1} has {top.n_filled}. If the lines above the table are a title, say ",
+            Option("skip_rows", top.line),
+            ", and if they are data, ",
+            Option("skip_rows", 0),
+            ". If the commas are decimal, say ",
+            Option("separator", ";"),
+            ".",
+        )
+    )
 
 
 def _is_header(top: list[str], below: list[list[str]], file: File, notation: Notation) -> bool:
