@@ -96,6 +96,12 @@ def test_a_remote_group_that_the_survey_misses_is_not_rounded_away():
     assert recovers(KMeans(6, random_state=0).fit(X), truth)
 
 
+def test_one_row_far_beyond_float32_leaves_the_others_their_clusters():
+    X, truth = naive.blobs(20_000, n_features=40, k=10, spread=1)
+    X[5], truth[5] = 1e100, 10
+    assert all(recovers(KMeans(11, random_state=seed).fit(X), truth) for seed in range(3))
+
+
 def test_heavy_tails_are_served_for_every_seed():
     X = np.random.default_rng(0).pareto(1.0, (5000, 3))
     inertias = [KMeans(20, random_state=seed).fit(X).inertia_ for seed in range(12)]

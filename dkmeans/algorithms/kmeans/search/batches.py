@@ -16,6 +16,8 @@ from dkmeans.kernels.training.searching import pick_batch, search_lists
 
 #: Rows that are sorted by group together: enough to fill tiles, few enough to stay in the cache.
 _ROWS_AT_ONCE = 2**14
+#: The most that is taken off the distances to one centre, over the median of all.
+_MOST_ERROR = 100
 _NO_LISTS = np.empty((0, 0), np.int64)
 
 
@@ -80,7 +82,8 @@ class ExactSearch(NamedTuple):
 
     @classmethod
     def of(cls, centers: np.ndarray, errors: np.ndarray, unit: float) -> ExactSearch:
-        errors = np.nan_to_num(errors, posinf=0)
+        # One huge error would make the other prices so high that they hid the distances.
+        errors = np.nan_to_num(np.minimum(errors, _MOST_ERROR * np.median(errors)), posinf=0)
         return cls(Centers(centers, errors.max() - errors), errors, unit)
 
     @np.errstate(over="ignore")

@@ -161,6 +161,11 @@ class Pool(NamedTuple):
             return 40 + width * (2 if self.int8 else 0.5) + n_centers * (width + 3) / 12
         return 100 + 2 * width + n_centers * (width + 3) / (4 if self.columns else 12)
 
+    def step_cycles(self, n_centers: int) -> float:
+        """Roughly what a step costs beside its rows. The exact kernel is prepared anew, from Python."""
+        n_values = n_centers * self.n_features
+        return 5e3 + n_values if self.packing else 5e5 + 25 * n_values
+
     def flat(self) -> FlatRows:
         if self.columns:
             values = frozen(self.rows.data, working_dtype(self.rows.dtype))

@@ -22,11 +22,12 @@ ROW_OVERHEAD = 32
 
 #: Trials are run on this many rows for each cluster, and their best on `GROWTH` times as many.
 _TRIAL_ROWS_EACH, _FEWEST_TRIAL_ROWS, GROWTH = 256, 2048, 8
-#: CPU cycles that trials may always take: about 10 ms. Sparse rows have far more local optima.
-_TRIAL_CYCLES, _SPARSE_TRIAL_CYCLES = 3e7, 6e8
+#: CPU cycles that trials may always take: about 10 ms, and more for rows that are not packed.
+#: Their steps are dearer, and sparse ones have far more local optima.
+_TRIAL_CYCLES, _EXACT_TRIAL_CYCLES = 3e7, 6e8
 
-#: A batch has at least this many rows for each cluster, and this many cycles, to repay its step.
-_BATCH_ROWS_EACH, _BATCH_CYCLES = 6, 2e4
+#: To repay its step, a batch has at least this many rows for each cluster, and this many times its cost.
+_BATCH_ROWS_EACH, _BATCH_OVER_STEP = 6, 3
 #: Batches in an epoch, from random rows and from trained centres, which need less shaking.
 _MOST_BATCHES, _MOST_WARM_BATCHES = 64, 16
 #: Epochs from random rows and from trained centres. Up to `_MOST_EPOCHS` are run while they are cheap.
@@ -57,8 +58,10 @@ def pool_size(n_clusters: int, row_bytes: int, int8: bool = False) -> int:
 def trials(pool: Pool, n_clusters: int) -> tuple[int, int]:
     """The rows of a trial, and how many trials cost about as much as an epoch on the whole pool."""
     size = min(max(_TRIAL_ROWS_EACH * n_clusters, _FEWEST_TRIAL_ROWS), pool.size)
-    always = _SPARSE_TRIAL_CYCLES if pool.columns else _TRIAL_CYCLES
-    return size, int(max(always / pool.cycles(n_clusters), pool.size) / (_MOST_EPOCHS * size))
+    always = _TRIAL_CYCLES if pool.packing else _EXACT_TRIAL_CYCLES
+    each = pool.cycles(n_clusters)
+    cycles = _MOST_EPOCHS * size * each + _FEWEST_STEPS * pool.step_cycles(n_clusters)
+    return size, int(max(always, pool.size * each) / cycles)
 
 
 def period(n_batches: int) -> int:
@@ -69,11 +72,17 @@ def period(n_batches: int) -> int:
 def plan_steps(pool: Pool, n_clusters: int, warm: bool) -> Steps:
     """A run from random rows, or from `warm` centres, which stay until they have met all the rows."""
     rows_each, cycles = pool.size / n_clusters, pool.size * pool.cycles(n_clusters)
+    # Where a step costs more than its rows, as with sparse ones, the fewest steps are still batches.
+    own = pool.step_cycles(n_clusters)
+    affordable = max(
+        cycles / (_BATCH_OVER_STEP * own), 1 if pool.packing else _FEWEST_STEPS // _EPOCHS
+    )
     most = _MOST_WARM_BATCHES if warm else _MOST_BATCHES
     # More rows go in equal parts to larger batches and to more of them.
-    limits = rows_each / _BATCH_ROWS_EACH, cycles / _BATCH_CYCLES, most
+    limits = rows_each / _BATCH_ROWS_EACH, affordable, most
     n_batches = max(round(min(math.sqrt(1.5 * rows_each), *limits)), 1)
-    cold = max(min(_CHEAP_CYCLES // cycles, _MOST_EPOCHS), _EPOCHS - (rows_each > _MANY_ROWS_EACH))
+    cheap = _CHEAP_CYCLES // (cycles + n_batches * own)
+    cold = max(min(cheap, _MOST_EPOCHS), _EPOCHS - (rows_each > _MANY_ROWS_EACH))
     n_steps = n_batches * max(_WARM_EPOCHS if warm else int(cold), -(-_FEWEST_STEPS // n_batches))
 
     # The rate is the share of the averages that a step forgets. It falls along a cosine, and the

@@ -134,7 +134,7 @@ class _Search(NamedTuple):
         steps, seed = plan_steps(pool, self.n_clusters, warm), new_seed(self.rng) // 2
         pool, n_threads = pool.spread_over(steps.n_batches), thread_count()
         cycles = pool.size / steps.n_batches * pool.cycles(self.n_clusters)
-        n_steps = len(steps.decays) * len(starts)
+        n_steps, own = len(steps.decays) * len(starts), pool.step_cycles(self.n_clusters)
 
         def run(reduce: Reduce | None, some: slice) -> list[np.ndarray]:
             numbers = range(len(starts))[some]
@@ -147,8 +147,9 @@ class _Search(NamedTuple):
             ]  # fmt: skip
 
         with progress.phase("Training" if len(starts) == 1 else "Trying starts", n_steps) as phase:
-            if runs_compiled(pool, self.n_clusters) or cycles < 2 * PYTHON_TASK_CYCLES:
-                return list(share_out(partial(run, None), len(starts), cycles * n_steps))
+            short = cycles < (_LONG_STEP_CYCLES if len(starts) > 1 else 2 * PYTHON_TASK_CYCLES)
+            if short or runs_compiled(pool, self.n_clusters):
+                return list(share_out(partial(run, None), len(starts), (cycles + own) * n_steps))
             if self.runner and cycles > _LONG_STEP_CYCLES:
                 with self.runner.lending(pool.rows) as reduce:
                     return run(reduce, slice(None))

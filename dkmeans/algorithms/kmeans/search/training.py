@@ -37,6 +37,8 @@ _TASK_CYCLES, PYTHON_TASK_CYCLES = 3e4, 5e5
 _TASKS_EACH = 3
 #: Compiled code returns after this many cycles, for Ctrl-C and the progress display.
 _UNBROKEN_CYCLES = 2e9
+#: Centres that set the unit in which distances are rounded to float32.
+_N_COMPARED = 16
 _NOT_PACKED = np.empty((0, 0), np.int32)
 
 #: Makes a pass over the pool, wherever that is best run.
@@ -55,7 +57,7 @@ class Training:
         self._pool, self._rows, self._spherical = pool, pool.flat(), spherical
         (n_clusters, n_features), packing = centers.shape, pool.packing
         centers = np.array(centers, np.float32 if pool.int8 else np.float64, order="C")
-        self._unit = 1.0 if packing else float(np.square(centers - centers[0]).mean()) or 1.0
+        self._unit = 1.0 if packing else _usual_square(centers)
         scale = packing.scale if packing else 1.0
         origin = packing.origin if packing else np.zeros(n_features)
         self._state = averages.Averages(
@@ -136,6 +138,13 @@ class Training:
         """An estimate for the whole input, from the averages."""
         costs, spans = self._state.tallies[:, [averages.COST, averages.SPAN]].T
         return float((costs / spans.clip(1e-9)).sum() * self._pool.weight / self._state.radius**2)
+
+
+def _usual_square(centers: np.ndarray) -> float:
+    """A usual squared distance between centres, whatever remote ones there are."""
+    squares = np.square(np.diff(centers[:_N_COMPARED], axis=0)).sum(axis=1)
+    squares = np.sort(squares[(squares > 0) & (squares < np.inf)])
+    return float(squares[len(squares) // 4]) if len(squares) else 1.0
 
 
 def _count_tasks(worthwhile: float, n_threads: int) -> int:
