@@ -8,13 +8,14 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from dkmeans.inputs.files import ZARR_METADATA
 from dkmeans.inputs.files.paths import File, each_file, locate, writing
+from dkmeans.inputs.files.retries import StoreUnavailable
 from dkmeans.messages import Message, Option
 
 
@@ -158,19 +159,26 @@ def _replace_objects(staged: File, output: File) -> None:
     _discard(earlier)
 
 
+def _change_each(change: Callable[[File], object], files: list[File]) -> None:
+    try:
+        each_file(change, files)
+    except StoreUnavailable as error:  # Its words are about reading.
+        raise error.__cause__ or error from None
+
+
 def _copy_over(source: File, target: File) -> None:
     def copy(file: File) -> None:
         source.fs.cp_file(file.path, target.path + file.path[len(source.path) :])
 
     _remove_objects(target)
     for files in _metadata_last(source):
-        each_file(copy, files)
+        _change_each(copy, files)
 
 
 def _remove_objects(store: File) -> None:
     # `rm` would take a name for a glob, and on S3 it does not report the files that it may not delete.
     for files in reversed(_metadata_last(store)):
-        each_file(lambda file: file.fs.rm_file(file.path), files)
+        _change_each(lambda file: file.fs.rm_file(file.path), files)
 
 
 def _metadata_last(store: File) -> list[list[File]]:

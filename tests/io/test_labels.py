@@ -207,6 +207,7 @@ def test_a_failure_while_replacing_a_store_on_s3_loses_nothing(model, s3, monkey
     path, options = f"{s3.url}/l.zarr", {"storage_options": s3.options}
     write_labels(model, TABLE, path, id="no", **options)
     copy = type(s3.fs)._cp_file
+    monkeypatch.setattr("dkmeans.inputs.files.retries.DELAYS", (0.001,) * 4)
 
     async def failing(fs, source, target):
         if target.endswith("/l.zarr/cluster/c/0") and (".partial/" in source or not recovers):
