@@ -4,11 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dkmeans.analysis.changes.comparison import compare as compare
+    from dkmeans.analysis.changes.refitting import refit as refit
     from dkmeans.analysis.choosing.choice import choose_k as choose_k
+    from dkmeans.analysis.duplicates import near_duplicates as near_duplicates
     from dkmeans.analysis.evaluation import evaluate as evaluate
     from dkmeans.analysis.profiles import describe as describe
     from dkmeans.analysis.rows import nearest_rows as nearest_rows
     from dkmeans.analysis.rows import outliers as outliers
+    from dkmeans.analysis.samples import balanced_sample as balanced_sample
     from dkmeans.atomic import check_place as check_place
     from dkmeans.estimators.bisecting import BisectingKMeans as BisectingKMeans
     from dkmeans.estimators.kmeans import KMeans as KMeans
@@ -23,6 +27,8 @@ if TYPE_CHECKING:
     from dkmeans.estimators.scaler import StandardScaler as StandardScaler
     from dkmeans.estimators.transformer import transformed as transformed
     from dkmeans.inputs.reading import read as read
+    from dkmeans.io.curated import write_deduplicated as write_deduplicated
+    from dkmeans.io.curated import write_sample as write_sample
     from dkmeans.io.dask_clusters import connect as connect
     from dkmeans.io.labels import check_output as check_output
     from dkmeans.io.labels import write_labels as write_labels
@@ -54,6 +60,12 @@ _HOMES = {
     "describe": "analysis.profiles",
     "nearest_rows": "analysis.rows",
     "outliers": "analysis.rows",
+    "near_duplicates": "analysis.duplicates",
+    "balanced_sample": "analysis.samples",
+    "write_deduplicated": "io.curated",
+    "write_sample": "io.curated",
+    "refit": "analysis.changes.refitting",
+    "compare": "analysis.changes.comparison",
     "evaluate": "analysis.evaluation",
     "transformed": "estimators.transformer",
     "check_output": "io.labels",

@@ -1,39 +1,68 @@
-"""Embeddings: over-cluster at k = 80, merge the clusters, and show typical rows.
+"""Curate embeddings: drop near duplicates, refit without them, and draw a balanced sample.
 
-The vectors are scikit-learn's 1,797 handwritten digits of 64 pixels (E. Alpaydin and C. Kaynak, UCI
-Machine Learning Repository). The vectors of a text or image model go through the same steps.
+The texts are the paragraphs of scikit-learn's docstrings, many of them copied from class to class
+with small changes. Their vectors are TF-IDF reduced to 128 components, so that nothing is downloaded.
+Give --table for your own: a Parquet file with the columns `text` and `vector`.
 """
 
 import argparse
+import ast
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import numpy as np
-from sklearn.datasets import load_digits
+import pandas as pd
+import sklearn
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.utils.extmath import randomized_svd
 
 import dkmeans
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--groups", type=int, default=12)
+parser.add_argument("--table", type=Path)
+parser.add_argument(
+    "--package", default="", help="Only this part of scikit-learn, such as cluster."
+)
+parser.add_argument("-k", type=int, default=12)
+parser.add_argument("--sample", type=int, default=120)
 parser.add_argument("--out", type=Path, default=Path("out"))
 args = parser.parse_args()
 args.out.mkdir(parents=True, exist_ok=True)
-X, digits = load_digits(return_X_y=True)
 
-# Many small clusters follow shapes that a few round ones cannot. Merging them reads no data.
-parts = dkmeans.KMeans(80, metric="cosine", random_state=0).fit(X)
-merged = dkmeans.merge_clusters(parts, args.groups)
-direct = dkmeans.KMeans(args.groups, metric="cosine", random_state=0).fit(X)
-for name, model in ((f"80 merged to {args.groups}", merged), (f"k = {args.groups}", direct)):
-    agreement = dkmeans.metrics.adjusted_rand_score(digits, model.labels_)
-    print(f"{name}: adjusted Rand index {agreement:.2f} against the true digits")
 
-typical = dkmeans.nearest_rows(merged, X, 8)
-figure, axes = plt.subplots(args.groups, squeeze=False, figsize=(5, 0.6 * args.groups))
-for (group, rows), ax in zip(typical.groupby("cluster"), axes.flat, strict=True):
-    size = merged.cluster_sizes_[group]
-    print(f"group {group:>2}, {size:>3} rows. Its typical rows are the digits", *digits[rows.index])
-    ax.imshow(np.hstack(X[rows.index].reshape(-1, 8, 8)), cmap="gray_r")
-    ax.set(xticks=[], yticks=[], ylabel=group)
-figure.savefig(args.out / "typical_rows.png")
-print(f"Their pictures are in {args.out / 'typical_rows.png'}.")
+def paragraphs():
+    for file in sorted((Path(sklearn.__file__).parent / args.package).glob("**/_[a-z]*.py")):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.ClassDef | ast.FunctionDef):
+                for paragraph in (ast.get_docstring(node) or "").split("\n\n"):
+                    if len(words := paragraph.split()) >= 12 and ">>>" not in words:
+                        yield {"source": node.name, "text": " ".join(words)}
+
+
+if (path := args.table) is None:
+    table, path = pd.DataFrame(paragraphs()), args.out / "paragraphs.parquet"
+    terms = TfidfVectorizer(sublinear_tf=True, stop_words="english").fit_transform(table["text"])
+    axes, lengths, _ = randomized_svd(terms, 128, n_iter=2, random_state=0)
+    table.assign(vector=list((axes * lengths).astype(np.float32))).to_parquet(path)
+
+# From here on the rows stream from files, so they need not fit in memory.
+model = dkmeans.KMeans(args.k, metric="cosine", random_state=0).fit(dkmeans.read(path, ["vector"]))
+duplicates = dkmeans.near_duplicates(model, path, min_similarity=0.95).compute()
+texts = pd.read_parquet(path, columns=["text"])["text"]
+print(f"{len(duplicates):,} of {len(texts):,} texts repeat an earlier one. The least alike:")
+for row, original, similarity in duplicates.nsmallest(2, "similarity").itertuples():
+    print(f"  {similarity:.3f}  {texts[original][:100]}\n         {texts[row][:100]}")
+
+kept = args.out / "kept.parquet"
+n_kept, _ = dkmeans.write_deduplicated(model, path, kept, overwrite=True)
+print(f"\n{n_kept:,} rows are in {kept}.")
+
+# Copies pulled the centres their way. Fit again without them, and keep the clusters' numbers.
+refitted = dkmeans.refit(model, kept)
+print(dkmeans.compare(model, refitted, kept).round(2))
+
+sample = args.out / "sample.parquet"
+sizes = dkmeans.write_sample(refitted, kept, sample, args.sample, random_state=0, overwrite=True)
+print(f"\nA sample of {sizes.sum()} is in {sample}. Each cluster's part, and its typical text:")
+typical = dkmeans.nearest_rows(refitted, kept, 1, by=["text"])
+for cluster, text in zip(typical["cluster"], typical["text"], strict=True):
+    print(f"{cluster:>3} {sizes[cluster]:>4} of {refitted.cluster_sizes_[cluster]:>4}  {text[:90]}")

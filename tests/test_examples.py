@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from PIL import Image
 from sklearn.datasets import load_sample_image
@@ -85,11 +86,14 @@ def test_documents_on_its_default_texts(example):
 
 
 def test_embeddings(example):
-    output = example("embeddings")
-    groups = re.findall(r"the digits (.*)", output)
-    assert len(groups) == 12
-    assert sum(len(set(digits.split())) == 1 for digits in groups) >= 8
-    assert Path("out/typical_rows.png").exists()
+    output = example("embeddings", "--package cluster -k 4 --sample 20")
+    rows, kept, sample = (
+        pd.read_parquet(f"out/{n}.parquet") for n in ("paragraphs", "kept", "sample")
+    )
+    assert f"{len(rows) - len(kept)} of {len(rows)} texts repeat" in output
+    assert kept["text"].is_unique
+    assert len(kept) > 0.7 * rows["text"].nunique()
+    assert sample["cluster"].value_counts().tolist() == [5] * 4
 
 
 def test_shapes(example):

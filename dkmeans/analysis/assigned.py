@@ -1,16 +1,18 @@
 """What the summaries of a fitted model's rows have in common."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign
 from dkmeans.estimators.pipelines import steps_of, takes_only_numbers
 from dkmeans.inputs.columns import match
+from dkmeans.inputs.dispatch import is_instance
 from dkmeans.inputs.options import as_names
 from dkmeans.inputs.reading import read
 from dkmeans.inputs.sources import Source
@@ -44,6 +46,40 @@ def carried(block: Block, by: Sequence[Any]) -> pd.DataFrame:
     from dkmeans.inputs.tables.decoding import as_frame
 
     return as_frame(block.extras["kept"].select([str(name) for name in by])).set_axis(by, axis=1)
+
+
+class Indexing(NamedTuple):
+    """How results name their rows: by a frame's index, by the ids of `read`, or else by number."""
+
+    index: pd.Index | None  # a pandas frame's, or an empty one like a Dask frame's
+    is_lazy: bool
+
+    @classmethod
+    def of(cls, X: Any) -> "Indexing":
+        if is_instance(X, "dask.dataframe", "DataFrame"):
+            from dkmeans.engine.internals import empty_like
+
+            return cls(empty_like(X).index, True)
+        return cls(X.index if isinstance(X, pd.DataFrame) else None, False)
+
+    def carried_by(self, blocks: Blocks) -> Blocks:
+        """Blocks with the extra "id", if the index can only be known by reading it."""
+        return blocks.with_column("id", _index_of) if self.is_lazy else blocks
+
+    def of_rows(self, runner: Runner, block: Block) -> pd.Index:
+        if self.index is not None and self.is_lazy:
+            return pd.Index(block.extras["id"], name=self.index.name)
+        if "id" in block.extras:
+            from dkmeans.inputs.tables.decoding import as_index
+
+            return as_index(block.extras["id"])
+        if self.index is not None:
+            return self.index[block.positions]
+        return pd.Index(runner.row_numbers(block.positions), name="row")
+
+
+def _index_of(partition: pd.DataFrame) -> pd.Series:
+    return partition.index.to_series()
 
 
 def unused(name: Any, taken: Collection[Any]) -> Any:

@@ -15,7 +15,7 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Estimator, in_metric
 from dkmeans.estimators.params import check_integer, draw_seed
-from dkmeans.estimators.pipelines import inner_assigner, steps_of
+from dkmeans.estimators.pipelines import centers_of, inner_assigner, steps_of, training_shares
 from dkmeans.metrics.cluster_moments import ClusterMoments, can_be_scored, cluster_moments
 from dkmeans.metrics.labelled import label_codes
 from dkmeans.metrics.scoring import Clustering, score_all
@@ -32,6 +32,8 @@ class Evaluation:
         All rows of the input, and those of them that have no cluster or no weight.
     sizes : pandas.Series
         The rows in each of the model's clusters, or their weight.
+    training_shares : pandas.Series
+        Each cluster's share in the model's own fit, to set beside `sizes`.
     inertia : float
         As the model's `inertia_`. For a mixture, the sum of squared distances from the rows to the
         means of their components.
@@ -53,6 +55,7 @@ class Evaluation:
     davies_bouldin: float | None = None
     means: np.ndarray | None = None
     variances: np.ndarray | None = None
+    training_shares: pd.Series | None = None
 
 
 def evaluate(
@@ -96,13 +99,14 @@ def evaluate(
     with Runner(blocks, verbose, keep=ours and numeric and sample_size != 0) as runner:
         distances, moments = runner.reduce(partial(_measure, numeric), "Measuring")
         sizes = distances.weights if blocks.weighted else distances.counts
-        clusters = pd.RangeIndex(_n_clusters(last), name="cluster")
+        clusters = pd.RangeIndex(len(centers_of(last)), name="cluster")
         n_rows, n_scored = sum(runner.lengths or ()), int(distances.counts.sum())
         found = Evaluation(
             n_rows,
             n_rows - n_scored,
             pd.Series(sizes, distances.labels, name="size").reindex(clusters, fill_value=0),
             _inertia(last, distances, moments),
+            training_shares=pd.Series(training_shares(last), clusters, name="share"),
             variances=moments and moments.overall().squares[0] / moments.weights.sum(),
             means=moments
             and pd.DataFrame(moments.means, moments.labels).reindex(clusters).to_numpy(),
@@ -113,10 +117,6 @@ def evaluate(
         clustering = Clustering(moments, partial(label_codes, moments.labels))
         [scores], _ = score_all(runner, [clustering], n_probes(sample_size, n_scored), metric, seed)
     return replace(found, **scores._asdict())
-
-
-def _n_clusters(model: Any) -> int:
-    return len(model.means_ if hasattr(model, "means_") else model.cluster_centers_)
 
 
 def _measure(numeric: bool, block: Block) -> tuple[ClusterMoments, Any]:

@@ -9,15 +9,21 @@ from typing import Any
 import pandas as pd
 
 from dkmeans.algorithms.top_rows import TopRows
-from dkmeans.analysis.assigned import assigned, carried, column_names, some, unused, with_columns
+from dkmeans.analysis.assigned import (
+    Indexing,
+    assigned,
+    carried,
+    column_names,
+    some,
+    unused,
+    with_columns,
+)
 from dkmeans.analysis.tiny import remoteness
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign
 from dkmeans.estimators.params import check_integer
 from dkmeans.estimators.pipelines import assigner
-from dkmeans.inputs.dispatch import is_instance
-from dkmeans.inputs.tables.decoding import as_index
 
 
 def nearest_rows(
@@ -77,27 +83,15 @@ def _farthest(n: int, assign: Assign, block: Block) -> TopRows | None:
     return TopRows.of(block, -block.extras["distances"], n) if block.n_rows else None
 
 
-def _index_of(partition: pd.DataFrame) -> pd.Series:
-    return partition.index.to_series()
-
-
 def _select(
     model: Any, X: Any, by: Any, keep: Callable[..., TopRows | None], last: Any = None
 ) -> pd.DataFrame:
     opened, by = with_columns(model, X, by)
     blocks, assign = assigner(model, opened, last=last)
-    lazy_frame = is_instance(X, "dask.dataframe", "DataFrame")
-    with Runner(
-        blocks.with_column("id", _index_of) if lazy_frame else blocks, keep=False
-    ) as runner:
+    indexing = Indexing.of(X)
+    with Runner(indexing.carried_by(blocks), keep=False) as runner:
         kept = some(runner.reduce(partial(keep, assign), "Finding rows"))
     block, extras = kept.block, kept.block.extras
-    if "id" in extras:
-        index = pd.Index(extras["id"], name=X.index.name) if lazy_frame else as_index(extras["id"])
-    elif isinstance(X, pd.DataFrame):
-        index = X.index[block.positions]
-    else:
-        index = pd.Index(runner.row_numbers(block.positions), name="row")
     table = pd.DataFrame({"cluster": extras["labels"], "distance": extras["distances"]})
     if not blocks.sparse:
         values = pd.DataFrame(block.X).set_axis(column_names(blocks, list(table)), axis=1)
@@ -105,4 +99,4 @@ def _select(
     for name, column in carried(block, by).items():
         if name not in (blocks.names or ()):
             table[unused(name, set(table.columns))] = column
-    return table.set_axis(index).iloc[kept.order()]
+    return table.set_axis(indexing.of_rows(runner, block)).iloc[kept.order()]

@@ -4,7 +4,9 @@ import click
 
 import dkmeans
 from dkmeans.cli.apply import describe, label, score
+from dkmeans.cli.changes import compare, refit
 from dkmeans.cli.choose import choose_k
+from dkmeans.cli.curate import dedup, sample
 from dkmeans.cli.fit import fit
 
 
@@ -23,5 +25,5 @@ def main() -> None:
     """
 
 
-for command in (fit, label, choose_k, score, describe):
+for command in (fit, label, choose_k, score, describe, refit, compare, dedup, sample):
     main.add_command(command)

@@ -17,16 +17,22 @@ _model_and_input = shared.together(shared.saved_model, shared.inputs)
 _reading = shared.together(shared.columns, shared.missing, shared.running, shared.formats)
 
 
-def _read_for(options: Options, model: Any) -> Any:
-    """The input, with the columns that the model was fitted on."""
+def read_for(options: Options, model: Any, *others: Any, whole: bool = False) -> Any:
+    """The input, with the columns that the models were fitted on. A `whole` table carries all."""
+    from dkmeans.estimators.pipelines import columns_of
     from dkmeans.inputs.columns import fitted_columns
+    from dkmeans.io.labels import whole_if_table
 
-    names = getattr(models.steps_of(model)[0], "feature_names_in_", None)
-    if names is not None and not options.columns:  # So that the other columns are read as numbers.
-        first = models.steps_of(model)[0]
+    first = models.steps_of(model)[0]
+    names = getattr(first, "feature_names_in_", None)
+    # So that the other columns are read as numbers.
+    if names is not None and not (options.columns or others):  # noqa: SIM102
         if getattr(first, "one_hot", None) and not first.categorical:
             options.one_hot = list(names[first.is_one_hot_])
-    read = partial(files.read, options, models.is_numeric(model), fitted_columns(names))
+    numeric = all(map(models.is_numeric, (model, *others)))
+    read = partial(files.read, options, numeric, fitted_columns(columns_of(model, *others)))
+    if whole:
+        read = partial(whole_if_table, read)
     last = models.steps_of(model)[-1]
     saved = {"id": getattr(last, "id_names_", None), **getattr(last, "read_options_", {})}
     open_to_it = [name for name in saved if getattr(options, name, "") in (None, ())]
@@ -62,7 +68,7 @@ def label(options: Options) -> Result:
     files.check_outputs(options)
     model = models.load(options)
     with on_cluster(options):
-        source = _read_for(options, model)
+        source = read_for(options, model)
         n_rows = files.write_labels(options, model, source)
     columns = models.column_names(options, source)
     return Result({"n_rows": n_rows, "columns": columns, "labels": options.labels}, [])
@@ -72,11 +78,15 @@ def label(options: Options) -> Result:
 @shared.together(_model_and_input, shared.weight, shared.sample_size, shared.seed, _reading)
 @runs
 def score(options: Options) -> Result:
-    """Print the sizes, inertia, silhouette and other scores of a saved model on INPUT."""
+    """Print the sizes, inertia, silhouette and other scores of a saved model on INPUT.
+
+    Each cluster's share in the fit stands beside its share now.
+    """
     model = models.load(options)
     with on_cluster(options):
-        source = _read_for(options, model)
-        return summary.summarize(options, model, source, summary.evaluate(options, model, source))
+        source = read_for(options, model)
+        found = summary.evaluate(options, model, source)
+        return summary.summarize(options, model, source, found, then=True)
 
 
 @click.command(short_help="Profile the clusters of a saved model.")
@@ -94,7 +104,7 @@ def describe(options: Options) -> Result:
     files.check_outputs(options)
     model = models.load(options)
     with on_cluster(options):
-        source = _read_for(options, model)
+        source = read_for(options, model)
         profile = dkmeans.describe(model, source, by=options.by, own_units=True)
         result = profiles.of_clusters(profile, models.column_names(options, source))
         for key, title, find in (

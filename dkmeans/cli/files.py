@@ -19,7 +19,7 @@ from dkmeans.formatting import printable
 
 
 def _outputs(options: Options) -> dict[str, str]:
-    paths = {name: getattr(options, name, None) for name in ("model", "labels", "report")}
+    paths = {name: getattr(options, name, None) for name in ("model", "labels", "out", "report")}
     return {f"--{name}": path for name, path in paths.items() if path is not None}
 
 
@@ -59,7 +59,7 @@ def check_outputs(options: Options) -> None:
     _check_label_options(options)
     check_labels = partial(dkmeans.check_output, by_cluster=getattr(options, "by_cluster", False))
     for option, path in outputs.items():
-        check = check_labels if option == "--labels" else dkmeans.check_place
+        check = check_labels if option in ("--labels", "--out") else dkmeans.check_place
         try:
             if not path:
                 raise ValueError("the name is empty.")
@@ -96,13 +96,15 @@ def _protect(outputs: dict[str, str], inputs: Iterable[Any], what: str, stores: 
                 )
 
 
-def read(options: Options, numeric: bool, columns: Sequence[Any] | None = None) -> Any:
+def read(
+    options: Options, numeric: bool, columns: Sequence[Any] | None = None, keep: Any = None
+) -> Any:
     """Open the input, once, and say which columns count. --columns wins over `columns`."""
     from dkmeans.inputs.columns import loose
 
     options.columns = options.columns or columns
     exclude = getattr(options, "exclude", None)
-    by, keep = (getattr(options, name, None) or [] for name in ("by", "keep"))
+    by, keep = getattr(options, "by", None) or [], keep or getattr(options, "keep", None) or []
     source = dkmeans.read(
         list(options.inputs),
         options.columns,

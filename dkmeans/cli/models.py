@@ -117,13 +117,13 @@ def is_numeric(model: Any) -> bool:
     return bool(steps_of(model)[0]._numeric)
 
 
-def load(options: Options) -> Any:
+def load(options: Options, path: str | None = None) -> Any:
     """The saved model, with the --missing of this run if it has one."""
-    model = dkmeans.load(options.saved)
+    model = dkmeans.load(path := path or options.saved)
     last = steps_of(model)[-1]
     if not hasattr(last, "predict"):
         raise ValueError(
-            f"{options.saved} holds a {type(last).__name__}, which makes no clusters. "
+            f"{path} holds a {type(last).__name__}, which makes no clusters. "
             "Give a model that dkmeans fit saved."
         )
     if options.missing == "category" and is_numeric(last):

@@ -20,9 +20,18 @@ def evaluate(options: Options, model: Any, source: Any) -> Any:
 
 
 def summarize(
-    options: Options, model: Any, source: Any, found: Any, profile: Any = None, means: bool = False
+    options: Options,
+    model: Any,
+    source: Any,
+    found: Any,
+    profile: Any = None,
+    means: bool = False,
+    then: bool = False,
 ) -> Result:
-    """The `means` come from `profile`, which a model needs unless `found` saw the input itself."""
+    """The `means` come from `profile`, which a model needs unless `found` saw the input itself.
+
+    With `then`, each cluster's share in the model's own fit is shown too.
+    """
     from dkmeans.analysis.advice import dominant_in
 
     *transformers, last = models.steps_of(model)
@@ -48,6 +57,10 @@ def summarize(
     heads = ["cluster", "size", "share"]
     columns = [sizes.index, sizes, [f"{share:.1%}" for share in sizes / sizes.sum()]]
     notes = [f"Scores are measured after {' and '.join(steps)}."] if steps else []
+    if then:
+        fields["training_shares"] = found.training_shares
+        heads.append("in training")
+        columns.append([f"{share:.1%}" for share in found.training_shares])
     if silhouette is not None:
         heads.append("silhouette")
         columns.append(widths.map("{:.3f}".format, na_action="ignore"))

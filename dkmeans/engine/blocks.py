@@ -235,6 +235,15 @@ class Blocks:
             ),
         )
 
+    def featureless(self) -> Self:
+        """Every row, skipped or not, with its ids and kept columns alone."""
+        own = self._keeping(CARRIED.__contains__)
+        return replace(own, recipe=Recipe(no_columns, check=unchecked, picks=own.recipe.picks))
+
+    def joining(self, fewest_values: int) -> Self:
+        """Join the blocks of a task until they have this many values."""
+        return self._with(fewest_values=fewest_values)
+
     def with_column(self, name: str, pick: Callable[[Any], Any]) -> Self:
         """Add an extra that `pick` takes from each piece as it is read, such as a frame's index."""
         return self._keeping(name.__ne__)._with(picks={**self.recipe.picks, name: pick})

@@ -6,7 +6,7 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from dkmeans.engine.executors.cluster import Cluster
 
 Summary = TypeVar("Summary")
+Result = TypeVar("Result")
 #: The bytes of room for each value in a block: a few copies in float64, on each of a few threads.
 _ROOM_PER_VALUE = 64
 
@@ -62,14 +63,27 @@ def client_of(get: Callable[..., Any] | None) -> Any:
     return client if distributed and isinstance(client, distributed.Client) else None
 
 
-def run_all(jobs: Sequence[Callable[[], None]], here: bool) -> None:
-    """Call each job on the current scheduler, or `here` on threads that all end before an error."""
-    if not here and (get := configured_scheduler()):
-        name = f"dkmeans-job-{uuid.uuid4().hex}"
-        tasks = [Task((name, number), job) for number, job in enumerate(jobs)]
-        get({task.key: task for task in tasks}, [task.key for task in tasks])
-    else:
-        reduce_on_threads(lambda number: jobs[number](), len(jobs), thread_count())
+def run_all(
+    jobs: Sequence[Callable[[], Result]], here: bool, name: str | None = None
+) -> list[Result]:
+    """Call each job on the current scheduler, or `here` on threads that all end before an error.
+
+    With a `name`, they are a phase of the progress.
+    """
+    get = None if here else configured_scheduler()
+    with progress.phase(name, None if get else len(jobs)) if name else nullcontext() as step:
+        if get:
+            prefix = f"dkmeans-job-{uuid.uuid4().hex}"
+            tasks = [Task((prefix, number), job) for number, job in enumerate(jobs)]
+            return list(get({task.key: task for task in tasks}, [task.key for task in tasks]))
+
+        def run(number: int) -> list[Result]:
+            result = jobs[number]()
+            if step:
+                step.advance(1)
+            return [result]
+
+        return reduce_on_threads(run, len(jobs), thread_count()) or []
 
 
 def _executor(blocks: Blocks) -> Local | Cluster:
@@ -149,6 +163,11 @@ class Runner:
         finally:
             if self.verbose:
                 self._showing.__exit__(*error)
+
+    @property
+    def n_threads(self) -> int:
+        """How many tasks can run at once."""
+        return self._executor.n_threads
 
     def reduce(
         self, summarize: Callable[[Block], Summary | Labelled[Summary]], task: str = "Reading"

@@ -133,7 +133,8 @@ class BisectingKMeans(CenterClusterer):
 
     def _set_tree(self, tree: Tree) -> None:
         self.splits_, self.node_guides_, self.node_centers_ = tree[:3]
-        self.node_sizes_, self.node_inertias_ = tree[3:]
+        self.node_sizes_, self.node_inertias_ = tree[3:5]
+        self.__dict__.pop("leaf_nodes_", None)  # Only `refit` orders the leaves otherwise.
         self.cluster_centers_ = tree.centers[tree.leaves]
         self.cluster_sizes_ = tree.weights[tree.leaves]
         self.inertia_ = tree.inertia
@@ -146,6 +147,7 @@ class BisectingKMeans(CenterClusterer):
             self.node_centers_,
             self.node_sizes_,
             self.node_inertias_,
+            getattr(self, "leaf_nodes_", None),
         )
 
     def _assigner(self) -> Euclidean:

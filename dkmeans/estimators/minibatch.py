@@ -1,9 +1,12 @@
 """The `MiniBatchKMeans` estimator."""
 
+from copy import copy
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from sklearn.base import BaseEstimator, clone
+from sklearn.utils.validation import check_is_fitted
 
 from dkmeans.algorithms.kmeans.lloyd import Lloyd
 from dkmeans.algorithms.kmeans.minibatch import MiniBatch, Seeding, absorb, reassign
@@ -13,7 +16,8 @@ from dkmeans.algorithms.sampling import check_enough_rows
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import CenterClusterer
-from dkmeans.estimators.kmeans import checked_init
+from dkmeans.estimators.bisecting import BisectingKMeans
+from dkmeans.estimators.kmeans import KMeans, checked_init
 from dkmeans.estimators.params import check_choice, check_integer, check_number, draw_seed, is_auto
 from dkmeans.kernels.nearest.centers import Centers
 
@@ -27,8 +31,10 @@ class MiniBatchKMeans(CenterClusterer):
     ----------
     n_clusters : int, default=8
         How many centres to find. Cannot exceed the number of rows.
-    init : {"auto", "k-means||", "k-means++", "random"} or array, default="auto"
-        As for `KMeans`, on `init_size` random rows.
+    init : {"auto", "k-means||", "k-means++", "random"}, array or fitted model, default="auto"
+        As for `KMeans`, on `init_size` random rows. From a fitted `KMeans`, `MiniBatchKMeans` or
+        `BisectingKMeans` it goes on, with that model's columns, centres and `cluster_sizes_`, and
+        by default its `n_clusters`, `metric` and `missing`. `fit` then takes one step from there.
     max_iter : int, default=100
         The most sweeps in `fit`. A sweep covers a small input, or a fresh sample of a large one.
     batch_size : int, default=1024
@@ -93,6 +99,10 @@ class MiniBatchKMeans(CenterClusterer):
         verbose: int = 0,
         random_state: Any = None,
     ) -> None:
+        if hasattr(init, "cluster_centers_"):
+            n_clusters = len(init.cluster_centers_) if n_clusters == 8 else n_clusters
+            metric = getattr(init, "metric", metric) if metric == "euclidean" else metric
+            missing = getattr(init, "missing", missing) if missing == "raise" else missing
         self.n_clusters = n_clusters
         self.init = init
         self.max_iter = max_iter
@@ -109,6 +119,12 @@ class MiniBatchKMeans(CenterClusterer):
         self.verbose = verbose
         self.random_state = random_state
 
+    def __sklearn_clone__(self) -> Self:
+        """A model in `init` stays fitted."""
+        if not isinstance(self.init, BaseEstimator):
+            return super().__sklearn_clone__()  # type: ignore[no-any-return]
+        return clone(copy(self).set_params(init="auto")).set_params(init=self.init)  # type: ignore[no-any-return]
+
     def _check_params(self) -> None:
         for name in ("n_clusters", "max_iter", "batch_size"):
             check_integer(name, getattr(self, name))
@@ -122,6 +138,25 @@ class MiniBatchKMeans(CenterClusterer):
             check_integer("init_size", self.init_size, least=self.n_clusters)
         if self.half_life is not None:
             check_number("half_life", self.half_life, least=1)
+
+    def _source(self) -> Any:
+        """The model in `init`, or None."""
+        model = self.init
+        if not isinstance(model, BaseEstimator):
+            return None
+        if not isinstance(model, KMeans | MiniBatchKMeans | BisectingKMeans):
+            raise TypeError(
+                "init takes a dkmeans KMeans, MiniBatchKMeans or BisectingKMeans, not a "
+                f"{type(model).__module__}.{type(model).__name__}. Of a Pipeline, give the last "
+                "step and transform the rows. Of any other model, give the centres."
+            )
+        check_is_fitted(model, msg="The %(name)s in init is not fitted yet. Call its fit first.")
+        for name, its in (("n_clusters", len(model.cluster_centers_)), ("metric", model.metric)):
+            if getattr(self, name) != its:
+                raise ValueError(
+                    f"{name}={getattr(self, name)!r}, but the model in init has {its!r}. Pass that."
+                )
+        return model
 
     def _seeding(self, blocks: Blocks) -> Seeding:
         init = checked_init(self.init, self.n_clusters, blocks, self.metric)
@@ -137,6 +172,8 @@ class MiniBatchKMeans(CenterClusterer):
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """Find the centres afresh, then measure all rows. The arguments are those of `KMeans.fit`."""
         self._check_params()
+        if source := self._source():
+            return self._step(source, X, sample_weight)
         with self._fitting(X, sample_weight) as (runner, rng):
             blocks, seeding = runner.blocks, self._seeding(runner.blocks)
             progress = MiniBatch(
@@ -163,14 +200,25 @@ class MiniBatchKMeans(CenterClusterer):
         The arguments are those of `KMeans.fit`.
         """
         self._check_params()
-        first = not hasattr(self, "cluster_centers_")
-        if not first and self.n_clusters != len(self.cluster_centers_):
+        if not hasattr(self, "cluster_centers_"):
+            return self._step(self._source(), X, sample_weight)
+        if self.n_clusters != len(self.cluster_centers_):
             raise ValueError(
                 f"n_clusters={self.n_clusters}, but the model has {len(self.cluster_centers_)} "
                 "centres. Call fit to start again."
             )
-        blocks = (self._blocks if first else self._fitted_blocks)(X, sample_weight)
-        n_steps = 0 if first else self.n_steps_
+        return self._step(self, X, sample_weight)
+
+    def _step(self, source: Any, X: Any, sample_weight: Any) -> Self:
+        """Go on from the centres and counts of `source`, or from a seeding if it is None."""
+        first, columns = source is None, getattr(source, "feature_names_in_", None)
+        if source is self:
+            blocks = self._fitted_blocks(X, sample_weight)
+        else:
+            blocks = self._blocks(X, sample_weight, columns)
+            if not first:
+                source._fitted_blocks(blocks)  # Refuses another number of columns.
+        n_steps = self.n_steps_ if source is self else 0
         seed = draw_seed(self.random_state), n_steps
         with Runner(blocks, bool(self.verbose), label=True) as runner:
             if first:
@@ -179,7 +227,7 @@ class MiniBatchKMeans(CenterClusterer):
                     check_enough_rows(runner.n_rows, self.n_clusters)
                 counts: np.ndarray = np.zeros(len(centers))
             else:
-                centers, counts = self.cluster_centers_, self.cluster_sizes_
+                centers, counts = source.cluster_centers_.copy(), source.cluster_sizes_.copy()
             read = runner.reduce if first else runner.visit
             totals = read(partial(block_totals, Centers(centers), False), "Stepping")
             kept = 0.5 ** (runner.n_rows / self.half_life) if self.half_life else 1.0
@@ -193,8 +241,8 @@ class MiniBatchKMeans(CenterClusterer):
                     runner, centers, counts, self.reassignment_ratio, np.random.default_rng(seed)
                 )
             totals = read(partial(block_totals, Centers(centers), runner.keeps_labels), "Measuring")
-        if first:
-            self._record_columns(blocks)
+        if source is not self:
+            self._record_columns(blocks if columns is None else blocks.renamed(columns))
         self.cluster_centers_, self.cluster_sizes_ = centers, counts
         self.inertia_, self.n_steps_ = 0.0 if totals is None else totals.inertia, n_steps + 1
         self._set_labels(blocks, runner.labels)

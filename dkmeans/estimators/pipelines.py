@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from sklearn.base import OneToOneFeatureMixin
 from sklearn.utils import get_tags
+from sklearn.utils.validation import check_is_fitted
 
 from dkmeans.engine.block import Block, checked, checked_weights
 from dkmeans.engine.blocks import Blocks
@@ -73,7 +74,7 @@ def assigner(
     `last` takes the clusterer and the number of rows, and gives an assigner to use in its place.
     If that gives more columns, `blanks` names them all.
     """
-    blocks, steps = _opened(model, X, sample_weight), steps_of(model)
+    blocks, steps = opened_for(model, X, sample_weight), steps_of(model)
     inner = _through(steps, blocks.branch())
     assign = steps[-1]._assigner() if last is None else last(steps[-1], blocks.n_rows)
     return blocks, inner.for_every_row(assign, list(blanks.values()))
@@ -82,10 +83,47 @@ def assigner(
 def inner_assigner(model: Any, X: Any, sample_weight: Any = None) -> tuple[Blocks, Assign]:
     """As `assigner`, but each block holds the rows that reach the clusterer, and in its space."""
     steps = steps_of(model)
-    return _through(steps, _opened(model, X, sample_weight)), steps[-1]._assigner()
+    return _through(steps, opened_for(model, X, sample_weight)), steps[-1]._assigner()
 
 
-def _opened(model: Any, X: Any, sample_weight: Any) -> Blocks:
+def unreduced(model: Any, X: Any) -> Blocks:
+    """The rows as they reach the model's first PCA, or else its clusterer."""
+    steps = steps_of(model)
+    check_is_fitted(steps[-1])
+    if not steps[-1]._numeric:
+        raise ValueError(
+            f"A {type(steps[-1]).__name__} takes categories, which have no cosine. "
+            "Give a model of numbers, with any categories one-hot."
+        )
+    reducers = [place for place, step in enumerate(steps) if hasattr(step, "components_")]
+    steps = steps[: min(reducers, default=len(steps)) + 1]
+    blocks = _transformed(steps, opened_for(model, X)).checking(checked)
+    if isinstance(steps[-1], Estimator):
+        steps[-1]._fitted_blocks(blocks)  # Refuses other columns.
+    return blocks.skipping() if getattr(steps[-1], "missing", None) == "skip" else blocks
+
+
+def centers_of(model: Any) -> np.ndarray:
+    """The centres or means of a fitted model's clusters, in the clusterer's own space."""
+    check_is_fitted(last := steps_of(model)[-1])
+    return np.asarray(last.means_ if hasattr(last, "means_") else last.cluster_centers_)
+
+
+def columns_of(*models: Any) -> list[Any] | None:
+    """The names of the columns that any of the models needs."""
+    names = [name for m in models for name in getattr(steps_of(m)[0], "feature_names_in_", ())]
+    return list(dict.fromkeys(names)) or None
+
+
+def training_shares(model: Any) -> np.ndarray:
+    """Each cluster's share of the rows that the model was fitted on, or of their weight."""
+    last = steps_of(model)[-1]
+    sizes = last.weights_ if hasattr(last, "means_") else last.cluster_sizes_
+    return np.asarray(sizes / sizes.sum())
+
+
+def opened_for(model: Any, X: Any, sample_weight: Any = None) -> Blocks:
+    """`X` in its own units, with the model's columns and its rule for missing values."""
     steps, opaque = steps_of(model), is_opaque(model)
     text = opaque and getattr(getattr(X, "dtype", None), "kind", "f") in "OUS"
     columns = getattr(steps[0], "feature_names_in_", None)
@@ -102,6 +140,11 @@ def _opened(model: Any, X: Any, sample_weight: Any) -> Blocks:
 
 def _through(steps: list[Any], blocks: Blocks) -> Blocks:
     """The rows as the last step sees them."""
+    return steps[-1]._fitted_blocks(_transformed(steps, blocks))
+
+
+def _transformed(steps: list[Any], blocks: Blocks) -> Blocks:
+    """The rows as they reach the last step."""
     for step, following in pairwise(steps):
         if hasattr(step, "_transformer"):
             blocks = transformed(step, blocks)
@@ -110,7 +153,7 @@ def _through(steps: list[Any], blocks: Blocks) -> Blocks:
             blocks = blocks.map(compute, getattr(following, "n_features_in_", 1), np.float64)
         blocks = blocks.skipping(False)
         blocks = blocks.checking(checked if isinstance(following, Estimator) else checked_weights)
-    return steps[-1]._fitted_blocks(blocks)
+    return blocks
 
 
 def _foreign(transformer: Any, to_numbers: bool, block: Block) -> Rows:

@@ -1,7 +1,7 @@
 """Write each row's cluster and distance, with any of its own columns."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal
 
@@ -132,6 +132,16 @@ def with_carried(
     if keep is None:
         return source, "all" if source.keeps_all else source.kept_names
     return source.keeping(wanted), wanted
+
+
+def whole_if_table(open: Callable[..., Any]) -> Any:
+    """`open(keep="all")`, unless that is refused because the input has no columns to keep."""
+    try:
+        return open(keep="all")
+    except ValueError as error:
+        if Option("keep") not in Message(error).parts:
+            raise
+    return open(keep=None)
 
 
 def _probability_columns(clusterer: Any) -> dict[str, np.generic]:

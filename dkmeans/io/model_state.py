@@ -37,6 +37,8 @@ ESTIMATORS: dict[str, Any] = {
     "PCA": PCA,
 }
 _NAMES = {kind: name for name, kind in ESTIMATORS.items()}
+#: A tree with `leaf_nodes_`. Under its own name, release 0.1.0 would open it and give other labels.
+_RENUMBERED = "RenumberedBisectingKMeans"
 _ROUTED = ("fit", "partial_fit", "score")
 
 
@@ -67,10 +69,12 @@ def state_of(model: Any, step: str | None = None) -> Fields:
         for name, value in vars(model).items()
         if name not in params and name != "labels_" and not name.startswith("_")
     }
+    if hasattr(params.get("init"), "get_params"):  # A model that this one goes on from.
+        params["init"] = state_of(params["init"])
     routing = model.get_metadata_routing()
     requests = {method: getattr(routing, method).requests for method in _ROUTED}
     state = {
-        "type": _NAMES[kind],
+        "type": _RENUMBERED if hasattr(model, "leaf_nodes_") else _NAMES[kind],
         "params": Fields(params, where),
         "attributes": Fields(attributes, where),
         # scikit-learn has no method that returns what set_output chose.
@@ -88,11 +92,14 @@ def state_of(model: Any, step: str | None = None) -> Fields:
 
 def model_of(state: dict[str, Any]) -> Any:
     """The model that `state_of` described. Parameters added since then get their defaults."""
-    name = state["type"]
+    name = "BisectingKMeans" if state["type"] == _RENUMBERED else state["type"]
     if name == "Pipeline":
         steps = [(step, model_of(s) if isinstance(s, dict) else s) for step, s in state["steps"]]
         return _with_params(Pipeline(steps), state["params"])
-    model = _with_params(named(ESTIMATORS, name)(), state["params"])
+    params = dict(state["params"])
+    if isinstance(params.get("init"), dict):
+        params["init"] = model_of(params["init"])
+    model = _with_params(named(ESTIMATORS, name)(), params)
     for attribute, value in state["attributes"].items():
         if attribute.startswith("_") or callable(getattr(type(model), attribute, None)):
             raise ValueError(f"{attribute} is no fitted attribute.")

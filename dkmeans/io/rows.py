@@ -96,13 +96,10 @@ def write_rows(
     `compute` gives a block's results, and `blanks` names them, as for `Blocks.results`.
     `where` picks the rows to write, from a block that has the results as extras but no features.
     """
-    place, suffix, is_folder = output.checked()
-    form, carried = FORMATS[suffix], list(map(str, getattr(blocks, "kept_names", ())))
+    carried = list(map(str, getattr(blocks, "kept_names", ())))
     kept = carried if keep == "all" else match(list(map(str, keep)), carried)
-    if not form.in_folders and (suffix != ".zarr" or blocks.grid) and (kept or where):
-        raise ValueError(f"{place} would hold a raster, which has no rows to pick or to copy.")
-    _refuse_clashes(place, blocks, list(blanks))
-    form.check(blocks)
+    place, suffix, is_folder = check_rows(blocks, list(blanks), output, bool(kept or where))
+    form = FORMATS[suffix]
     origins = (
         None if keep == "all" else Origins.of(blocks, reordered=output.by_cluster or bool(where))
     )
@@ -142,6 +139,18 @@ def write_rows(
         remedy = "spreadsheet runs them as formulas. To write text as it came, use Parquet or "
         warnings.warn(Message(fact, remedy, Option("escape_formulas", False), "."), stacklevel=5)
     return sum(part.n_rows for part in parts)
+
+
+def check_rows(
+    blocks: Blocks, results: list[str], output: Output, picks: bool
+) -> tuple[File, str, bool]:
+    """`Output.checked`, and that it suits these rows. `picks` says if rows or columns are chosen."""
+    place, suffix, is_folder = output.checked()
+    if not FORMATS[suffix].in_folders and (suffix != ".zarr" or blocks.grid) and picks:
+        raise ValueError(f"{place} would hold a raster, which has no rows to pick or to copy.")
+    _refuse_clashes(place, blocks, results)
+    FORMATS[suffix].check(blocks)
+    return place, suffix, is_folder
 
 
 def _refuse_clashes(output: File, blocks: Blocks, results: list[str]) -> None:

@@ -4,8 +4,9 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn import cluster
+from sklearn.base import clone
 
-from dkmeans import MiniBatchKMeans
+from dkmeans import KMeans, MiniBatchKMeans, load, save
 
 
 def test_sorted_rows_do_not_bias_a_fit(no_cache):
@@ -89,3 +90,33 @@ def test_a_batch_with_nothing_to_learn_from_does_not_end_a_stream(batch, weights
     assert (model.labels_.tolist(), model.inertia_) == (labels, 0)
     assert model.cluster_centers_.ravel().tolist() == [1, 9]
     assert model.cluster_sizes_.tolist() == [2, 1]
+
+
+@pytest.mark.parametrize("method", ["partial_fit", "fit"])
+def test_it_goes_on_from_a_model_with_its_counts(method, tmp_path):
+    rows = pd.DataFrame(np.random.default_rng(0).normal(size=(5064, 3)), columns=list("abc"))
+    old, batch = KMeans(12, random_state=0).fit(rows[:5000]), rows[5000:]
+    centers, labels = old.cluster_centers_.copy(), old.predict(batch)
+    model = getattr(clone(MiniBatchKMeans(init=old)), method)(batch[list("cab")])
+    sizes = old.cluster_sizes_ + np.bincount(labels, minlength=12)
+    sums = centers * old.cluster_sizes_[:, None] + np.eye(12)[labels].T @ batch.to_numpy()
+    np.testing.assert_allclose(model.cluster_centers_, sums / sizes[:, None])
+    np.testing.assert_array_equal(model.cluster_sizes_, sizes)
+    np.testing.assert_array_equal(old.cluster_centers_, centers)
+    assert (model.predict(rows) == old.predict(rows)).mean() > 0.98
+    save(model, tmp_path / "m.dkm")
+    loaded = load(tmp_path / "m.dkm")
+    assert loaded.partial_fit(batch).cluster_sizes_.sum() == 5128
+    assert loaded.fit(batch).cluster_sizes_.sum() == 5064
+
+
+def test_a_model_in_init_must_agree():
+    rows = naive.blobs()[0]
+    old = KMeans(5, metric="cosine").fit(rows)
+    assert MiniBatchKMeans(init=old).fit(rows).metric == "cosine"
+    with pytest.raises(ValueError, match="n_clusters=3, but the model in init has 5"):
+        MiniBatchKMeans(3, init=old).partial_fit(rows)
+    with pytest.raises(ValueError, match="not fitted"):
+        MiniBatchKMeans(init=KMeans()).partial_fit(rows)
+    with pytest.raises(ValueError, match="has 2 features"):
+        MiniBatchKMeans(init=old).partial_fit(rows[:, :2])

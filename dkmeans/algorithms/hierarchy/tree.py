@@ -25,6 +25,7 @@ class Tree(NamedTuple):
     centers: np.ndarray  # (n_nodes, n_features)
     weights: np.ndarray  # (n_nodes,)
     costs: np.ndarray  # (n_nodes,): the weighted sum of squared distances to the centre
+    order: np.ndarray | None = None  # the node of each cluster, unless the largest comes first
 
     @classmethod
     def measured(
@@ -62,7 +63,9 @@ class Tree(NamedTuple):
 
     @property
     def leaves(self) -> np.ndarray:
-        """The node of each cluster, largest first."""
+        """The node of each cluster."""
+        if self.order is not None:
+            return self.order
         leaves = leaves_of(self.splits)
         return leaves[largest_first(self.weights[leaves])]
 
@@ -77,7 +80,9 @@ class Tree(NamedTuple):
     def cut(self, n_leaves: int) -> tuple[Tree, np.ndarray]:
         """The tree after its first splits, and the label there of each of this tree's clusters."""
         n_nodes = 2 * n_leaves - 1
-        smaller = Tree(self.splits[: n_leaves - 1], *(field[:n_nodes].copy() for field in self[1:]))
+        smaller = Tree(
+            self.splits[: n_leaves - 1], *(field[:n_nodes].copy() for field in self[1:5])
+        )
         labels = np.empty(len(self.guides), np.int32)
         labels[smaller.leaves] = np.arange(n_leaves)
         for split in range(n_leaves - 1, len(self.splits)):

@@ -17,13 +17,17 @@ REMEDY = (
 )
 
 
+def configured_root() -> str | None:
+    """Where the user wants temporary folders."""
+    root = dask.config.get("dkmeans.scratch", None) or dask.config.get("temporary-directory", None)
+    return root and str(root)
+
+
 class Scratch:
     """A private folder, removed with the last reference to this object or when Python exits."""
 
-    def __init__(self) -> None:
-        root = dask.config.get("dkmeans.scratch", None) or dask.config.get(
-            "temporary-directory", None
-        )
+    def __init__(self, root: str | None = None) -> None:
+        root = root or configured_root()
         self.folder = locate(root or tempfile.gettempdir(), None).child(
             f"dkmeans-{uuid.uuid4().hex}"
         )

@@ -1,0 +1,1 @@
+"""From one model to the next: what changed, and a fit that keeps the numbers."""

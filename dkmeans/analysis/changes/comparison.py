@@ -1,0 +1,87 @@
+"""`compare`: what changed from one model to the next."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dkmeans.analysis.changes.overlap import read_overlap, with_old_labels
+from dkmeans.analysis.changes.spaces import carried_over, placed
+from dkmeans.engine import progress
+from dkmeans.estimators.pipelines import centers_of, steps_of, training_shares
+
+
+@progress.if_verbose
+def compare(
+    old: Any, new: Any, X: Any, *, sample_weight: Any = None, verbose: bool = False
+) -> pd.DataFrame:
+    """What became of each cluster of `old` in the cluster of the same number in `new`. One read.
+
+    Parameters
+    ----------
+    old, new : fitted dkmeans clusterers, or Pipelines that end in one
+        Usually `new` comes from `refit`. Their columns and numbers of clusters may differ.
+    X : array, frame or path, of shape (n_samples, n_features)
+        The rows of now.
+    sample_weight : array of shape (n_samples,), optional
+    verbose : bool, default=False
+        Show progress on stderr.
+
+    Returns
+    -------
+    pandas.DataFrame
+        A row for each cluster. `attrs["stayed"]` is the share of all rows that keep their number.
+
+        - `share_then`: its share of the rows that `old` was fitted on.
+        - `share_now`: its share of `X`, by `new`.
+        - `stayed`: the rows of `X` that both models give this number, or their weight.
+        - `stayed_share`: those, as a share of the rows to which `old` gives it.
+        - `moved`: the distance between its two centres, after the transforms of `new`. NaN if those
+          of `old` cannot be undone, or `new` has other columns.
+        - `is_new`: it has only the number in common with the old cluster. Most of its rows come
+          from other clusters, or the old centre now lies in another.
+
+    Examples
+    --------
+    >>> from dkmeans import KMeans, refit
+    >>> old = KMeans(2, random_state=0).fit([[0.0], [1.0], [2.0], [50.0]])
+    >>> X = [[1.0], [51.0], [53.0], [55.0]]
+    >>> compare(old, refit(old, X), X)
+             share_then  share_now  stayed  stayed_share  moved  is_new
+    cluster...
+    0              0.75       0.25       1           1.0    0.0   False
+    1              0.25       0.75       3           1.0    3.0   False
+    """
+    centers_of(old), centers_of(new)  # Refuses a model that is not fitted.
+    labelled = with_old_labels(old, new, X, sample_weight)
+    return changes(old, new, read_overlap(old, new, labelled, verbose))
+
+
+def changes(old: Any, new: Any, overlap: Any) -> pd.DataFrame:
+    """The table of `compare`, from that of `read_overlap`."""
+    n_old, n_new = overlap.shape[0] - 1, overlap.shape[1]
+    clusters = pd.RangeIndex(max(n_old, n_new), name="cluster")
+
+    def column(values: Any, fill: float = 0) -> pd.Series:
+        return pd.Series(values).reindex(clusters, fill_value=fill)
+
+    before, now = column(overlap[:n_old].sum(axis=1)), column(overlap.sum(axis=0))
+    stayed = column(overlap[:n_old].diagonal())
+    is_new = (stayed < column(overlap[:n_old].sum(axis=0)) / 2) | (clusters >= n_old)
+    moved = np.empty(0)
+    if (centers := carried_over(old, new)) is not None:
+        homes, moved = placed(steps_of(new)[-1], centers)
+        if homes is not None:
+            is_new |= (column(homes, -1) != clusters) & (now > 0)
+    table = pd.DataFrame(
+        {
+            "share_then": column(training_shares(old)),
+            "share_now": now / now.sum(),
+            "stayed": stayed,
+            "stayed_share": stayed / before.where(before > 0),
+            "moved": column(moved.astype(np.float64), np.nan),
+            "is_new": is_new,
+        }
+    )
+    table.attrs["stayed"] = float(stayed.sum() / (before.sum() or np.nan))
+    return table

@@ -1,0 +1,57 @@
+"""Give a new model's clusters the numbers of the old ones that they continue."""
+
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array, hstack, identity
+from scipy.sparse.csgraph import min_weight_full_bipartite_matching
+
+from dkmeans.estimators.bisecting import BisectingKMeans, relabelled
+from dkmeans.estimators.merged import Regrouped
+
+#: The fitted attributes that have an entry for each cluster.
+_BY_CLUSTER = (
+    "cluster_centers_",
+    "cluster_sizes_",
+    "prices_",
+    "medoid_indices_",
+    "weights_",
+    "means_",
+)
+_BY_COMPONENT = ("covariances_", "precisions_", "precisions_cholesky_")  # unless they are tied
+
+
+def successors(overlap: Any, shares: np.ndarray, homes: np.ndarray | None) -> np.ndarray:
+    """The new cluster that takes each old number, so that most rows keep theirs.
+
+    `shares` are the old clusters' in their own fit, and `homes` the new ones in which their centres lie.
+    """
+    k = len(shares)
+    votes = csr_array(overlap[:k] / max(overlap.sum(), 1e-300))
+    if homes is not None:
+        # The old model had to put a new crowd of rows somewhere. However large the crowd, it must
+        # not take that number from the cluster that stayed where it was.
+        totals = np.maximum(votes.sum(axis=0), 1e-300)
+        loyalty = shares * votes[np.arange(k), homes] / totals[homes]
+        votes.data = np.minimum(votes.data, np.repeat(shares, np.diff(votes.indptr)))
+        votes = votes + csr_array((loyalty, (np.arange(k), homes)), (k, k))
+    # Every old cluster may go without a successor, which costs 3. Zeros would not be edges.
+    votes.data = 3 - votes.data
+    _, order = min_weight_full_bipartite_matching(hstack([votes, 3 * identity(k)], "csr"))
+    order[order >= k] = np.setdiff1d(np.arange(k), order)
+    return np.asarray(order)
+
+
+def renumber(model: Any, order: np.ndarray) -> None:
+    """Give cluster `order[j]` of a fitted clusterer the number j."""
+    numbers = np.argsort(order).astype(np.int32)
+    spreads = () if getattr(model, "covariance_type", None) == "tied" else _BY_COMPONENT
+    for name in set(vars(model)).intersection((*_BY_CLUSTER, *spreads)):
+        setattr(model, name, getattr(model, name)[order])
+    if isinstance(model, BisectingKMeans):
+        model.leaf_nodes_ = model._tree().leaves[order]
+    if hasattr(model, "part_labels_"):
+        model.part_labels_ = numbers[model.part_labels_]
+    if hasattr(model, "_rule"):  # How a balanced fit settled its own rows.
+        model._rule = Regrouped(model._rule, numbers)
+    model.labels_ = relabelled(model.labels_, numbers)

@@ -1,0 +1,87 @@
+"""An old model's centres in the space of a new one, whose scaling and components are its own."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from dkmeans.algorithms.cosine import unit_length
+from dkmeans.engine.block import Block
+from dkmeans.estimators.base import Estimator
+from dkmeans.estimators.pipelines import centers_of, steps_of
+from dkmeans.estimators.preparer import Preparer
+
+
+def carried_over(old: Any, new: Any) -> np.ndarray | None:
+    """The centres of `old` as the clusterer of `new` would see them. It need not be fitted yet.
+
+    None if a step cannot be undone, or if the columns differ.
+    """
+    (*back, last), (*forth, _) = steps_of(old), steps_of(new)
+    centers = centers_of(old)
+    directions = getattr(last, "metric", None) == "cosine" and bool(back or forth)
+    if directions:  # A direction is a difference from the origin, which moves too.
+        centers = np.vstack([centers, np.zeros(centers.shape[1])])
+    first_old, first_new = steps_of(old)[0], steps_of(new)[0]
+    prepared = isinstance(first_old, Preparer) and isinstance(first_new, Preparer)
+    prepared = prepared and first_old.is_categorical_.any()
+    if not all(map(_has_inverse, back[int(prepared) :])):
+        return None
+    for step in reversed(back[int(prepared) :]):
+        centers = np.asarray(step.inverse_transform(centers))
+    found = (
+        _between_preparers(first_old, first_new, centers)
+        if prepared
+        else _in_columns(first_old, first_new, centers)
+    )
+    if found is None:
+        return None
+    for step in forth[int(prepared) :]:
+        if hasattr(step, "feature_names_in_"):
+            found = pd.DataFrame(found, columns=step.feature_names_in_)
+        found = np.asarray(step.transform(found))
+    return unit_length(found[:-1] - found[-1])[0] if directions else found
+
+
+def _has_inverse(step: Any) -> bool:
+    if isinstance(step, Preparer):
+        return not step.is_categorical_.any()
+    # Other libraries' encoders and imputers have one too, which would round or refuse a mean.
+    scales = isinstance(step, Estimator) or hasattr(step, "scale_") or hasattr(step, "components_")
+    return scales and hasattr(step, "inverse_transform")
+
+
+def _in_columns(old: Any, new: Any, rows: np.ndarray) -> np.ndarray | None:
+    names, wanted = (list(getattr(step, "feature_names_in_", ())) for step in (old, new))
+    if names and wanted:
+        return rows[:, [*map(names.index, wanted)]] if set(wanted) <= set(names) else None
+    return rows if getattr(new, "n_features_in_", rows.shape[1]) == rows.shape[1] else None
+
+
+def _between_preparers(old: Preparer, new: Preparer, rows: np.ndarray) -> np.ndarray | None:
+    """A share of a category is no category, so these rows cannot go by way of the input's units."""
+    marks = "feature_names_in_", "is_logged_", "is_one_hot_", "is_categorical_"
+    if not all(np.array_equal(getattr(old, mark, 0), getattr(new, mark, 0)) for mark in marks):
+        return None
+    table = pd.DataFrame(rows, columns=old.get_feature_names_out())
+    found = table.reindex(columns=new.get_feature_names_out(), fill_value=0.0).to_numpy(copy=True)
+    numeric = np.flatnonzero(~old.is_categorical_[~old.is_one_hot_])
+    found[:, numeric] = (found[:, numeric] * old.scale_ + old.mean_ - new.mean_) / new.scale_
+    return found
+
+
+def placed(clusterer: Any, centers: np.ndarray) -> tuple[np.ndarray | None, np.ndarray]:
+    """The cluster in which each of `centers` lies, and its distance to the centre of its number."""
+    own, rows = centers_of(clusterer), centers
+    n_shared, metric = min(len(own), len(centers)), getattr(clusterer, "metric", "euclidean")
+    if not clusterer._numeric:
+        rows = pd.DataFrame(centers, columns=getattr(clusterer, "feature_names_in_", None))
+        distances = np.asarray(clusterer.transform(rows))
+        return distances.argmin(axis=1), distances.diagonal()
+    if metric == "cosine":
+        own, rows = unit_length(own)[0], unit_length(centers)[0]
+    shifts = own[:n_shared] - rows[:n_shared]
+    homes = None  # The centre of a merged cluster, such as a ring, need not lie in it at all.
+    if not hasattr(clusterer, "part_labels_"):
+        homes = clusterer._assigner().labels(Block(np.ascontiguousarray(rows, np.float64), 0, {}))
+    return homes, np.linalg.norm(shifts, 1 if metric == "manhattan" else None, axis=1)

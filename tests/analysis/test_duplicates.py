@@ -1,0 +1,208 @@
+"""`near_duplicates`, against a search of all pairs."""
+
+import dask
+import dask.array as da
+import dask.dataframe as dd
+import naive
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.pipeline import make_pipeline
+
+import dkmeans
+from dkmeans import PCA, KMeans, KModes, StandardScaler, near_duplicates, write_deduplicated
+from dkmeans.algorithms.duplicates import join, search
+from dkmeans.analysis import duplicates
+
+
+def planted(n_rows=3000, width=48, similarity=0.95, offset=0.0):
+    """Random rows, and a third as many at cosines just either side of `similarity` to one of them."""
+    rng = np.random.default_rng(0)
+    X = unit(rng.normal(offset, 1, (n_rows, width)))
+    some = X[: n_rows // 3]
+    aside = rng.normal(size=some.shape)
+    aside = unit(aside - some * np.vecdot(aside, some)[:, None])
+    angles = np.arccos(similarity) * rng.uniform(0.97, 1.03, (len(some), 1))
+    X = np.vstack([X, some * np.cos(angles) + aside * np.sin(angles)])
+    return rng.permutation(X * rng.uniform(0.5, 2, (len(X), 1)))
+
+
+def unit(X):
+    X = np.asarray(X, np.float64)
+    return X / np.maximum(np.linalg.norm(X, axis=1, keepdims=True), 1e-300)
+
+
+def all_pairs(X, similarity=0.95):
+    cosines = np.tril(unit(X) @ unit(X).T, -1)
+    rows = np.flatnonzero((cosines >= similarity).any(axis=1))
+    firsts = (cosines[rows] >= similarity).argmax(axis=1)
+    return pd.DataFrame({"duplicate_of": firsts, "similarity": cosines[rows, firsts]}, rows)
+
+
+def model_of(X, **parameters):
+    return KMeans(3, metric="cosine", init="random", n_init=1, random_state=0, **parameters).fit(X)
+
+
+def assert_matches(found, expected):
+    assert len(expected)
+    assert_array_equal(found.index, expected.index)
+    assert_array_equal(found["duplicate_of"], expected["duplicate_of"])
+    assert_allclose(found["similarity"], expected["similarity"], 1e-12)
+
+
+X = planted(600)
+EXPECTED = all_pairs(X)
+NAMES = [f"v{i}" for i in range(X.shape[1])]
+TABLE = pd.DataFrame(X, columns=NAMES).assign(key=[f"k{i:03}" for i in range(len(X))], lot=7)
+
+
+@pytest.mark.parametrize(
+    ("width", "similarity", "offset"),
+    [(48, 0.95, 0), (3, 0.9999, 0), (600, 0.7, 0), (64, 0.95, 2.5), (32, 0.4, 0)],
+)
+def test_it_finds_what_all_pairs_find(width, similarity, offset):
+    rows = planted(2400, width, similarity, offset)
+    assert_matches(near_duplicates(model_of(rows), rows, similarity), all_pairs(rows, similarity))
+
+
+def test_pairs_that_straddle_a_border():
+    rows = planted(3000, 16)
+    model = KMeans(300, metric="cosine", init=rows[:300], max_iter=1).fit(rows)
+    found = near_duplicates(model, rows)
+    assert (model.labels_[found.index] != model.labels_[found["duplicate_of"]]).mean() > 0.1
+    assert_matches(found, all_pairs(rows))
+
+
+def test_the_chance_of_a_miss_at_its_loosest(monkeypatch):
+    monkeypatch.setattr("dkmeans.algorithms.duplicates.bands._LEAST_MISS", 3e-3)
+    rng = np.random.default_rng(1)
+    some, aside = unit(rng.normal(size=(2, 5000, 64)).reshape(-1, 64)).reshape(2, -1, 64)
+    aside = unit(aside - some * np.vecdot(aside, some)[:, None])
+    rows = np.vstack([some, 0.95001 * some + (1 - 0.95001**2) ** 0.5 * aside])
+    assert 0.995 * 5000 <= len(near_duplicates(model_of(rows), rows)) <= 5000
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int8])
+def test_other_types_and_layouts(dtype):
+    rows = np.asfortranarray((X * 50).astype(dtype))
+    assert_matches(near_duplicates(model_of(X), rows), all_pairs(rows))
+
+
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_extreme_lengths(scale):
+    assert_matches(near_duplicates(model_of(X), X * scale), EXPECTED)
+
+
+@pytest.mark.parametrize("width", [48, 20_000])
+def test_sparse_and_wide_rows(width, tmp_path):
+    rows = sp.csr_array(X) @ sp.eye_array(48, width, k=width - 48, format="csr")
+    model = KMeans(2)
+    model.cluster_centers_, model.n_features_in_ = np.eye(2, width), width
+    assert_matches(near_duplicates(model, rows), EXPECTED)
+    lazy = da.from_array(rows, chunks=(300, -1), asarray=False)
+    assert_matches(near_duplicates(model, lazy).compute(), EXPECTED)
+    assert_matches(near_duplicates(model, rows[:200].toarray()), all_pairs(X[:200]))
+
+
+@pytest.mark.parametrize("similarity", [0.95, 1])
+def test_equal_rows_cost_a_few_pairs_each(similarity, monkeypatch):
+    measure, counts = join.similarities, []
+    monkeypatch.setattr(join, "similarities", lambda *a: (counts.append(len(a[1])), measure(*a))[1])
+    rows = np.tile(X[:2], (25_000, 1)) * np.arange(1, 50_001)[:, None]
+    with dask.config.set(num_workers=1):
+        found = near_duplicates(model_of(X), rows, similarity)
+    assert_array_equal(found["duplicate_of"], np.arange(2, 50_000) % 2)
+    assert sum(counts) < 10 * len(rows)
+
+
+@pytest.fixture
+def short_segments(monkeypatch):
+    monkeypatch.setattr(search, "SEGMENT_ROWS", 150)
+    monkeypatch.setattr(search, "_SHARED_ROWS", 1)
+    monkeypatch.setattr(duplicates, "MOST_VALUES", 2)
+    monkeypatch.setattr(join, "_MOST_PAIRS", 16)
+
+
+@pytest.mark.usefixtures("short_segments")
+def test_lazy_rows_are_read_once_when_asked_and_leave_nothing(tmp_path):
+    rows = np.vstack([X, X[::7], X[::21]])
+    counted = naive.Counted(rows, 23)
+    with dask.config.set({"dkmeans.scratch": str(tmp_path)}):
+        found = near_duplicates(model_of(X), counted.array)
+    assert (isinstance(found, dd.DataFrame), counted.reads) == (True, 0)
+    assert_matches(found.compute(), all_pairs(rows))
+    assert (counted.reads, list(tmp_path.iterdir())) == (1, [])
+
+
+@pytest.mark.usefixtures("short_segments")
+def test_on_a_cluster(client, tmp_path):
+    TABLE.to_parquet(tmp_path / "t.parquet", row_group_size=100)
+    model, source = model_of(TABLE[NAMES]), dkmeans.read(tmp_path / "t.parquet", id="key")
+    assert list(near_duplicates(model, source).compute().index) == list(TABLE.key[EXPECTED.index])
+    rows = da.from_array(X, chunks=(100, -1))
+    assert write_deduplicated(model, rows, tmp_path / "out.csv")[1] == len(EXPECTED)
+
+
+def test_rows_are_named_as_in_nearest_rows(tmp_path):
+    model, indexed = model_of(TABLE[NAMES]), TABLE.set_index("key")
+    TABLE.to_csv(tmp_path / "t.csv", index=False)
+    expected = EXPECTED.set_axis(indexed.index[EXPECTED.index])
+    expected["duplicate_of"] = indexed.index[EXPECTED["duplicate_of"]]
+    for rows in indexed, dd.from_pandas(indexed, 3), dkmeans.read(tmp_path / "t.csv", id="key"):
+        found = dask.compute(near_duplicates(model, rows))[0]
+        assert_matches(found, expected)
+        assert found.index.name == dkmeans.nearest_rows(model, rows).index.name
+    found = near_duplicates(model, dkmeans.read(TABLE, id=["key", "lot"]))
+    assert found["duplicate_of"].iloc[0] == (expected["duplicate_of"].iloc[0], 7)
+    unknown = dkmeans.read(dd.from_pandas(TABLE, 3))
+    assert_matches(near_duplicates(model, unknown).compute(), EXPECTED)
+
+
+def test_zeros_and_skipped_rows_are_nobodys_duplicates():
+    rows = X.copy()
+    rows[:40] = 0
+    rows[40:80, 3] = np.nan
+    expected = all_pairs(np.where(np.isnan(rows).any(axis=1, keepdims=True), 0, rows))
+    assert_matches(near_duplicates(model_of(X, missing="skip"), rows), expected)
+    with pytest.raises(ValueError, match="Row 40 has NaN"):
+        near_duplicates(model_of(X), rows)
+    assert near_duplicates(model_of(X), rows[:40]).empty
+
+
+def test_rows_are_compared_after_scaling_and_before_pca():
+    model = make_pipeline(StandardScaler(), PCA(2), KMeans(2)).fit(X)
+    assert_matches(near_duplicates(model, X), all_pairs(model[0].transform(X)))
+
+
+def test_refusals(tmp_path):
+    model = model_of(X)
+    for bad in 0, 1.5, "high", np.nan, True:
+        with pytest.raises(ValueError, match="above 0 and at most 1"):
+            near_duplicates(model, X, bad)
+    with pytest.raises(ValueError, match="has 5 features"):
+        near_duplicates(model, da.from_array(X[:, :5]))
+    with pytest.raises(ValueError, match="no cosine"):
+        near_duplicates(KModes(1).fit([["a"]]), [["a"]])
+    counted = naive.Counted(X)
+    with pytest.raises(ValueError, match="raster"):
+        write_deduplicated(model, counted.array, tmp_path / "out.tif")
+    assert not counted.reads
+
+
+def test_the_kept_rows_are_written_whole(tmp_path):
+    table = TABLE.assign(v0=TABLE.v0.mask(TABLE.index == 0))
+    gone = 1 + all_pairs(X[1:]).index
+    table.to_parquet(tmp_path / "t.parquet")
+    model = model_of(TABLE[NAMES], missing="skip")
+    for rows in table, tmp_path / "t.parquet", dd.from_pandas(table, 3):
+        counts = write_deduplicated(model, rows, tmp_path / "out.parquet", overwrite=True)
+        assert counts == (len(table) - len(gone), len(gone))
+        kept = pd.read_parquet(tmp_path / "out.parquet")
+        pd.testing.assert_frame_equal(kept, table.drop(gone).reset_index(drop=True))
+    np.save(tmp_path / "x.npy", X)
+    for rows in X, X.tolist(), tmp_path / "x.npy":
+        write_deduplicated(model_of(X), rows, tmp_path / "out.parquet", overwrite=True)
+        kept = pd.read_parquet(tmp_path / "out.parquet").set_index("row")
+        assert_array_equal(kept, np.delete(X, EXPECTED.index, axis=0))
