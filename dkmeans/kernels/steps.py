@@ -17,14 +17,11 @@ def move_centers(
     weights: Any,
     costs: Any,
     spherical: bool,
-    momentum: float,
-    moves: Any,
 ) -> tuple[Any, float, float, bool]:
     """Move each centre to its cluster's mean, or to that mean's direction if `spherical`.
 
-    With `momentum`, a centre that continues its last move in `moves` overshoots, and `moves` is
-    updated. Returns the new centres, the inertia that the plain step saves, its sum of squared
-    shifts, and whether every shift is mere rounding.
+    Returns the new centres, the inertia that the step saves, its sum of squared shifts, and whether
+    every shift is mere rounding.
     """
     n_centers, n_features = centers.shape
     moved, step = np.empty((n_centers, n_features)), np.empty(n_features)
@@ -45,16 +42,6 @@ def move_centers(
         settled &= size * weight <= 1e-26 * costs[j] + (1e-30 * weight if spherical else 0.0)
         gain += weight * length * square
         shift += square
-        if momentum > 0:
-            along = last = 0.0
-            for t in range(n_features):
-                along += step[t] * moves[j, t]
-                last += moves[j, t] ** 2
-            boost = min(momentum, 3 * np.sqrt(square / last)) if along > 0 else 0.0
-            for t in range(n_features):
-                step[t] = moves[j, t] = step[t] + boost * moves[j, t]
-            if spherical:
-                _project(center, step)
         for t in range(n_features):
             moved[j, t] = center[t] + step[t]
     return moved, gain, shift, settled

@@ -15,15 +15,24 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
 
-from dkmeans.kernels.codegen.cpu import INTEGER_BITS
+from dkmeans.kernels.codegen.cpu import INTEGER_BITS, LANES
 from dkmeans.kernels.nearest.centers import Centers
 from dkmeans.kernels.nearest.ledger import Ledger
 from dkmeans.kernels.nearest.rounded import RoundedRows
+from dkmeans.kernels.nearest.screens import PROJECTED, Frame
 from dkmeans.kernels.pairwise import squared_distances
 
 
-@pytest.fixture(params=[*INTEGER_BITS, 32])
+def random_axes(frame):
+    n_features = len(frame.origin) - LANES
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(n_features, n_features)))[0]
+    return np.vstack([turn, np.zeros((4, n_features))])[: 4 + n_features // 5 * 4]
+
+
+@pytest.fixture(params=[*INTEGER_BITS, 32, PROJECTED])
 def every_screen(request, monkeypatch):
+    if request.param == PROJECTED:  # Any axes must give exact labels, however little they hold.
+        monkeypatch.setattr(Frame, "axes", property(random_axes, lambda *_: None), raising=False)
     monkeypatch.setattr("dkmeans.kernels.nearest.scan.ladder", lambda *_: [(request.param, np.inf)])
 
 
@@ -168,6 +177,41 @@ def test_a_ledger_matches_fresh_totals():
         assert_allclose(
             carried.residuals, fresh.residuals, atol=1e-12 * np.abs(fresh.residuals).max()
         )
+
+
+@pytest.mark.usefixtures("every_screen")
+@pytest.mark.parametrize("scale", [1, 1e-20, 1e40])
+def test_a_ledger_skips_the_rows_whose_gaps_stay_open(scale, monkeypatch):
+    rng = np.random.default_rng(10)
+    X, centers = rng.normal(size=(9000, 4)) * scale, rng.normal(size=(9, 4)) * scale
+    ledger, update, n_searched = Ledger(Centers(centers), X, None), Centers.update, []
+    monkeypatch.setattr(
+        Centers, "update", lambda *given: n_searched.append(len(given[1])) or update(*given)
+    )
+    for step in range(12):
+        centers = centers + 0.01 * scale * rng.normal(size=centers.shape)
+        search = Centers(centers, rng.random(9) * scale**2 if step == 6 else None)
+        if step == 3:
+            ledger.group(X, None)
+        ledger.update(search, X, None)
+        assert_array_equal(ledger.labels, search.labels(X))
+        assert_allclose(ledger.totals().costs, search.totals(X).costs, rtol=1e-9)
+    assert min(n_searched) < len(X) / 2
+
+
+def test_centres_near_a_few_axes_are_screened_on_them(monkeypatch):
+    monkeypatch.setattr("dkmeans.kernels.nearest.costs.axes_may_pay", lambda *_: True)
+    rng = np.random.default_rng(11)
+    hidden = rng.normal(size=(3100, 6)) @ rng.normal(size=(6, 60)) + 100
+    X = (hidden[100:] + 0.3 * rng.normal(size=(3000, 60))).astype(np.float32)
+    centers, rounded = hidden[:100], RoundedRows()
+    check(X, centers)
+    ledger = Ledger(Centers(centers), X, None)
+    for _ in range(3):
+        centers = (centers + np.roll(centers, 1, axis=0)) * 0.6 - 20 + 0.01 * rng.normal(size=60)
+        ledger.update(Centers(centers), X, None, rounded)
+        assert_array_equal(ledger.labels, naive.squared_distances(X, centers).argmin(axis=1))
+        assert len(rounded.kept.frame.axes) == 8
 
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="These targets are x86.")

@@ -16,7 +16,7 @@ from dkmeans.algorithms.kmeans.totals import Step, tracked_totals
 from dkmeans.algorithms.ranking import by_size, cheapest, levelled
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Labelled, Runner
-from dkmeans.kernels.arrays import NO_TABLE, NO_VALUES
+from dkmeans.kernels.arrays import NO_VALUES
 from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.kernels.nearest.grouping import MOST_GROUPED_FEATURES, shortlisted_share
 from dkmeans.kernels.overflow import check_overflow
@@ -33,7 +33,6 @@ class Fit(NamedTuple):
     weights: np.ndarray = NO_VALUES  # of each cluster, in the last pass
     costs: np.ndarray = NO_VALUES  # each cluster's weighted sum of squares, in the last pass
     history: np.ndarray = NO_VALUES  # the inertia that each pass measured
-    moves: np.ndarray = NO_TABLE  # each centre's last step, under momentum
     last: bool = False  # the next pass only measures
     done: bool = False
     number: int = 0  # among the runs that share their reads
@@ -57,7 +56,6 @@ class Lloyd:
     tol: float = 0.0  # as in scikit-learn: squared shifts, over the mean variance of the columns
     min_gain: float = 0.0  # stop when a step would save less than this share of the inertia
     spherical: bool = False  # keep the centres at unit length
-    momentum: float = 0.0  # fewer passes, but the inertia may rise in some
     by_size: bool = False  # number the final clusters largest first
     guessed: bool = False  # the starts may be right in one column, and far off in a smaller one
     search: MakeSearch = Centers  # how rows find their centres
@@ -90,7 +88,6 @@ class Lloyd:
             len(fit.history) == 2
             and fit.history[0] > 1.01 * fit.history[1]
             and self.max_iter >= 10
-            and not self.momentum  # Such runs are on samples, which are sorted already.
             and fit.number == 0
             and len(fit.centers) >= 96
             and fit.centers.shape[1] <= MOST_GROUPED_FEATURES
@@ -115,13 +112,8 @@ class Lloyd:
                 return fit._replace(centers=refilled, last=final)
         if final:
             return self._finish(fit._replace(last=True), summary.ties, runner.labels)
-        moves = (
-            np.zeros(centers.shape)
-            if self.momentum and not state.moves.size
-            else state.moves.copy()
-        )
         moved, gain, shift, settled = move_centers(
-            centers, summary.table, fit.weights, fit.costs, self.spherical, self.momentum, moves
+            centers, summary.table, fit.weights, fit.costs, self.spherical
         )
         # Inertia does not show a column that is small beside another, but one step puts it right.
         if self.guessed and len(history) == 1 and not np.allclose(moved, centers, 1e-12, 0):
@@ -129,7 +121,7 @@ class Lloyd:
         if settled or gain < self.min_gain * inertia:
             return self._finish(fit, summary.ties, runner.labels)
         last = self.tol > 0 and shift <= self.tol * _mean_variance(centers, summary)
-        return fit._replace(centers=moved, moves=moves, last=last)
+        return fit._replace(centers=moved, last=last)
 
     def _finish(self, fit: Fit, n_ties: int, labels: np.ndarray | None) -> Fit:
         if not self.by_size:

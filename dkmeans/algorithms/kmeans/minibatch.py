@@ -35,7 +35,6 @@ from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import take
 from dkmeans.engine.runner import Runner
-from dkmeans.kernels.arrays import NO_TABLE
 from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.kernels.overflow import check_overflow
 from dkmeans.kernels.steps import move_centers
@@ -50,9 +49,7 @@ def absorb(
     """
     check_overflow(totals.inertia)
     counts = counts + totals.weights
-    moved, _, shift, _ = move_centers(
-        centers, totals.table, counts, totals.costs.copy(), spherical, 0.0, NO_TABLE
-    )
+    moved, _, shift, _ = move_centers(centers, totals.table, counts, totals.costs.copy(), spherical)
     return moved, counts, shift
 
 

@@ -11,7 +11,6 @@ from dkmeans.algorithms.top_rows import TopRows
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import dense
 from dkmeans.engine.runner import Runner
-from dkmeans.kernels.arrays import NO_TABLE
 from dkmeans.kernels.nearest.centers import Totals
 from dkmeans.kernels.steps import move_centers
 
@@ -49,9 +48,7 @@ def refill(
         np.subtract.at(residuals, labels, (rows - centers[labels]) * leaving[:, None])
         np.subtract.at(weights, labels, leaving)
         weights[weights < 1e-9 * totals.weights] = 0
-        centers = move_centers(
-            centers, residuals, weights, totals.costs.copy(), spherical, 0.0, NO_TABLE
-        )[0]
+        centers = move_centers(centers, residuals, weights, totals.costs.copy(), spherical)[0]
     else:
         centers = centers.copy()
     centers[empty[: len(rows)]] = rows

@@ -13,7 +13,7 @@ from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.kernels.nearest.grouping import may_group
 from dkmeans.kernels.nearest.ledger import Ledger
 from dkmeans.kernels.nearest.rounded import RoundedRows
-from dkmeans.kernels.nearest.screens import ladder
+from dkmeans.kernels.nearest.screens import ladder, most_axes
 
 
 def block_totals(centers: Search, label: bool, block: Block) -> Totals | Labelled[Totals]:
@@ -83,16 +83,17 @@ def _room_to_group(block: Block, n_clusters: int) -> bool:
 
 
 def _rounded_rows(block: Block, n_clusters: int) -> RoundedRows | None:
-    """The block's rows in int8, if that is how they are screened and the cache has room."""
+    """The block's rows as their screen reads them, if that saves much and the cache has room."""
     n_rows, n_features = block.X.shape
-    if n_features < 128 or ladder(n_clusters, n_features)[0][0] != 8:
+    is_int8 = n_features >= 128 and ladder(n_clusters, n_features)[0][0] == 8
+    if not (is_int8 or most_axes(n_clusters, n_features)):
         return None
     # Keeping them costs about a pass, so wait until the block has proved to be in demand.
     visits = block_state(block, "visits", 0)
     if visits is not None and len(visits) < 2:
         visits.append(None)
         return None
-    state = block_state(block, "rounded", RoundedRows.size(n_rows, n_features))
+    state = block_state(block, "rounded", RoundedRows.size(n_rows, n_features, n_clusters))
     if state == []:
         state.append(RoundedRows())
     return state[0] if state else None

@@ -47,8 +47,8 @@ from dkmeans.kernels.codegen.vectors import (
 )
 
 SQUARE, STEP, LENGTH, ERROR, N_TERMS = range(5)
-FLOOR, ROW_SQUARE, ROW_STEP, ROW_ERROR, ROW_SLACK, LOWEST, SECOND, LIMIT, N_STATS = range(
-    0, 9 * TILE, TILE
+FLOOR, ROW_SQUARE, ROW_STEP, ROW_ERROR, ROW_SLACK, LOWEST, SECOND, LIMIT, CEILING, N_STATS = range(
+    0, 10 * TILE, TILE
 )
 #: The stats before LOWEST depend on the rows alone.
 N_ROW_STATS = LOWEST
@@ -129,6 +129,29 @@ def _quantizer(bits: int) -> Any:
         stats[ROW_SLACK] = length * -2.02
 
     return quantize
+
+
+@vector_code()
+def project(
+    code: Code, tile: Memory, strip_size: Value, n_features: Value, axes: Memory, n_axes: Value,
+    keep: Value, words: Memory, words_size: Value, stats: Memory,
+) -> None:  # fmt: skip
+    """Write a tile's coordinates on a multiple of PANEL axes, and then the most that its tails can be."""
+    held = [Variable(code.constant(F32, [0] * LANES)) for _ in range(VECTORS)]
+    with code.loop(n_axes, PANEL) as first:
+        panel = [axes + (first + j) * n_features for j in range(PANEL)]
+        zeros = [keep.like(0)] * PANEL
+        sums = accumulate(tile, strip_size, n_features, panel, zeros, add_float_products)
+        for v, coordinates in enumerate(sums):
+            for j, value in enumerate(coordinates):
+                words[words_size * v + (first + j) * LANES] = value
+                held[v].value = value.mul_add(value, held[v].value)
+    for v in range(VECTORS):
+        own = stats + v * LANES
+        square = own[ROW_SQUARE, LANES]
+        rest = square.mul_add(keep.like(1) - keep, (square - held[v].value).max(0))
+        words[words_size * v + n_axes * LANES] = tail = rest.math("sqrt") + TINY_LENGTH
+        own[ROW_ERROR], own[ROW_SLACK] = tail * -2.02, tail.like(0)
 
 
 @vector_code()
@@ -347,7 +370,19 @@ def unsure_rows(
             for term in (ERROR, LENGTH)
         )
         margin.value += error.mul_add(lengths, slack * errors) * -2.3
-    return (~(lowest + margin.value < second)).bits()
+    stats[first + CEILING] = ceiling = lowest + margin.value
+    return (~(ceiling < second)).bits()
+
+
+@vector_code()
+def write_gaps(code: Code, stats: Memory, unit: Value, gaps: Memory) -> None:
+    """After `unsure_rows`: at least how much farther each row is from its second centre than its first."""
+    with code.loop(TILE, LANES) as first:
+        floor = stats[first + FLOOR, LANES]
+        near, far = (
+            (stats[first + stat, LANES] + floor).math("sqrt") for stat in (CEILING, SECOND)
+        )
+        gaps[first] = (far.like(1e18).min(far) * (1 - 2.0**-20) - near).to(F64) * unit
 
 
 @vector_code(types.int64)
@@ -363,6 +398,14 @@ def open_rows(code: Code, distances: Memory, scale: Value, stats: Memory, first:
     limit = (distances[first, LANES] * scale * scale - stats[first + FLOOR, LANES].to(F64)).to(F32)
     stats[first + LIMIT] = limit
     return (~(limit < stats[first + SECOND, LANES])).bits()
+
+
+@vector_code(types.int64)
+def panel_rivals(code: Code, scores: Memory, entry: Value, stats: Memory, first: Value) -> Value:
+    """As `rival_rows`, for any of PANEL entries."""
+    limit = stats[first + LIMIT, LANES]
+    ruled_out = [limit < scores[(entry + j) * LANES, LANES] for j in range(PANEL)]
+    return (~reduce(Value.__and__, ruled_out)).bits()
 
 
 @vector_code(types.int64)

@@ -116,10 +116,13 @@ class Centers:
 
     def update(
         self, X: np.ndarray, weights: np.ndarray | None, labels: np.ndarray, table: np.ndarray,
-        rounded: RoundedRows | None = None,
+        gaps: np.ndarray, rounded: RoundedRows | None = None,
     ) -> int:  # fmt: skip
-        """Correct `labels`, moving each changed row within a `Totals.table`. Returns the ties."""
-        outputs = Outputs(labels, NO_VALUES, table.ravel(), update=True)
+        """Correct `labels`, moving each changed row within a `Totals.table`. Returns the ties.
+
+        `gaps` gets at least how much farther each row is from any other centre, or NaN.
+        """
+        outputs = Outputs(labels, NO_VALUES, table.ravel(), update=True, gaps=gaps)
         return self._scan.search(X, weights, outputs, rounded=rounded).ties
 
     def _search(self, X: np.ndarray, weights: np.ndarray | None, outputs: Outputs) -> int:

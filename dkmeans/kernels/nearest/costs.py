@@ -1,8 +1,9 @@
-"""Rough cycles for each row, which choose between a scan and an index. They steer speed only."""
+"""Rough cycles for each row, which choose between ways to search. They steer speed only."""
 
 import numpy as np
 
 from dkmeans.kernels.codegen.cpu import INTEGER_BITS, LANES, TILE, VNNI
+from dkmeans.kernels.nearest.screens import most_axes
 
 #: What a row costs in the index before it meets a centre, and the fewest centres that it is built for.
 INDEX_OVERHEAD, _FEWEST_INDEXED = 2500, 1024
@@ -46,11 +47,22 @@ def rows_to_repay_index(centers: np.ndarray) -> int:
     """The rows whose scan costs as much as building an index."""
     n_centers, n_features = centers.shape
     build = n_features**3 + n_centers * (4000 + n_features * (n_features + n_centers**0.5) / 6)
-    few = centers[:: 1 + n_centers // 64]
+    patience = _FLAT_PATIENCE if n_features > 16 and are_flat(centers) else 1
+    return int(patience * max(build, _LEAST_BUILD) / scan_cycles(n_centers, n_features))
+
+
+def axes_may_pay(n_centers: int, n_features: int, n_rows: int) -> bool:
+    """Whether a scan of these rows costs twenty times as much as looking for axes to project on."""
+    return most_axes(n_centers, n_features) > 0 and (
+        n_rows * scan_cycles(n_centers, n_features) > 20 * (2 * n_features**3 + 6e5)
+    )
+
+
+def are_flat(centers: np.ndarray) -> bool:
+    """Whether the centres spread about equally in all directions."""
+    few = centers[:: 1 + len(centers) // 64]
     with np.errstate(all="ignore"):
         few = few - few.mean(axis=0)
         few /= np.linalg.norm(few, axis=1, keepdims=True)
         # Random directions have a mean squared cosine of 1 / n_features.
-        is_flat = np.mean((few[1:] * few[:-1]).sum(axis=1) ** 2) * n_features < 2
-    patience = _FLAT_PATIENCE if is_flat and n_features > 16 else 1
-    return int(patience * max(build, _LEAST_BUILD) / scan_cycles(n_centers, n_features))
+        return bool(np.mean((few[1:] * few[:-1]).sum(axis=1) ** 2) * centers.shape[1] < 2)

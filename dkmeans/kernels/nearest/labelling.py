@@ -9,7 +9,7 @@ from dkmeans.kernels.codegen import bounds, exact
 from dkmeans.kernels.codegen.cpu import DOUBLES, LANES, PANEL, TILE, VECTORS
 from dkmeans.kernels.jit import inner
 from dkmeans.kernels.nearest.scratch import QUEUE, Scratch
-from dkmeans.kernels.nearest.screens import Screen
+from dkmeans.kernels.nearest.screens import PROJECTED, Screen
 
 lowest_bit: Any = numbers.trailing_zeros
 
@@ -51,13 +51,15 @@ def strip_size_for(n_words: int) -> int:
 
 @inner(forceinline=True)
 def pack_tile(rows: Any, n_features: int, screen: Screen, words: Any, work: Scratch) -> None:
-    """Transpose a tile into `work.tile`, or for an integer screen, round it into `words`."""
+    """Transpose a tile into `words`, in the screen's precision or on its axes."""
     scale, keep = screen.origin.dtype.type(screen.scale), np.float32(screen.keep)
-    n_words = screen.n_words
+    n_words, whole = screen.n_words, strip_size_for(n_features)
+    floats = words.view(np.float32) if screen.bits == 32 else work.tile
     for v in range(VECTORS):
         first = v * strip_size_for(n_words)
         # Integer screens need each float strip only briefly, so all share one.
-        strip, stats = work.tile[first if screen.bits == 32 else 0 :], work.stats[v * LANES :]
+        strip = floats[0 if screen.bits == 8 or screen.bits == 16 else v * whole :]
+        stats = work.stats[v * LANES :]
         bounds.pack(
             rows[v * LANES * n_features :], n_features, screen.origin, scale, keep, strip, stats
         )
@@ -65,14 +67,19 @@ def pack_tile(rows: Any, n_features: int, screen: Screen, words: Any, work: Scra
             bounds.quantize_int8(strip, n_words, words[first:], stats)
         elif screen.bits == 16:
             bounds.quantize_int16(strip, n_words, words[first:], stats)
+    if screen.bits == PROJECTED:
+        bounds.project(
+            floats, whole, n_features, screen.axes, n_words - 1, keep, words,
+            strip_size_for(n_words), work.stats,
+        )  # fmt: skip
 
 
 @inner(forceinline=True)
-def thin_out(screen: Screen, listed: Any, work: Scratch) -> int:
+def thin_out(screen: Screen, words: Any, listed: Any, work: Scratch) -> int:
     """Cut a long list of centres to `work.shortlist`, by a float32 scan with less bookkeeping."""
     n_words = screen.n_words
     bounds.scan_panels(
-        work.tile, strip_size_for(n_words), n_words, screen.centers, n_words, screen.terms, listed,
+        words, strip_size_for(n_words), n_words, screen.centers, n_words, screen.terms, listed,
         len(listed), work.scores, work.found, work.stats, work.found, 0,
     )  # fmt: skip
     keep = np.float32(screen.keep)
@@ -94,7 +101,7 @@ def screen_tile(screen: Screen, words: Any, listed: Any, work: Scratch, upcoming
     elif screen.bits == 16:
         bounds.scan_int16(words, *arguments)
     else:
-        bounds.scan_float(work.tile, *arguments)
+        bounds.scan_float(words, *arguments)
 
 
 @inner
@@ -179,18 +186,19 @@ def settle_tile(
         scores, entry = work.scores[len(listed) * first :], 0
         while unsettled and entry < len(listed):
             count = 0
-            while entry < len(listed) and count <= QUEUE - LANES - DOUBLES:
-                lanes = bounds.rival_rows(scores, entry, work.stats, first) & unsettled
-                while lanes:
-                    i, center, lanes = first + lowest_bit(lanes), listed[entry], lanes & lanes - 1
-                    queue[count], queue[QUEUE + count] = i, center
-                    out = (
-                        center == found[i]
-                        or center == len(centers)
-                        or (len(taken) and _is_taken(center, taken, i, stride))
-                    )
-                    count += not out
-                entry += 1
+            while entry < len(listed) and count <= QUEUE - PANEL * LANES - DOUBLES:
+                is_open = bounds.panel_rivals(scores, entry, work.stats, first) & unsettled
+                for place in range(entry, entry + PANEL if is_open else entry):
+                    lanes = bounds.rival_rows(scores, place, work.stats, first) & unsettled
+                    while lanes:
+                        i, center = first + lowest_bit(lanes), listed[place]
+                        queue[count], queue[QUEUE + count], lanes = i, center, lanes & lanes - 1
+                        count += not (
+                            center == found[i]
+                            or center == len(centers)
+                            or (len(taken) and _is_taken(center, taken, i, stride))
+                        )
+                entry += PANEL
             _measure(rows, n_features, centers, count, queue, work.queue_distances)
             measured += count
             for pair in range(count):

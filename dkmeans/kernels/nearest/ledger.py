@@ -1,4 +1,9 @@
-"""A block's totals, carried from one pass to the next by touching only the rows that change cluster."""
+"""A block's totals, carried from one pass to the next by touching only the rows that change cluster.
+
+Each row also keeps its gap: at least how much farther any other centre is than its own. A step
+shrinks it by no more than two centres move, and a row whose gap stays positive is not even read
+(Hamerly, "Making k-means even faster", 2010).
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,6 +18,11 @@ from dkmeans.kernels.nearest.rounded import RoundedRows
 #: Updating subtracts. Once a weight or a cost falls below this share of its peak, so much
 #: may have cancelled that the block is summed afresh.
 _LEAST_SHARE = 1e-5
+#: Gathering the rows whose gaps have closed pays if they are at most this share, as a sample shows.
+#: It is lower for a block that has its tiles ready.
+_MOST_GATHERED, _MOST_REPACKED, _SAMPLED_ROWS = 0.55, 0.3, 256
+#: Values that are gathered at once, which stay in the cache.
+_GATHERED_VALUES = 2**18
 
 
 class _Copy(NamedTuple):
@@ -30,22 +40,26 @@ class Ledger:
     _totals: Totals
     _centers: np.ndarray
     _peaks: np.ndarray  # each cluster's highest weight and cost since the last fresh sum
+    _losses: np.ndarray  # the most that the latest step took from the gaps in each cluster
+    _priced = False  # whether the gaps were measured with prices, which may have changed since
     _copy: _Copy | None = None
 
     def __init__(self, centers: Centers, X: np.ndarray, weights: np.ndarray | None) -> None:
         self.labels = np.empty(len(X), np.int32)
+        self._gaps, self._losses = np.zeros(len(X)), np.empty(len(centers.values))
         self._sum(centers, X, weights)
 
     @staticmethod
     def size(n_rows: int, centers: Centers) -> int:
         """Roughly the bytes that a ledger takes."""
-        return 4 * n_rows + centers.values.nbytes + 16 * TALLIES * len(centers.values)
+        return 12 * n_rows + centers.values.nbytes + 16 * TALLIES * len(centers.values)
 
     def group(self, X: np.ndarray, weights: np.ndarray | None) -> None:
         """From now on, search a copy of the block with each cluster's rows together."""
         order = grouped_order(self.labels)
         weights = None if weights is None else weights[order]
         self._copy = _Copy(X.take(order, axis=0), weights, self.labels.take(order), order)
+        self._gaps = self._gaps.take(order)
 
     def totals(self) -> Totals:
         return self._totals._replace(sums=self._totals.sums.copy())
@@ -59,17 +73,40 @@ class Ledger:
     ) -> None:
         """Follow the centres to new places. `X` and `weights` must be the same as ever."""
         table = self._totals.table
-        _follow(table, self._centers, centers.values, self._peaks)
+        _follow(table, self._centers, centers.values, self._peaks, self._losses)
         if (copy := self._copy) is None:
-            ties = centers.update(X, weights, self.labels, table, rounded)
+            ties = self._relabel(centers, X, weights, self.labels, rounded)
         else:
             before = copy.labels.copy()
-            ties = centers.update(copy.X, copy.weights, copy.labels, table)
+            ties = self._relabel(centers, copy.X, copy.weights, copy.labels, None)
             changed = np.flatnonzero(before != copy.labels)
             self.labels[copy.order[changed]] = copy.labels[changed]
         self._totals, self._centers = self._totals._replace(ties=ties), centers.values
         if not _is_sound(table, self._peaks):
             self._sum(centers, X, weights)
+
+    def _relabel(
+        self, centers: Centers, X: np.ndarray, weights: np.ndarray | None, labels: np.ndarray,
+        rounded: RoundedRows | None,
+    ) -> int:  # fmt: skip
+        """Correct `labels` and the totals. Returns the ties."""
+        table, gaps, step = self._totals.table, self._gaps, 1 + len(X) // _SAMPLED_ROWS
+        was_priced, self._priced = self._priced, len(centers.prices) > 0
+        n_safe = np.count_nonzero(gaps[::step] > self._losses[labels[::step]])
+        most = _MOST_REPACKED if rounded and rounded.kept else _MOST_GATHERED
+        if was_priced or self._priced or n_safe * step < (1 - most) * len(X):
+            return centers.update(X, weights, labels, table, gaps, rounded)
+        picks, start, ties = np.empty(_GATHERED_VALUES // X.shape[1] + 256, np.int64), 0, 0
+        while start < len(X):
+            start, count = _shrink_gaps(gaps, labels, self._losses, start, picks)
+            some = picks[:count]
+            own, found = labels.take(some), np.empty(count)
+            ties += centers.update(
+                X.take(some, axis=0) if X.flags.c_contiguous else X[some],
+                None if weights is None else weights[some], own, table, found,
+            )  # fmt: skip
+            _put_back(some, own, found, labels, gaps)
+        return ties
 
     def _sum(self, centers: Centers, X: np.ndarray, weights: np.ndarray | None) -> None:
         totals, self._centers = centers.totals(X, weights, self.labels), centers.values
@@ -77,9 +114,29 @@ class Ledger:
         self._peaks = np.zeros((len(centers.values), 2))
 
 
+@jit(_nrt=False)
+def _shrink_gaps(gaps: Any, labels: Any, losses: Any, start: int, picks: Any) -> tuple[int, int]:
+    """List the rows whose gaps close, until `picks` is full. Returns the row reached, and their count."""
+    count = np.uint64(0)
+    for i in range(np.uint64(start), np.uint64(len(gaps))):
+        if count == len(picks):
+            return np.int64(i), np.int64(count)
+        gaps[i] = gap = gaps[i] - losses[np.uint32(labels[i])]
+        picks[count] = i
+        count += np.uint64(not gap > 0)
+    return len(gaps), np.int64(count)
+
+
+@jit(_nrt=False)
+def _put_back(picks: Any, own: Any, found: Any, labels: Any, gaps: Any) -> None:
+    for i in range(len(picks)):
+        labels[np.uint64(picks[i])], gaps[np.uint64(picks[i])] = own[i], found[i]
+
+
 @jit(fastmath=REORDER, _nrt=False)
-def _follow(table: Any, old: Any, new: Any, peaks: Any) -> None:
-    """Restate each cluster's residuals and cost about its new centre."""
+def _follow(table: Any, old: Any, new: Any, peaks: Any, losses: Any) -> None:
+    """Restate each cluster's residuals and cost about its new centre, and bound the loss of its gaps."""
+    longest = second = 0.0
     for j in range(len(old)):
         totals, before, after = table[j], old[j], new[j]
         weight, cost = totals[-TALLIES], totals[1 - TALLIES]
@@ -94,6 +151,10 @@ def _follow(table: Any, old: Any, new: Any, peaks: Any) -> None:
             max(peaks[j, 0], weight),
             max(peaks[j, 1], cost + weight * square),
         )
+        losses[j] = move = np.sqrt(square) * (1 + 1e-9) + 1e-150  # The square may have underflowed.
+        longest, second = max(longest, move), max(second, min(longest, move))
+    for j in range(len(old)):
+        losses[j] += second if losses[j] == longest else longest
 
 
 @jit(_nrt=False)

@@ -30,6 +30,7 @@ class Outputs(NamedTuple):
     totals: np.ndarray = NO_VALUES
     update: bool = False  # `labels` and `totals` are filled already, and change with the labels
     n_ranks: int = 1  # `labels` and `distances` hold every row's nearest, then its second, ...
+    gaps: np.ndarray = NO_VALUES  # in an update: at least how much farther any other centre is
 
 
 class Totals(NamedTuple):

@@ -1,6 +1,6 @@
-"""A block's rows in int8, kept between passes: a quarter of the memory traffic, and no repacking."""
+"""A block's rows as a screen reads them, kept between passes: less memory traffic, and no repacking."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,39 +8,34 @@ from dkmeans.kernels.arrays import aligned
 from dkmeans.kernels.codegen.bounds import N_ROW_STATS
 from dkmeans.kernels.codegen.cpu import TILE, VECTORS
 from dkmeans.kernels.nearest.labelling import strip_size_for
-from dkmeans.kernels.nearest.screens import Frame
+from dkmeans.kernels.nearest.screens import Frame, most_axes
 
 
-def _store_shape(n_rows: int, n_features: int) -> tuple[int, int]:
+def _store_shape(n_rows: int, n_words: int) -> tuple[int, int]:
     """A row for each tile: its words, then its stats."""
-    return -(-n_rows // TILE), VECTORS * strip_size_for.py_func(-(-n_features // 4)) + N_ROW_STATS
+    return -(-n_rows // TILE), VECTORS * strip_size_for.py_func(n_words) + N_ROW_STATS
+
+
+def new_store(n_rows: int, n_words: int) -> np.ndarray:
+    n_tiles, tile_size = _store_shape(n_rows, n_words)
+    return aligned(n_tiles * tile_size // 2).view(np.int32).reshape(n_tiles, -1)
+
+
+class Kept(NamedTuple):
+    frame: Frame
+    store: np.ndarray
 
 
 class RoundedRows:
-    """Holds the rounded tiles of one block, from the first search that int8 carries to the end."""
+    """Holds one block's tiles, in int8 or projected, from the first search that they carry to the end."""
 
     def __init__(self) -> None:
-        self._kept: tuple[Frame, np.ndarray] | None = None
+        self.kept: Kept | None = None
+        self.too_coarse = False  # for int8, so that the next search may keep another form
 
     @staticmethod
-    def size(n_rows: int, n_features: int) -> int:
-        """The bytes that the rounded rows take."""
-        n_tiles, tile_size = _store_shape(n_rows, n_features)
+    def size(n_rows: int, n_features: int, n_centers: int) -> int:
+        """The most bytes that the tiles take."""
+        n_words = max(-(-n_features // 4), most_axes(n_centers, n_features) + 1)
+        n_tiles, tile_size = _store_shape(n_rows, n_words)
         return 4 * n_tiles * tile_size
-
-    def lend(
-        self, shape: tuple[int, ...], new_frame: Callable[[], Frame]
-    ) -> tuple[Frame, np.ndarray, bool]:
-        """A frame, a store, and whether the store is filled. It is dropped unless it is taken back."""
-        kept, self._kept = self._kept, None
-        if kept:
-            return *kept, True
-        n_tiles, tile_size = _store_shape(*shape)
-        return (
-            new_frame(),
-            aligned(n_tiles * tile_size // 2).view(np.int32).reshape(n_tiles, -1),
-            False,
-        )
-
-    def take_back(self, frame: Frame, store: np.ndarray) -> None:
-        self._kept = frame, store

@@ -12,9 +12,10 @@ import numpy as np
 
 from dkmeans.kernels.arrays import frozen, frozen_weights, padded, slabs, working_dtype
 from dkmeans.kernels.codegen.exact import ALIGNMENT
+from dkmeans.kernels.nearest import costs
 from dkmeans.kernels.nearest.outputs import Outputs
-from dkmeans.kernels.nearest.rounded import RoundedRows
-from dkmeans.kernels.nearest.screens import Frame, Screen, build_screen, ladder
+from dkmeans.kernels.nearest.rounded import Kept, RoundedRows, new_store
+from dkmeans.kernels.nearest.screens import PROJECTED, Frame, Screen, build_screen, ladder
 from dkmeans.kernels.nearest.tiles import measure_all, search_tiles
 from dkmeans.kernels.overflow import check_overflow
 
@@ -47,6 +48,7 @@ class Scan:
 
     def __init__(self, values: np.ndarray, prices: np.ndarray) -> None:
         self.values, self.prices, self._forms = frozen(values, np.float64), prices, Forms()
+        self._n_rows = 0  # Those asked for so far. Threads may miscount, which steers speed only.
 
     @property
     def wide(self) -> np.ndarray:
@@ -71,31 +73,43 @@ class Scan:
     ) -> Scanned:  # fmt: skip
         """Fill `outputs` for the rows from `start` on."""
         dtype, weights, wide = working_dtype(X.dtype), frozen_weights(weights), self.wide
-        rungs, ties, n_bounds = iter(ladder(*self.values.shape)), 0, 0
-        bits, allowance = next(rungs)
-        frame, store, stored = None, _NO_STORE, False
-        if rounded is not None and bits == 8:
-            frame, store, stored = rounded.lend(X.shape, lambda: self._frame(dtype))
+        kept, ties, n_bounds = None, 0, 0
+        if rounded is not None:
+            kept, rounded.kept = rounded.kept, None
+        frame = kept.frame if kept else self._frame(dtype, len(X) - start)
+        rungs = ladder(*self.values.shape, len(frame.axes))
+        if rounded is not None and rounded.too_coarse:
+            rungs = [rung for rung in rungs if rung[0] != 8]
+        (bits, allowance), *rungs = rungs
+        store = kept.store if kept else _NO_STORE
+        if rounded is not None and not kept and bits in (8, PROJECTED):
+            store = new_store(len(X), self._screen(frame, bits).n_words)
         X = X[start:]
         for slab in slabs(X):
             rows, done = frozen(X[slab], dtype), 0
             while True:
-                screen = self._screen(frame or self._frame(dtype), bits)
                 advanced, tied, bounded, faults = search_tiles(
-                    rows[done:], start + slab.start + done, weights, wide, screen, allowance,
-                    outputs, store, stored,
+                    rows[done:], start + slab.start + done, weights, wide,
+                    self._screen(frame, bits), allowance, outputs, store, kept is not None,
                 )  # fmt: skip
                 check_overflow(faults)
                 done, ties, n_bounds = done + advanced, ties + tied, n_bounds + bounded
                 if done == len(rows):
                     break
-                (bits, allowance), frame, store, stored = next(rungs), None, _NO_STORE, False
-        if rounded is not None and frame is not None:
-            rounded.take_back(frame, store)
+                if rounded is not None and bits == 8 and len(frame.axes):
+                    rounded.too_coarse = True
+                ((bits, allowance), *rungs), store, kept = rungs, _NO_STORE, None
+        if rounded is not None and len(store):
+            rounded.kept = Kept(frame, store)
         return Scanned(ties, n_bounds)
 
-    def _frame(self, dtype: np.dtype) -> Frame:
-        return self._forms.get(dtype.char, lambda: Frame(self.values, dtype))
+    def _frame(self, dtype: np.dtype, n_rows: int) -> Frame:
+        self._n_rows += n_rows
+        projecting = costs.axes_may_pay(*self.values.shape, self._n_rows)
+        return self._forms.get(
+            (dtype.char, projecting),
+            lambda: Frame(self.values, dtype, projecting and not costs.are_flat(self.values)),
+        )
 
     def _screen(self, frame: Frame, bits: int) -> Screen:
         return self._forms.get(

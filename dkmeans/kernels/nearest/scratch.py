@@ -11,7 +11,7 @@ from dkmeans.kernels.codegen.exact import ALIGNMENT
 from dkmeans.kernels.jit import jit
 
 #: Pairs of row and centre that can wait to be measured together.
-QUEUE = 4 * TILE
+QUEUE = 8 * TILE
 #: Values that vector loads may read past the last row.
 OVERRUN = max(LANES, ALIGNMENT)
 

@@ -15,6 +15,10 @@ The same terms bound a distance from above. With g = 1 - keep, it exceeds its bo
 2g (|x|² + |c|²), and |c|² <= 2 |x|² + 2 |x - c|², so by under 8g (b + |x|²), plus twice the
 integer terms. A row whose second bound lies beyond that needs no measuring.
 
+Projected: where the centres lie close to a few axes, x and c are cut to their coordinates on them,
+y and z, and the lengths of the rest, their tails s and t. Then x.c <= y.z + s t, in float32, and the
+distance exceeds its bound by at most 4 s t. `keep` covers the rounding of y and s too.
+
 A price counts as the square of one more coordinate of its centre, which is zero in every row.
 """
 
@@ -32,14 +36,23 @@ from dkmeans.kernels.codegen.bounds import (
     SQUARE,
     STEP,
     TINY_LENGTH,
+    TINY_SQUARE,
 )
-from dkmeans.kernels.codegen.cpu import INTEGER_BITS, LANES, TILE, VNNI
+from dkmeans.kernels.codegen.cpu import INTEGER_BITS, LANES, PANEL, TILE, VNNI
 from dkmeans.kernels.codegen.products import finest_step, n_offsets, write_offsets
 from dkmeans.kernels.jit import REORDER, inner, jit
 from dkmeans.kernels.lengths import squared_distance
+from dkmeans.kernels.pairwise import squared_distances
 
 #: Scaled squares beyond this are too remote for bounds in float32.
 REMOTE_SQUARE = 1e30
+#: In place of a precision: the screen on a few axes.
+PROJECTED = 0
+#: The features for which projecting may pay. Beyond them, int8 is precise enough and faster.
+_PROJECTED_FEATURES = range(24, 257)
+#: Axes are enough once a centre's tail is this share of the distance to its nearest neighbour.
+_TAIL_SHARE = 0.1
+_NO_AXES = np.empty((0, 0), np.float32)
 _MOST_INTEGER_FEATURES = 2**16
 _FEWEST_SHORTLISTED_CENTERS, _MOST_SHORTLISTED_FEATURES = 24, 256
 
@@ -47,7 +60,7 @@ _FEWEST_SHORTLISTED_CENTERS, _MOST_SHORTLISTED_FEATURES = 24, 256
 class Screen(NamedTuple):
     """Centres laid out for `codegen/bounds.py`, in one precision."""
 
-    bits: int  # 8 or 16 for integers, 32 for floats
+    bits: int  # 8 or 16 for integers, 32 for floats, or PROJECTED
     origin: np.ndarray  # in the rows' dtype, padded to whole vectors
     scale: float
     keep: float
@@ -56,51 +69,92 @@ class Screen(NamedTuple):
     terms: np.ndarray
     columns: np.ndarray  # the moved centres transposed, then their prices; or empty
     prices: np.ndarray  # unscaled, or empty
+    axes: np.ndarray  # (n_axes, n_features) float32, or empty
 
 
 @lru_cache(maxsize=256)
-def ladder(n_centers: int, n_features: int) -> list[tuple[int, float]]:
+def ladder(n_centers: int, n_features: int, n_axes: int = 0) -> list[tuple[int, float]]:
     """The precisions worth trying, fastest first.
 
     Each comes with the exact distances per row that it may leave over and still beat the next.
     """
-    rungs = [(32, math.inf)]
-    if n_features <= _MOST_INTEGER_FEATURES:
-        # Rough cycles per row. They steer speed only: every rung gives the same labels.
-        slower = n_centers * n_features / (2 * LANES)
-        extra = 3 if n_centers < 1024 else 5  # Long float32 scans have less bookkeeping.
-        for bits in INTEGER_BITS:
-            cycles = (n_centers * (n_features * bits / 64 + extra) + 3 * n_features) / LANES
-            allowance = (slower - cycles) / (n_features / 3 + 40)
-            if allowance > 0.2:
-                rungs.insert(0, (bits, allowance))
-                slower = cycles
+    # Rough cycles per row. They steer speed only: every rung gives the same labels.
+    extra = 3 if n_centers < 1024 else 5  # Long float32 scans have less bookkeeping.
+    choices = [
+        ((n_centers * (n_features * bits / 64 + extra) + 3 * n_features) / LANES, bits)
+        for bits in (INTEGER_BITS if n_features <= _MOST_INTEGER_FEATURES else ())
+    ]
+    if n_axes:
+        choices.append(((n_centers * (n_axes + 4) + n_axes * n_features) / (3 * LANES), PROJECTED))
+    rungs, slower = [(32, math.inf)], n_centers * n_features / (2 * LANES)
+    for cycles, bits in sorted(choices, reverse=True):
+        if (allowance := (slower - cycles) / (n_features / 3 + 40)) > 0.2:
+            # Where projections are precise enough, int8 seldom is, so it is no fallback for them.
+            is_spare = bits == PROJECTED and rungs[0][0] == 8
+            rungs.insert(0, (bits, allowance + (rungs[0][1] if is_spare else 0)))
+            slower = cycles
     return rungs
 
 
-class Frame:
-    """Where rows and centres are moved to, and how they are scaled, before they are rounded."""
+def most_axes(n_centers: int, n_features: int) -> int:
+    """The most axes on which projecting could pay."""
+    most = min(n_features // 2, n_centers // 3) if n_features in _PROJECTED_FEATURES else 0
+    return most - most % PANEL if most >= 2 * PANEL else 0
 
-    def __init__(self, centers: np.ndarray, dtype: np.dtype) -> None:
+
+class Frame:
+    """Where rows and centres are moved to, and how they are scaled, before they are rounded.
+
+    If `projecting`, it looks for a few `axes` that the centres lie close to.
+    """
+
+    def __init__(self, centers: np.ndarray, dtype: np.dtype, projecting: bool = False) -> None:
         self.origin = np.zeros(centers.shape[1] + LANES, dtype)
         # Any point amid the centres will do, so a few of them give the median.
         few = centers[:: 1 + len(centers) // 16]
         self.origin[: centers.shape[1]] = np.sort(few, axis=0)[len(few) // 2]
         self.scale = frame_scale(centers, self.origin.astype(np.float64))
+        self.axes = self._few_axes(centers) if projecting else _NO_AXES
+
+    def moved(self, centers: np.ndarray) -> np.ndarray:
+        """The centres in this frame, with zeros for those that are too remote."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            moved: np.ndarray = (centers - self.origin[: centers.shape[1]]) * self.scale
+            moved[~(np.einsum("ij,ij->i", moved, moved) < REMOTE_SQUARE)] = 0
+        return moved
+
+    def _few_axes(self, centers: np.ndarray) -> np.ndarray:
+        moved = self.moved(centers[:: 1 + len(centers) // 1024])
+        axes, few = np.linalg.eigh(moved.T @ moved)[1].T, moved[:: 1 + len(moved) // 32]
+        spacings = np.partition(squared_distances(few, moved), 1, axis=1)[:, 1:2]
+        tails = np.cumsum((few @ axes.T) ** 2, axis=1)[:, ::-1]
+        shares = np.sqrt(tails / np.maximum(spacings, tails + TINY_SQUARE)).mean(axis=0)
+        for n_axes in range(PANEL, most_axes(*centers.shape) + 1, PANEL):
+            if shares[n_axes] <= _TAIL_SHARE:
+                return np.ascontiguousarray(axes[::-1][:n_axes])
+        return _NO_AXES
 
 
 def build_screen(centers: np.ndarray, prices: np.ndarray, frame: Frame, bits: int) -> Screen:
     """Prepare float64 `centers` for rows of the frame's dtype."""
-    n_centers, n_features = centers.shape
-    n_words = -(-n_features * bits // 32)
+    (n_centers, n_features), axes = centers.shape, frame.axes if bits == PROJECTED else _NO_AXES
+    n_words = len(axes) + 1 if bits == PROJECTED else -(-n_features * bits // 32)
     words = np.zeros((n_centers + 1, n_words + (bits == 8) * n_offsets.py_func(n_words)), np.int32)
     terms = np.zeros((n_centers + 1, N_TERMS), np.float32)
     listed = n_centers >= _FEWEST_SHORTLISTED_CENTERS and n_features <= _MOST_SHORTLISTED_FEATURES
     columns = np.zeros((n_features + 1, n_centers + -n_centers % TILE if listed else 0), np.float32)
-    keep = 1 - math.expm1((2 * n_features + 32) * 2.0**-24)
+    n_roundings = 2 * n_features + 32 + 2 * (n_features + 2) * math.sqrt(len(axes))
+    keep = 1 - math.expm1(n_roundings * 2.0**-24)
     origin, moved = frame.origin.astype(np.float64), np.zeros(n_features + 8, np.float32)
     _fill(centers, prices, origin, frame.scale, keep, bits, words, terms, columns, moved)
-    return Screen(bits, frame.origin, frame.scale, keep, n_words, words, terms, columns, prices)
+    if bits == PROJECTED:
+        points, floats = frame.moved(centers), words.view(np.float32)
+        coordinates = points @ axes.T
+        terms[:-1, LENGTH] = tails = np.linalg.norm(points - coordinates @ axes, axis=1)
+        floats[:-1, :-1], floats[:-1, -1], axes = -2 * coordinates, -2 * tails, axes.astype("f4")
+    return Screen(
+        bits, frame.origin, frame.scale, keep, n_words, words, terms, columns, prices, axes
+    )
 
 
 @jit(_nrt=False)
@@ -137,7 +191,7 @@ def _fill(
         elif bits == 16:
             step = (math.sqrt(square) + TINY_LENGTH) / INT16_LENGTH
             _round(center, origin, scale, step, words[j].view(np.int16), terms[j])
-        else:
+        elif bits == 8:
             for t in range(n_features):
                 moved[t] = (center[t] - origin[t]) * scale
             step = finest_step(moved, n_features, VNNI) + TINY_LENGTH

@@ -19,7 +19,7 @@ from dkmeans.kernels.nearest.labelling import (
     thin_out,
 )
 from dkmeans.kernels.nearest.scratch import OVERRUN, Scratch, new_scratch
-from dkmeans.kernels.nearest.screens import Screen
+from dkmeans.kernels.nearest.screens import PROJECTED, Screen
 
 
 @jit
@@ -79,7 +79,9 @@ def _sweep(
     raw, row_words = flat.view(np.int32), n_features * flat.itemsize // 4
     _prepare(work, n_centers)
     start = ties = n_bounds = pause = next_pause = 0
-    credit, faults = 8 * TILE * allowance, 0.0
+    # A stretch of rows that suit the screen badly may use up a little of what the others save.
+    credit, faults = max(8 * TILE, n_rows / 16) * allowance, 0.0
+    most_credit = max(64 * TILE, n_rows / 4) * allowance
     while start < n_rows and credit >= 0:
         window = flat[start * n_features :]
         length = min(
@@ -101,7 +103,9 @@ def _sweep(
                 count = shortlist_tile(rows, n_centers, screen, middle, work.scores, work.shortlist)
                 listed, futile = work.shortlist[:count], 4 * count > 3 * n_centers
                 pause, next_pause = (next_pause, min(2 * next_pause + 1, 31)) if futile else (0, 0)
-            n_bounds += size * len(listed)
+            n_bounds, earned = n_bounds + size * len(listed), allowance
+            if screen.bits == PROJECTED:  # A short list leaves less to save than projecting costs.
+                earned -= (allowance + (not stored)) * (1 - len(listed) / len(work.everyone))
             words = store[first // TILE] if len(store) else work.words
             if stored:
                 bounds.copy_row_stats(words[-bounds.N_ROW_STATS :], work.stats)
@@ -117,7 +121,7 @@ def _sweep(
                 and len(listed) >= TILE * PANEL * (n_features + 5) // 3
                 and not ranking
             ):
-                listed = work.shortlist[: thin_out(screen, listed, work)]
+                listed = work.shortlist[: thin_out(screen, words, listed, work)]
             screen_tile(screen, words, listed, work, upcoming)
             for rank in range(out.n_ranks):
                 taken = out.labels[first : stride * rank]
@@ -127,7 +131,7 @@ def _sweep(
                     rows, size, n_features, centers, screen, listed, work, measure_all, taken,
                     stride,
                 )  # fmt: skip
-                credit = min(credit + TILE * allowance - measured, 64 * TILE * allowance)
+                credit = min(credit + TILE * earned - measured, most_credit)
                 ties, faults = ties + tied, faults + (0.0 if rank else fault)
                 labels, distances = out.labels[stride * rank :], out.distances[stride * rank :]
                 if out.update:
@@ -141,6 +145,11 @@ def _sweep(
                         work,
                         out.totals,
                     )
+                if len(out.gaps):
+                    # Bounds say nothing of the centres that a shortlist left out.
+                    unit = 1 / screen.scale if len(listed) == len(work.everyone) else 0.0
+                    bounds.write_gaps(work.stats, unit, work.priced)
+                    exact.copy_tile(work.priced, out.gaps, first, size)
                 exact.copy_tile(work.found, labels, first, size if len(labels) else 0)
                 exact.copy_tile(work.distances, distances, first, size if len(distances) else 0)
             if summing:
