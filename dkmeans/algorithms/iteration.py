@@ -45,6 +45,7 @@ def iterate(
             summaries = runner.reduce(partial(summarize_each, summarizers), task)
         for i, summary in zip(active, summaries, strict=True):
             states[i] = method.advance(runner, states[i], summary)
+        del summarizers, summaries, summary  # With many centres, each is as large as the model.
         if runner.verbose:
             progress.report(inertia=_inertia(states))
     return states

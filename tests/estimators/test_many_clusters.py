@@ -11,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import dkmeans
 from dkmeans import BisectingKMeans, KMeans, KMedoids
+from dkmeans.engine.runner import Runner
 
 RNG = np.random.default_rng(0)
 FEW = RNG.normal(size=(300, 4))
@@ -70,3 +71,19 @@ def test_nearest_centers_of_every_kind_of_input(tmp_path):
     assert_allclose(written[["distance", "distance_1", "distance_2"]], distances[:, [0, 0, 1]])
     with pytest.raises(ValueError, match="n=7 exceeds the model's 6 clusters"):
         model.nearest_centers(X, 7)
+
+
+@pytest.mark.parametrize("max_iter", [1, 3])
+def test_empty_clusters_among_thousands_are_refilled_without_a_read(max_iter, monkeypatch):
+    X = RNG.normal(size=(3000, 100))
+    start, tasks, reduce = X[:2800].copy(), [], Runner.reduce
+    start[[5, 900]] = start[4], 1e3 + start[0]
+    monkeypatch.setattr(Runner, "reduce", lambda *given: tasks.append(given[2]) or reduce(*given))
+    model = KMeans(2800, init=start, max_iter=max_iter, tol=0).fit(X)
+    assert set(tasks) == {"Refining"}
+    assert model.cluster_sizes_.all()
+    assert_array_equal(model.labels_, model.predict(X))
+    monkeypatch.setattr("dkmeans.algorithms.kmeans.totals._SPARE_ROWS", 1)
+    again = KMeans(2800, init=start, max_iter=max_iter, tol=0).fit(X)
+    assert "Refilling" in tasks
+    assert_allclose(again.cluster_centers_, model.cluster_centers_)

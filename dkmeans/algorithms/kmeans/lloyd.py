@@ -12,7 +12,7 @@ import numpy as np
 from dkmeans.algorithms.assignment import MakeSearch
 from dkmeans.algorithms.iteration import iterate
 from dkmeans.algorithms.kmeans.refill import refill
-from dkmeans.algorithms.kmeans.totals import Step, tracked_totals
+from dkmeans.algorithms.kmeans.totals import Step, Summary, summarize_step
 from dkmeans.algorithms.ranking import by_size, cheapest, levelled
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Labelled, Runner
@@ -58,6 +58,7 @@ class Lloyd:
     spherical: bool = False  # keep the centres at unit length
     by_size: bool = False  # number the final clusters largest first
     guessed: bool = False  # the starts may be right in one column, and far off in a smaller one
+    residuals: bool = False  # have them summed even by a last pass that only measures
     search: MakeSearch = Centers  # how rows find their centres
     label: bool = False  # set by `run`, where the runner can use the labels
     audited: float = 0.0  # set by `run`: the share of a shortlist's labels to check
@@ -65,7 +66,7 @@ class Lloyd:
     def run(self, runner: Runner, starts: Sequence[np.ndarray]) -> list[Fit]:
         """Refine each set of starting centres, all in the same reads."""
         fits = [
-            Fit(np.array(centers, np.float64, order="C"), number=i)
+            Fit(np.require(centers, np.float64, ["C", "O"]), number=i)
             for i, centers in enumerate(starts)
         ]
         n_rows = runner.n_rows if runner.n_reads else runner.blocks.n_rows
@@ -73,10 +74,11 @@ class Lloyd:
         label = runner.keeps_labels and len(fits) == 1
         return iterate(runner, replace(self, label=label, audited=audited), fits)
 
-    def summarizer(self, state: Fit) -> Callable[[Block], Totals | Labelled]:
+    def summarizer(self, state: Fit) -> Callable[[Block], Summary | Labelled]:
         fresh, group = not state.history.size, self._should_group(state)
-        step = Step(self.label, state.number, fresh, group, self._is_final(state), self.audited)
-        return partial(tracked_totals, self.search(state.centers), step)
+        residuals = self.residuals or not self._is_final(state)
+        step = Step(self.label, state.number, fresh, group, residuals, self.spherical, self.audited)
+        return partial(summarize_step, self.search(state.centers), step)
 
     def _is_final(self, fit: Fit) -> bool:
         """Whether the next pass only measures."""
@@ -94,33 +96,39 @@ class Lloyd:
             and shortlisted_share(fit.centers, fit.weights, fit.costs) < 0.2
         )
 
-    def advance(self, runner: Runner, state: Fit, summary: Totals) -> Fit:
-        centers, inertia = state.centers, summary.inertia
+    def advance(self, runner: Runner, state: Fit, summary: Summary) -> Fit:
+        centers, totals, inertia = state.centers, summary.totals, summary.totals.inertia
         check_overflow(inertia)
         history = np.append(state.history, inertia)
         fit = Fit(
-            centers, summary.weights.copy(), summary.costs.copy(), history, number=state.number,
+            centers, totals.weights.copy(), totals.costs.copy(), history, number=state.number,
             agreement=1 - summary.missed / max(summary.checked, 1),
         )  # fmt: skip
         final = self._is_final(state)
         # Each refill lowers the inertia. A limit on them only guards against rounding.
         if inertia > 0 and not fit.weights.all() and len(history) <= self.max_iter + len(centers):
             refilled = refill(
-                runner, self.search(centers), centers, summary, self.spherical, not final
+                runner,
+                self.search(centers),
+                centers,
+                totals,
+                self.spherical,
+                not final,
+                summary.worst,
             )
             if refilled is not None:
                 return fit._replace(centers=refilled, last=final)
         if final:
-            return self._finish(fit._replace(last=True), summary.ties, runner.labels)
+            return self._finish(fit._replace(last=True), totals.ties, runner.labels)
         moved, gain, shift, settled = move_centers(
-            centers, summary.table, fit.weights, fit.costs, self.spherical
+            centers, totals.table, fit.weights, fit.costs, self.spherical
         )
         # Inertia does not show a column that is small beside another, but one step puts it right.
         if self.guessed and len(history) == 1 and not np.allclose(moved, centers, 1e-12, 0):
             settled, gain = False, inertia
         if settled or gain < self.min_gain * inertia:
-            return self._finish(fit, summary.ties, runner.labels)
-        last = self.tol > 0 and shift <= self.tol * _mean_variance(centers, summary)
+            return self._finish(fit, totals.ties, runner.labels)
+        last = self.tol > 0 and shift <= self.tol * _mean_variance(centers, totals)
         return fit._replace(centers=moved, last=last)
 
     def _finish(self, fit: Fit, n_ties: int, labels: np.ndarray | None) -> Fit:

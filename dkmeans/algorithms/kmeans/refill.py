@@ -11,35 +11,39 @@ from dkmeans.algorithms.top_rows import TopRows
 from dkmeans.engine.block import Block
 from dkmeans.engine.rows import dense
 from dkmeans.engine.runner import Runner
-from dkmeans.kernels.nearest.centers import Totals
+from dkmeans.kernels.nearest.centers import Nearest, Totals
 from dkmeans.kernels.steps import move_centers
 
 #: A float32 row of unit length can be this far, squared, from its own direction in float64.
 _SAME_DIRECTION = 1e-13
 
 
-def _worst_rows(search: Search, size: int, floor: float, block: Block) -> TopRows:
-    labels, distances = search.nearest(block.X)
+def worst_rows(block: Block, nearest: Nearest, size: int, spherical: bool) -> TopRows:
+    """Up to `size` rows that are farthest from their centres."""
+    (labels, distances), floor = nearest, _SAME_DIRECTION if spherical else 0.0
     weights = block.weigh(np.ones(block.n_rows))
     keys = np.where((weights > 0) & (distances > floor), -distances, np.inf)
     block = block._replace(extras={"labels": labels, "weights": weights})
     return TopRows.of(block, keys, size, distinct=True)
 
 
+def _search_worst(search: Search, size: int, spherical: bool, block: Block) -> TopRows:
+    return worst_rows(block, search.nearest(block.X), size, spherical)
+
+
 def refill(
-    runner: Runner, search: Search, centers: np.ndarray, totals: Totals, spherical: bool, step: bool
-) -> np.ndarray | None:
-    """Put the centres without weight on the worst-served rows. Costs one read.
+    runner: Runner, search: Search, centers: np.ndarray, totals: Totals, spherical: bool, step: bool,
+    worst: TopRows | None = None,
+) -> np.ndarray | None:  # fmt: skip
+    """Put the centres without weight on the worst-served rows. Costs a read, unless `worst` has enough.
 
     With `step`, the other centres move to the mean of the rows that they keep. Returns None if every
     row is on a centre already.
     """
     empty = np.flatnonzero(totals.weights == 0)
-    worst = runner.reduce(
-        partial(_worst_rows, search, len(empty), _SAME_DIRECTION if spherical else 0.0),
-        "Refilling",
-    )
-    if not len(order := worst.order()):
+    if worst is None or worst.size < len(empty):
+        worst = runner.reduce(partial(_search_worst, search, len(empty), spherical), "Refilling")
+    if not len(order := worst.order()[: len(empty)]):
         return None
     rows = dense(worst.block.X)[order]
     if step:

@@ -5,15 +5,20 @@ from typing import NamedTuple
 import numpy as np
 
 from dkmeans.algorithms.assignment import Search
+from dkmeans.algorithms.kmeans.refill import worst_rows
 from dkmeans.algorithms.sampling import row_uniforms
+from dkmeans.algorithms.top_rows import TopRows
 from dkmeans.engine.block import Block
 from dkmeans.engine.cache import block_state
 from dkmeans.engine.runner import Labelled
-from dkmeans.kernels.nearest.centers import Centers, Totals
+from dkmeans.kernels.nearest.centers import Centers, Nearest, Totals
 from dkmeans.kernels.nearest.grouping import may_group
 from dkmeans.kernels.nearest.ledger import Ledger
 from dkmeans.kernels.nearest.rounded import RoundedRows
 from dkmeans.kernels.nearest.screens import ladder, most_axes
+
+#: Up to this many empty clusters among thousands are refilled without a read.
+_SPARE_ROWS = 256
 
 
 def block_totals(centers: Search, label: bool, block: Block) -> Totals | Labelled[Totals]:
@@ -31,50 +36,78 @@ class Step(NamedTuple):
     run: int  # the number of the run, among those that share their reads
     fresh: bool  # start a new ledger
     group: bool  # keep a sorted copy of the rows, if there is room
-    final: bool  # the centres will not move, so the residuals may be left out
+    residuals: bool  # whether they are needed
+    spherical: bool
     audited: float  # the share of a shortlist's labels to compare with exact ones
 
 
-def tracked_totals(centers: Search, step: Step, block: Block) -> Totals | Labelled[Totals]:
-    """`block_totals`, from only the rows that changed cluster where the last pass left a ledger."""
-    label, run, fresh, group = step[:4]
-    if not isinstance(centers, Centers):
-        return block_totals(centers, label, block)
-    if not centers.is_exact or (
-        centers.sums_sparsely
-        and not may_group(block.X.shape, len(centers.values))
-        and (centers.are_many or step.final or 8 * len(centers.values) > block.n_rows)
-    ):
-        return _many_totals(centers, step, block)
-    state = None
+class Summary(NamedTuple):
+    """What such a pass gives."""
+
+    totals: Totals
+    worst: TopRows | None = None  # the worst-served rows, where every block looked for them
+    checked: int = 0  # rows whose label from a shortlist was compared with the exact one
+    missed: int = 0  # those among them where the two differ
+
+    def merge(self, other: "Summary") -> "Summary":
+        worst = self.worst and other.worst and self.worst.merge(other.worst)
+        totals = self.totals.merge(other.totals)
+        return Summary(totals, worst, self.checked + other.checked, self.missed + other.missed)
+
+
+def summarize_step(search: Search, step: Step, block: Block) -> Summary | Labelled[Summary]:
+    """One block's share of a pass."""
+    if isinstance(search, Centers) and _are_too_many_to_track(search, block):
+        summary, labels = _many_totals(search, step, block)
+    elif isinstance(search, Centers) and (tracked := _tracked_totals(search, step, block)):
+        summary, labels = tracked
+    else:
+        labels = np.empty(block.n_rows if step.label else 0, np.int32)
+        summary = Summary(search.totals(block.X, block.weights, labels))
+    return Labelled(summary, labels) if step.label else summary
+
+
+def _are_too_many_to_track(centers: Centers, block: Block) -> bool:
+    """Whether a ledger would be nearly as large as the block, or slower than an index."""
+    n_centers = len(centers.values)
+    if centers.are_many:
+        return not (centers.is_exact and may_group(block.X.shape, n_centers))
+    return centers.sums_sparsely and 4 * n_centers > block.n_rows
+
+
+def _many_totals(centers: Centers, step: Step, block: Block) -> tuple[Summary, np.ndarray]:
+    """A pass with many centres is dear, so it also finds the rows that would refill empty clusters."""
+    found = Nearest(np.empty(block.n_rows, np.int32), np.empty(block.n_rows))
+    totals = centers.totals(block.X, block.weights, *found, residuals=step.residuals)
+    summary = Summary(totals, worst_rows(block, found, _SPARE_ROWS, step.spherical))
+    if not centers.is_exact and len(some := np.flatnonzero(row_uniforms(block, 0) < step.audited)):
+        missed = centers.ranked(block.X[some], 1).labels[:, 0] != found.labels[some]
+        summary = summary._replace(checked=len(some), missed=int(missed.sum()))
+    return summary, found.labels
+
+
+def _tracked_totals(
+    centers: Centers, step: Step, block: Block
+) -> tuple[Summary, np.ndarray] | None:
+    """The totals from only the rows that changed cluster since the last pass, if a ledger is kept."""
+    n_centers, state = len(centers.values), None
     if isinstance(block.X, np.ndarray) and (block.n_rows > 2**10 or block.X.size > 2**14):
-        state = block_state(block, (run, len(centers.values)), Ledger.size(block.n_rows, centers))
+        state = block_state(block, (step.run, n_centers), Ledger.size(block.n_rows, centers))
     if state is None:
-        return block_totals(centers, label, block)
+        return None
     try:
         ledger = state.pop()
     except IndexError:
         ledger = None
-    if fresh or ledger is None:
+    if step.fresh or ledger is None:
         ledger = Ledger(centers, block.X, block.weights)
     else:
-        if group and _room_to_group(block, len(centers.values)):
+        if step.group and _room_to_group(block, n_centers):
             ledger.group(block.X, block.weights)
-        ledger.update(centers, block.X, block.weights, _rounded_rows(block, len(centers.values)))
-    totals = Labelled(ledger.totals(), ledger.labels) if label else ledger.totals()
+        ledger.update(centers, block.X, block.weights, _rounded_rows(block, n_centers))
+    found = Summary(ledger.totals()), ledger.labels
     state[:] = [ledger]
-    return totals
-
-
-def _many_totals(centers: Centers, step: Step, block: Block) -> Totals | Labelled[Totals]:
-    """The totals for so many centres that a ledger would be as large as the block."""
-    labels = np.empty(block.n_rows, np.int32)
-    totals = centers.totals(block.X, block.weights, labels, residuals=not step.final)
-    if not centers.is_exact:
-        some = np.flatnonzero(row_uniforms(block, 0) < step.audited)
-        exact = centers.ranked(block.X[some], 1).labels[:, 0] if len(some) else some
-        totals = totals._replace(checked=len(some), missed=int((exact != labels[some]).sum()))
-    return Labelled(totals, labels) if step.label else totals
+    return found
 
 
 def _room_to_group(block: Block, n_clusters: int) -> bool:

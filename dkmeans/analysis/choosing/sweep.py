@@ -14,10 +14,10 @@ from dkmeans.algorithms.kmeans.fit import passes_are_cheap
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd
 from dkmeans.algorithms.kmeans.pool import draw_pool, sample_size
 from dkmeans.algorithms.kmeans.search.stages import search_in_memory
+from dkmeans.algorithms.kmeans.totals import Summary
 from dkmeans.algorithms.sampling import check_enough_rows, new_seed
 from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Labelled, Runner
-from dkmeans.kernels.nearest.centers import Totals
 from dkmeans.metrics.cluster_moments import ClusterMoments
 from dkmeans.metrics.scoring import Clustering, Scores, score_all
 
@@ -46,21 +46,22 @@ class _LloydWithMoments:
 
     lloyd: Lloyd
 
-    def summarizer(self, state: Run) -> Callable[[Block], Totals | Labelled]:
+    def summarizer(self, state: Run) -> Callable[[Block], Summary | Labelled]:
         return self.lloyd.summarizer(state.fit)
 
-    def advance(self, runner: Runner, state: Run, summary: Totals) -> Run:
+    def advance(self, runner: Runner, state: Run, summary: Summary) -> Run:
         fit = self.lloyd.advance(runner, state.fit, summary)
         if not fit.done:
             return Run(fit)
-        order = np.argsort(-summary.weights, kind="stable")[: np.count_nonzero(summary.weights)]
-        weights = summary.weights[order]
-        shifts = summary.residuals[order] / weights[:, None]
-        squares = np.maximum(summary.costs[order] - weights * (shifts**2).sum(axis=1), 0)
+        totals = summary.totals
+        order = np.argsort(-totals.weights, kind="stable")[: np.count_nonzero(totals.weights)]
+        weights = totals.weights[order]
+        shifts = totals.residuals[order] / weights[:, None]
+        squares = np.maximum(totals.costs[order] - weights * (shifts**2).sum(axis=1), 0)
         means = state.fit.centers[order] + shifts
         labels = np.arange(len(order))
         return Run(
-            fit, ClusterMoments(labels, summary.counts[order], weights, means, squares[:, None])
+            fit, ClusterMoments(labels, totals.counts[order], weights, means, squares[:, None])
         )
 
 
@@ -76,7 +77,13 @@ def fit_all(
         with pool.runner() as rows:
             starts = [fit.centers for fit in Lloyd(spherical=spherical).run(rows, starts)]
     runs = [Run(Fit(centers)) for centers in starts]
-    lloyd = Lloyd(_MOST_STEPS, min_gain=0 if cheap else 1e-3, spherical=spherical, by_size=True)
+    lloyd = Lloyd(
+        _MOST_STEPS,
+        min_gain=0 if cheap else 1e-3,
+        spherical=spherical,
+        by_size=True,
+        residuals=True,
+    )
     return [
         (fit, moments)
         for fit, moments in iterate(runner, _LloydWithMoments(lloyd), runs)

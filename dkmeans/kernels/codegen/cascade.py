@@ -163,7 +163,7 @@ def copy_sums(code: Code, source: Memory, slot: Value, target: Memory, place: Va
 def open_centers(
     code: Code, tile: Memory, size: Value, row: Memory, sums: Memory, estimates: Memory
 ) -> Value:
-    """The bits of the centres that a row's `sums` leave open. Writes the lowest of their estimates."""
+    """The bits of the centres that `sums` leave open. If any, writes their lowest estimate and its lane."""
     bits, found = size.like(0), []
     for v in range(STRIPS):
         strip = tile + size * (LANES * v)
@@ -171,12 +171,12 @@ def open_centers(
         is_open = _bound(estimate, strip, row) < row[LIMIT].view(F32)
         bits |= is_open.bits() << v * LANES
         found.append(is_open.where(estimate, math.inf))
-    estimates[0] = lowest = reduce(Value.min, found).fold(Value.min)
-    estimates[1] = lowest.like(0)
-    for v in reversed(range(STRIPS)):
-        lanes = code.constant(F32, range(v * LANES, (v + 1) * LANES))
-        lane = (found[v].like(lowest) < found[v]).where(lanes.like(WIDTH), lanes).fold(Value.min)
-        estimates[1] = lane if v == STRIPS - 1 else lane.min(estimates[1])
+    with code.builder.if_then((bits.like(0) < bits).raw):
+        estimates[0] = lowest = reduce(Value.min, found).fold(Value.min)
+        is_lowest = [
+            (~(some.like(lowest) < some)).bits() << v * LANES for v, some in enumerate(found)
+        ]
+        estimates[1] = reduce(Value.__or__, is_lowest).lowest_bit().to(F32)
     return bits
 
 

@@ -134,6 +134,9 @@ class Value:
         packed = self.builder.bitcast(self.raw, ir.IntType(self.lanes))
         return self._new(packed if self.lanes == 64 else self.builder.zext(packed, I64))
 
+    def lowest_bit(self) -> Value:
+        return self._new(self.builder.cttz(self.raw, ir.IntType(1)(0)))
+
     def sum(self) -> Value:
         return self.fold(Value.__add__)
 

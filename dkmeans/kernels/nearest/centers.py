@@ -153,7 +153,8 @@ class Centers:
         self._n_rows += len(X) - start
         patience = self._forms.get("patience", lambda: costs.rows_to_repay_index(self.values))
         if start < len(X) and self._n_rows >= patience and (index := self._index(X)).usable:
-            start, tied = index.search(X, start, outputs, costs.scan_cycles(n_centers, n_features))
+            budget = costs.scan_cycles(n_centers, n_features, outputs.n_ranks)
+            start, tied = index.search(X, start, outputs, budget)
             ties += tied
             if start < len(X):
                 self._n_rows = patience - _PAUSE

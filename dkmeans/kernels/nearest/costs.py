@@ -23,11 +23,13 @@ def measure_cycles(n_features: int) -> float:
     return 40 + 0.8 * n_features
 
 
-def scan_cycles(n_centers: int, n_features: int) -> float:
+def scan_cycles(n_centers: int, n_features: int, n_ranks: int = 1) -> float:
     each = product_cycles(n_features, 32) + 2.5 / LANES
     if INTEGER_BITS:
         each = min(each, product_cycles(n_features, 8) + 12 / LANES)
-    return float(n_centers * each)
+    return float(
+        n_centers * each + (n_ranks - 1) * (3 * n_centers / LANES + measure_cycles(n_features))
+    )
 
 
 def index_may_pay(n_centers: int, n_features: int) -> bool:

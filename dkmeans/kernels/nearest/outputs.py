@@ -40,8 +40,6 @@ class Totals(NamedTuple):
     n_features: int  # 0 if the residuals were left out
     ties: int  # how often a row was found equally near to two centres
     held: np.ndarray | None = None  # a mask of the centres in `sums`, unless it has them all
-    checked: int = 0  # rows whose label from a shortlist was compared with the exact one
-    missed: int = 0  # those among them where the two differ
 
     @property
     def table(self) -> np.ndarray:
@@ -71,18 +69,15 @@ class Totals(NamedTuple):
         return float(self.sums[:, 1 - TALLIES].sum())
 
     def merge(self, other: "Totals") -> "Totals":
-        ties, audit = (
-            self.ties + other.ties,
-            (self.checked + other.checked, self.missed + other.missed),
-        )
+        ties = self.ties + other.ties
         if self.held is None and other.held is None:
-            return Totals(self.sums + other.sums, self.n_features, ties, None, *audit)
+            return Totals(self.sums + other.sums, self.n_features, ties)
         masks = [np.ones(len(t.sums), bool) if t.held is None else t.held for t in (self, other)]
         held = masks[0] | masks[1]
         sums = np.zeros((np.count_nonzero(held), self.sums.shape[1]))
         for totals, mask in zip((self, other), masks, strict=True):
             _add_to_rows(frozen(totals.sums, np.float64), np.flatnonzero(mask[held]), sums)
-        return Totals(sums, self.n_features, ties, None if held.all() else held, *audit)
+        return Totals(sums, self.n_features, ties, None if held.all() else held)
 
     def _for_all(self, values: np.ndarray) -> np.ndarray:
         if self.held is None:

@@ -4,8 +4,8 @@ import numpy as np
 
 from dkmeans.kernels.nearest.centers import Centers, Outputs
 
-#: The groups that a row searches. They hold about a thousand centres.
-_PROBES = 8
+#: The groups that a row searches. They hold a thousand centres or more.
+_PROBES = 12
 #: Fewer centres or features than this are searched exactly, at little more cost.
 _FEWEST_CENTERS, _FEWEST_FEATURES = 4096, 16
 

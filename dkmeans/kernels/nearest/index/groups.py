@@ -24,7 +24,7 @@ from dkmeans.kernels.nearest.scan import Scan
 from dkmeans.kernels.pairwise import distances
 
 #: Smaller groups are ruled out more easily, but each costs every row a test.
-_GROUP_SIZE = 128
+_GROUP_SIZE = 80
 #: Lloyd steps that form the groups, and the centres for each group that they look at.
 _STEPS, _CENTERS_PER_GROUP = 3, 32
 #: `cascade.open_groups` tests this many groups at once.
