@@ -33,7 +33,7 @@ def random_axes(frame):
 def every_screen(request, monkeypatch):
     if request.param == PROJECTED:  # Any axes must give exact labels, however little they hold.
         monkeypatch.setattr(Frame, "axes", property(random_axes, lambda *_: None), raising=False)
-    monkeypatch.setattr("dkmeans.kernels.nearest.scan.ladder", lambda *_: [(request.param, np.inf)])
+    monkeypatch.setattr("dkmeans.kernels.nearest.scan.ladder", lambda *_: [(request.param, 1e12)])
 
 
 def check(X, centers, weights=None, prices=None, form=lambda X: X):

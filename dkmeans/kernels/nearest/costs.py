@@ -9,8 +9,8 @@ from dkmeans.kernels.nearest.screens import most_axes
 INDEX_OVERHEAD, _FEWEST_INDEXED = 2500, 1024
 #: An index is not built to save less than this, since it may have to be compiled first.
 _LEAST_BUILD = 2e8
-#: Centres without structure seldom gain from an index, so it waits until it would add only an eighth.
-_FLAT_PATIENCE = 8
+#: Centres without structure seldom gain from an index, so it waits until it adds little to the whole.
+_FLAT_PATIENCE = 32
 
 
 def product_cycles(n_values: float | np.ndarray, bits: int) -> float | np.ndarray:

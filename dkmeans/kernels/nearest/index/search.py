@@ -31,6 +31,8 @@ _PROBES = 3
 _TRIAL_ROWS = 64
 #: For one level of one row.
 _SKETCH_CYCLES = 150
+#: Up to this many features, a coarser precision saves next to nothing.
+_MOST_NARROW = 16
 #: Tiles that are sketched at once.
 _TILES_AT_ONCE = 256
 
@@ -70,7 +72,7 @@ class Index:
         n_groups, n_levels, ties = len(self.means), self._n_levels, 0
         longest = max(min(_LONGEST_RUN, _MOST_SCORES // max(n_groups, out.n_ranks)), 1)
         work = Work.of(min(longest, len(X) - start), n_groups, self._axes.n_levels)
-        precisions = iter(PRECISIONS[-1:] if self._axes.n_levels == 1 else PRECISIONS)
+        precisions = iter(PRECISIONS[-1:] if X.shape[1] <= _MOST_NARROW else PRECISIONS)
         bits, size, fewest = next(precisions), min(_FIRST_RUN, longest), self._fewest_levels
         while start < len(X):
             run = slice(start, start + size)
