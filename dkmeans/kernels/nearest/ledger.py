@@ -115,7 +115,7 @@ class Ledger:
 
 
 @jit(_nrt=False)
-def _shrink_gaps(gaps: Any, labels: Any, losses: Any, start: int, picks: Any) -> tuple[int, int]:
+def _shrink_gaps(gaps: Any, labels: Any, losses: Any, start: int, picks: Any) -> tuple[Any, Any]:
     """List the rows whose gaps close, until `picks` is full. Returns the row reached, and their count."""
     count = np.uint64(0)
     for i in range(np.uint64(start), np.uint64(len(gaps))):

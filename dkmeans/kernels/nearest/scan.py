@@ -105,7 +105,8 @@ class Scan:
 
     def _frame(self, dtype: np.dtype, n_rows: int) -> Frame:
         self._n_rows += n_rows
-        projecting = costs.axes_may_pay(*self.values.shape, self._n_rows)
+        n_centers, n_features = self.values.shape
+        projecting = costs.axes_may_pay(n_centers, n_features, self._n_rows)
         return self._forms.get(
             (dtype.char, projecting),
             lambda: Frame(self.values, dtype, projecting and not costs.are_flat(self.values)),

@@ -87,8 +87,8 @@ def arrange(centers: Projected, labels: np.ndarray, error: float) -> Groups:
     margins = margins.T + spans * (1.01 * error * np.sqrt(longest) + TINY_LENGTH) + TINY_LENGTH**2
     margins += rounding * (longest + 2 * (squares + squares[:n_groups, None]))
     squares[n_groups:] = np.inf
-    margins, spans = (np.ascontiguousarray(table, np.float32) for table in (margins, spans))
-    return Groups(members, first_tiles, weights, squares, margins, spans, rounding)
+    tables = [np.ascontiguousarray(table, np.float32) for table in (margins, spans)]
+    return Groups(members, first_tiles, weights, squares, tables[0], tables[1], rounding)
 
 
 def _put_alike_together(points: np.ndarray, members: np.ndarray) -> None:
