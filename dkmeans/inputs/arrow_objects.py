@@ -21,12 +21,18 @@ def open_object(value: Any, options: Options) -> Blocks:
     if isinstance(value, pa.Array | pa.ChunkedArray) or hasattr(value, "to_frame"):
         return _open_column(value, options)
     if is_instance(value, "polars", "LazyFrame"):
+        schema = value.clear().collect().to_arrow().schema
 
         def collect(names: list[str]) -> Any:
-            frames = value.select(names).collect_batches(chunk_size=BATCH_ROWS, lazy=True)
+            import polars
+
+            chosen = polars.nth(
+                [schema.get_field_index(name) for name in names]
+            )  # "^a$" is a pattern.
+            frames = value.select(chosen).collect_batches(chunk_size=BATCH_ROWS, lazy=True)
             return (frame.to_arrow() for frame in frames)
 
-        return open_stream("The query", value.clear().collect().to_arrow().schema, collect, request)
+        return open_stream("The query", schema, collect, request)
     if is_instance(value, "duckdb", "DuckDBPyRelation"):
 
         def fetch(names: list[str]) -> Any:

@@ -45,15 +45,12 @@ def as_table(names: Sequence[Any], frame: pd.DataFrame) -> pa.Table:
 
 def numeric_samples(frame: Any, names: Sequence[Any]) -> dict[Any, pa.Array]:
     """The first values of those columns that hold vectors, decimals or other boxed numbers."""
-    dtypes = frame.dtypes
-    names = [n for n in names if dtypes[n].kind in "OUS" and dtypes[n] != "category"]
-    if not names:
-        return {}
     top = frame if isinstance(frame, pd.DataFrame) else frame[names].partitions[0].compute()
     samples = {}
     for name in names:
-        cells = top[name].iloc[:_TELLING_CELLS].dropna()
-        cells = cells if len(cells) else top[name].dropna().iloc[:_TELLING_CELLS]
+        column = top[name]
+        cells = column.iloc[:_TELLING_CELLS].dropna()
+        cells = cells if len(cells) else column.dropna().iloc[:_TELLING_CELLS]
         try:
             values = as_arrow(cells)
         except (pa.ArrowException, OverflowError):
@@ -65,7 +62,7 @@ def numeric_samples(frame: Any, names: Sequence[Any]) -> dict[Any, pa.Array]:
     return samples
 
 
-def decoded(blocks: Blocks, dtypes: pd.Series, samples: dict[Any, pa.Array]) -> Blocks:
+def decoded(blocks: Blocks, dtypes: dict[Any, Any], samples: dict[Any, pa.Array]) -> Blocks:
     """Blocks of frames with these columns, as the matrix that their file would give."""
     kinds = [
         (samples[name] if name in samples else as_arrow(pd.Series([], dtype=dtype))).type
@@ -73,16 +70,14 @@ def decoded(blocks: Blocks, dtypes: pd.Series, samples: dict[Any, pa.Array]) -> 
     ]
     firsts = {
         str(name): first_vector([samples[name]], f"Column {name!r}")
-        for name, kind in zip(dtypes.index, kinds, strict=True)
+        for name, kind in zip(dtypes, kinds, strict=True)
         if is_vector(kind)
     }
     # Objects that begin as whole numbers or flags may go on as anything.
-    kinds += [pa.float64() for n in samples if n in dtypes.index and str(n) not in firsts]
-    matrix = Matrix.of(list(map(str, dtypes.index)), kinds, firsts)
+    kinds += [pa.float64() for n in samples if n in dtypes and str(n) not in firsts]
+    matrix = Matrix.of(list(map(str, dtypes)), kinds, firsts)
     names = feature_names(matrix) if firsts else blocks.names
-    blocks = blocks.decoded(partial(_matrix, matrix, list(dtypes.index)), matrix.dtype).renamed(
-        names
-    )
+    blocks = blocks.decoded(partial(_matrix, matrix, list(dtypes)), matrix.dtype).renamed(names)
     return replace(blocks, n_features=matrix.width, sparse=matrix.sparse)
 
 

@@ -15,6 +15,8 @@ from dkmeans.inputs.columns import check_unique, choose, match, only_vector, who
 from dkmeans.inputs.options import Options, Request
 from dkmeans.inputs.sources import Source
 
+Dtypes = dict[Any, Any]
+
 
 def open_object(frame: Any, options: Options) -> Blocks:
     request = options.table
@@ -40,19 +42,28 @@ def from_frame(frame: Any, columns: Sequence[Any] | None, numeric: bool) -> Bloc
         whole = whole_vectors(columns, names)
         find_columns(whole, names)
         frame = frame[whole]
-    dtypes = frame.dtypes
+    dtypes = _dtypes(frame)
     samples = _samples(frame, dtypes) if numeric else {}
     if columns is None and (vector := _only_vector(samples)):
-        frame, dtypes = frame[vector], dtypes[vector]
+        frame, dtypes = frame[vector], {name: dtypes[name] for name in vector}
     blocks = _as_features(_partitions(frame), dtypes, numeric, named, samples)
     if columns is None or blocks.names is None:
         return blocks
     return blocks.select(match(columns, blocks.names) if samples else columns)
 
 
-def _samples(frame: Any, dtypes: pd.Series) -> dict[Any, Any]:
+def _dtypes(frame: Any) -> Dtypes:
+    """A dict, since picking from a Series would be most of a small call's time."""
+    return dict(zip(frame.columns.tolist(), frame.dtypes.tolist(), strict=True))
+
+
+def _samples(frame: Any, dtypes: Dtypes) -> dict[Any, Any]:
     """For each of some columns that holds numbers or vectors as objects, its first values."""
-    if not (others := [name for name, dtype in dtypes.items() if dtype.kind not in "biuf"]):
+    if not (
+        others := [
+            n for n, dtype in dtypes.items() if dtype.kind in "OUS" and dtype.name != "category"
+        ]
+    ):
         return {}
     from dkmeans.inputs.frame_columns import numeric_samples
 
@@ -77,15 +88,15 @@ def _partitions(frame: Any) -> Blocks:
 
 
 def _as_features(
-    blocks: Blocks, dtypes: pd.Series, numeric: bool, named: bool, samples: dict[Any, Any]
+    blocks: Blocks, dtypes: Dtypes, numeric: bool, named: bool, samples: dict[Any, Any]
 ) -> Blocks:
-    blocks = blocks.renamed(list(dtypes.index) if named else None)
+    blocks = blocks.renamed(list(dtypes) if named else None)
     if not numeric:
         return blocks
-    if boxed := [name for name in samples if name in dtypes.index]:
+    if samples.keys() & dtypes:
         from dkmeans.inputs.frame_columns import decoded
 
-        common_dtype(dtypes.drop(boxed))
+        common_dtype({name: dtype for name, dtype in dtypes.items() if name not in samples})
         return decoded(blocks, dtypes, samples)
     dtype = common_dtype(dtypes)
     check_matrix((0, len(dtypes)), dtype)
@@ -105,12 +116,13 @@ def from_request(frame: Any, request: Request) -> Blocks:
             frame = frame.copy(deep=False)
             frame[name] = frame.index.get_level_values(name) if in_memory else frame.index
     samples: dict[Any, Any] = {}
+    kinds = _dtypes(frame)
 
     def usable(names: list[Any]) -> list[Any]:
         names = [name for name in names if name in own]  # The index is no feature.
         if not request.picks_numbers:
             return names
-        dtypes = frame.dtypes[names]
+        dtypes = {name: kinds[name] for name in names}
         samples.update(_samples(frame, dtypes))
         if vector := _only_vector(samples):
             return vector
@@ -125,16 +137,17 @@ def from_request(frame: Any, request: Request) -> Blocks:
     features, numbers = choice.features, list(range(len(choice.features)))
     named = wanted is not None or set(features) != set(numbers)
     features = features if named else numbers
+    dtypes = {name: kinds[name] for name in features}
     if wanted is not None and request.numeric:
-        samples = _samples(frame, frame.dtypes[features])
+        samples = _samples(frame, dtypes)
     # One read of each partition serves the features and all that travels with them.
     blocks = _partitions(frame[choice.used]).renamed(choice.used).select(features)
-    blocks = _as_features(blocks, frame.dtypes[features], request.numeric, named, samples)
+    blocks = _as_features(blocks, dtypes, request.numeric, named, samples)
     if wanted is not None and whole != list(wanted):
         blocks = blocks.select(match(wanted, blocks.names or (), "The frame"))
     if choice.weight is not None:
-        weights = frame.dtypes[[choice.weight]]
-        common_dtype(weights.drop(list(_samples(frame, weights))))
+        if not _samples(frame, weights := {choice.weight: kinds[choice.weight]}):
+            common_dtype(weights)
         blocks = blocks.with_column("weights", itemgetter(choice.weight))
     for role, names in (("id", choice.id), ("kept", choice.kept)):
         blocks = blocks.with_column(role, partial(as_table, names)) if names else blocks
@@ -152,7 +165,7 @@ def _refuse_stray_value(column: pd.Series) -> None:
     refuse_stray_value(column.name, [("The frame", (pa.array(p.astype("string")) for p in parts))])
 
 
-def common_dtype(dtypes: pd.Series) -> np.dtype:
+def common_dtype(dtypes: Dtypes) -> np.dtype:
     """A dtype for all columns together, with room for NaN if any of them can be missing."""
     if text := [str(name) for name, dtype in dtypes.items() if dtype.kind not in "biuf"]:
         raise ValueError(
@@ -160,16 +173,16 @@ def common_dtype(dtypes: pd.Series) -> np.dtype:
             "Drop or encode them, or select the numeric columns."
         )
     plain = [
-        getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype)) for dtype in set(dtypes)
+        getattr(dtype, "numpy_dtype", getattr(dtype, "subtype", dtype))
+        for dtype in set(dtypes.values())
     ]
-    nullable = any(not isinstance(dtype, np.dtype) for dtype in dtypes)
+    nullable = any(not isinstance(dtype, np.dtype) for dtype in dtypes.values())
     return np.result_type(*plain, np.float32 if nullable else bool)
 
 
 def _values(dtype: np.dtype, frame: pd.DataFrame) -> np.ndarray:
     # A partition may not have the types that its frame declares: whole numbers, then a decimal.
-    dtypes = frame.dtypes
-    own = set(dtypes.tolist())
+    own = set(frame.dtypes.tolist())
     if all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in own):
         return frame.to_numpy(np.result_type(dtype, *own))
-    return frame.to_numpy(np.result_type(dtype, common_dtype(dtypes)), na_value=np.nan)
+    return frame.to_numpy(np.result_type(dtype, common_dtype(_dtypes(frame))), na_value=np.nan)

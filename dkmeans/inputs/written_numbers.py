@@ -77,10 +77,6 @@ def without(cells: Column, values: Column) -> Column:
     return pc.if_else(found, pa.nulls(1, cells.type)[0], cells) if _any(found) else cells
 
 
-def without_blanks(text: Column) -> Column:
-    return without(text, as_arrow([""])) if pc.min(pc.binary_length(text)).as_py() == 0 else text
-
-
 def decimal_marks(text: Column) -> str:
     """The decimal marks that some cells cannot be read without."""
     text = _tidy(text)
@@ -133,6 +129,7 @@ class NumberColumn:
         self.holds: Literal["numbers", "vectors", "text"] | None = None
         self._whole = pa.int32()  # Half the size of a float, while it suffices.
         self.only_flags = True  # No cell so far has been a number other than "true" or "false".
+        self.begin("The input", Notation())
 
     def begin(self, file: object, notation: Notation, sample: Sequence[str] = ()) -> None:
         """The batches that follow are of `file`, where the column starts with `sample`."""
@@ -165,7 +162,7 @@ class NumberColumn:
         """Numbers or lists of them, with null for missing ones. All are null if it is text."""
         if cells.type == VECTORS:
             return cells
-        if cells.type == pa.int32() and not self.notation.na_values:
+        if cells.type == pa.float64() or (cells.type == pa.int32() and not self.notation.na_values):
             return self._counted(cells)
         if cells.type != pa.string():
             return self._counted(cells.cast(pa.float64(), safe=False))

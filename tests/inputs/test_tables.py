@@ -213,3 +213,16 @@ def test_a_slice_that_failed_can_be_read_again(monkeypatch):
         with pytest.raises(OSError, match="busy"):
             piece[10:500]
     assert_array_equal(piece[10:500], X[10:500])
+
+
+@pytest.mark.parametrize("piece_values", [50, 2**23])
+def test_a_named_index_that_pandas_saved_as_a_range(tmp_path, monkeypatch, piece_values):
+    monkeypatch.setattr("dkmeans.inputs.files.paths.PIECE_VALUES", piece_values)
+    for name, ids in (("1", pd.RangeIndex(100, 300, 2)), ("2", pd.Index([7, 9, 8]))):
+        table = pd.DataFrame({"x": ids / 2}, ids.rename("no"))
+        table.to_parquet(tmp_path / f"{name}.parquet", row_group_size=30)
+    assert read(tmp_path).names == ["x"]
+    source = read(tmp_path, id="no")
+    assert extra_of(source, "id") == [*range(100, 300, 2), 7, 9, 8]
+    assert_array_equal(2 * rows_of(source).ravel(), extra_of(source, "id"))
+    assert read(tmp_path, keep="all").kept_names == ["x", "no"]

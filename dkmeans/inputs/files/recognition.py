@@ -56,11 +56,12 @@ def tables_around(files: Sequence[File]) -> list[Found | None]:
         # A store charges for each look, and a partition is not a table.
         return [f for f in folders if file.is_local or not ("=" in f.name or file.is_web)]
 
-    chains = [above(file) for file in files]
-    folders = list({folder: None for chain in chains for folder in chain})
+    parents = [File(file.fs, file.path.rpartition("/")[0] + "/") for file in files]
+    chains = {parent: above(parent) for parent in dict.fromkeys(parents)}
+    folders = list({folder: None for chain in chains.values() for folder in chain})
     found = each_file(lambda folder: store_reader(folder, readers), folders) if folders else []
     tables = {f: Found(reader, f) for f, reader in zip(folders, found, strict=True) if reader}
-    return [next((tables[f] for f in chain if f in tables), None) for chain in chains]
+    return [next((tables[f] for f in chains[parent] if f in tables), None) for parent in parents]
 
 
 def by_their_tables(found: list[Found]) -> list[Found]:

@@ -22,14 +22,20 @@ def patterns(mark: str) -> dict[str, str]:
     }
 
 
-def are_short_integers(text: pa.ChunkedArray) -> bool:
-    """The usual case of `patterns`, found sooner: they fit 32 bits, and print as they were written."""
+def kinds_for(cells: pa.ChunkedArray, mark: str | None, kinds: list[str] | None) -> list[str]:
+    """Those of `kinds`, or of all, that hold these cells. Without a `mark`, a fraction is text."""
     import pyarrow.compute as pc
 
-    with suppress(pa.ArrowInvalid):
-        text[:1].cast(pa.int32())  # A failure is slow on many cells.
-        return bool(pc.all(pc.equal(text.cast(pa.int32()).cast(text.type), text)).as_py())
-    return False
+    allowed = patterns(mark or ".")
+    allowed["float64"] = allowed["float64" if mark else "int64"]
+    kinds = list(allowed) if kinds is None else kinds
+    with suppress(pa.ArrowInvalid):  # The usual case: they fit 32 bits, and print as written.
+        cells[:1].cast(pa.int32())  # A failure is slow on many cells.
+        if "int64" in kinds and cells.cast(pa.int32()).cast(cells.type).equals(cells):
+            return [kind for kind in kinds if kind != "bool"]
+    for some in cells[:1], cells:  # The first cell rules most out.
+        kinds = [k for k in kinds if pc.all(pc.match_substring_regex(some, allowed[k])).as_py()]
+    return kinds
 
 
 def metadata(kinds: Mapping[str, str]) -> dict[bytes, str]:

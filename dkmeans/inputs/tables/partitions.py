@@ -30,6 +30,8 @@ def with_partition_columns(
         for table_file in table_files
     ]
     names = list(dict.fromkeys(name for values in found for name in values))
+    if not names:
+        return table_files
     counted = {loose(name) for name in (*(request.columns or ()), request.weight)}
     columns = {
         name: _typed([values.get(name) for values in found], loose(name) in counted)

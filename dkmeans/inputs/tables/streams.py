@@ -12,7 +12,7 @@ from dkmeans.inputs.tables.numbers import is_text, is_vector
 from dkmeans.inputs.tables.schemas import choose_columns
 from dkmeans.inputs.tables.spool import Spool
 from dkmeans.inputs.tables.table_files import InMemory, TableFile
-from dkmeans.inputs.written_numbers import Notation, NumberColumn
+from dkmeans.inputs.written_numbers import NumberColumn
 
 #: Rows to ask a library for at once.
 BATCH_ROWS = 2**14
@@ -38,18 +38,13 @@ def open_stream(
             f"{where} has no rows. If it is a stream that was read before, keep the result of "
             "dkmeans.read, since a stream can be read only once."
         )
-    stored = used + [name for name in doubtful if not _holds_words(first, name, where)]
+    kinds = {name: NumberColumn(name).kind_of(first[name].cast(pa.string())) for name in doubtful}
+    stored = used + [name for name in doubtful if kinds[name] != "text"]
     with Spool() as spool:
         spool.begin(where)
         for table in chain([first], tables):
             spool.add(table.select(stored))
     return open_table(spool.table_files(schema, set(schema.names) - set(stored)), request)
-
-
-def _holds_words(table: pa.Table, name: str, where: str) -> bool:
-    column = NumberColumn(name)
-    column.begin(where, Notation())
-    return column.kind_of(table.column(name).cast(pa.string())) == "text"
 
 
 def _joined(batches: Batches) -> Iterator[pa.Table]:

@@ -26,11 +26,9 @@ def holds_vectors(cells: Column) -> bool:
     cells = cells[:_TELLING_CELLS]
     if not is_text(cells.type) or not any(_START.match(c or "") for c in cells.to_pylist()):
         return False
-    from dkmeans.inputs.written_numbers import Notation, NumberColumn
+    from dkmeans.inputs.written_numbers import NumberColumn
 
-    column = NumberColumn("")
-    column.begin("", Notation())
-    return column.kind_of(cells.cast(pa.string())) == "vectors"
+    return NumberColumn("").kind_of(cells.cast(pa.string())) == "vectors"
 
 
 def parsed(text: Column, name: object, where: object) -> Column:

@@ -33,7 +33,7 @@ class Cells:
     def __init__(self, text: texts.Text, top: list[str], layout: Layout) -> None:
         self.text, self.top, self.layout = text, "".join(top[layout.n_lines :]), layout
         self._separator, self._quote = map(re.escape, layout.dialect[:2])
-        self._blank, self._totals = f"{layout.dialect.separator} \t\r\n", ""
+        self._not_blank, self._totals = re.compile(rf"[^\s{self._separator}]"), ""
 
     def batches(self, types: Callable[[], Types]) -> Generator[Batch, None, None]:
         """Columns have the `types` of the moment if all their cells allow it. Otherwise they are text."""
@@ -64,10 +64,10 @@ class Cells:
         size, window = min(size, texts.BYTES_AHEAD // 2), self.top
         while True:
             window += (fresh := self.text.read(size))
-            if len(fresh) >= size and not fresh.strip(self._blank):
+            if len(fresh) >= size and not self._not_blank.search(fresh):
                 continue  # A spreadsheet may save a million empty rows: do not search them again.
-            start, end = self._last_row(window)
-            before = self._last_row(window[:start])[1]
+            start, end = self._last_row(window, len(window))
+            before = self._last_row(window, start)[1]
             if len(fresh) < size:
                 break
             yield window[:before]  # The rest may prove to be the end of the file.
@@ -76,14 +76,12 @@ class Cells:
             self._totals, end = window[before:end], before
         yield window[:end]
 
-    def _last_row(self, text: str) -> tuple[int, int]:
+    def _last_row(self, text: str, stop: int) -> tuple[int, int]:
         """Where the last line with a filled cell starts and ends. Quotes in pairs fill none."""
         separator, quote = self._separator, self._quote
         filled = rf"[^\s{separator}{quote}]|(?<!{quote}){quote}({quote}{quote})*(?!{quote})"
-        last = _end(rf"(?s:.*)(?:{filled})", text, 0, len(text.rstrip(self._blank)))
-        return _end(r"(?s:.*)[\r\n]", text, 0, last), last and _end(
-            r"[^\r\n]*", text, last, len(text)
-        )
+        last = _end(rf"(?s:.*)(?:{filled})", text, 0, stop)
+        return _end(r"(?s:.*)[\r\n]", text, 0, last), last and _end(r"[^\r\n]*", text, last, stop)
 
     def _batch(self, window: str, types: Types) -> Batch:
         names = self.layout.names
@@ -96,9 +94,8 @@ class Cells:
                 return batch
         as_text = dict.fromkeys(names, pa.string())
         batch, skipped = self._parse(window, as_text)
-        return (
-            self._parse(self._evened(window), as_text)[0] if skipped or len(names) == 1 else batch
-        )
+        is_uneven = skipped or len(names) == 1
+        return self._parse(self._evened(window), as_text)[0] if is_uneven else batch
 
     def _evened(self, window: str) -> str:
         """Make each empty row as wide as the table, and take the spaces off blank lines."""

@@ -10,11 +10,10 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.executors.threads import thread_count
-from dkmeans.inputs.columns import choose, loose, match
+from dkmeans.inputs.columns import choose, loose, match, whole_vectors
 from dkmeans.inputs.files.csv.cells import Cells
 from dkmeans.inputs.files.csv.layout import find_layout
 from dkmeans.inputs.files.csv.text import Text, parsing
@@ -24,17 +23,9 @@ from dkmeans.inputs.tables import kept_text
 from dkmeans.inputs.tables.blocks import open_table
 from dkmeans.inputs.tables.numbers import is_number
 from dkmeans.inputs.tables.partitions import with_partition_columns
-from dkmeans.inputs.tables.schemas import whole_vectors
 from dkmeans.inputs.tables.spool import Spool
 from dkmeans.inputs.tables.table_files import InMemory, TableFile
-from dkmeans.inputs.written_numbers import (
-    Column,
-    Notation,
-    NumberColumn,
-    as_arrow,
-    without,
-    without_blanks,
-)
+from dkmeans.inputs.written_numbers import Column, Notation, NumberColumn, as_arrow, without
 from dkmeans.messages import Message, Option
 
 #: A spreadsheet adds up exact values, but saves them as they are shown, rounded.
@@ -75,18 +66,13 @@ class _Parser:
     def __init__(self, file: File, names: list[str], request: Request) -> None:
         self.first, self.names, self.request = file, names, request
         schema = pa.schema([(name, pa.null()) for name in names])
-        table_file = with_partition_columns(
-            [TableFile(file, schema, [], InMemory(pa.table({})))], request
-        )[0]
-        wanted = request.columns and whole_vectors(request.columns, table_file.schema.names)
-        choice = choose(table_file.schema.names, request._replace(columns=wanted), list, file)
+        empty = TableFile(file, schema, [], InMemory(pa.table({})))
+        known = with_partition_columns([empty], request)[0].schema.names
+        wanted = request.columns and whole_vectors(request.columns, known)
+        choice = choose(known, request._replace(columns=wanted), list, file)
         own, required = set(names), bool(request.picks_numbers and wanted)
         features = [name for name in choice.features if name in own]
-        texts = (
-            match(request.categories, table_file.schema.names)
-            if request.picks_numbers
-            else features
-        )
+        texts = match(request.categories, known) if request.picks_numbers else features
         self.categories = [name for name in features if name in texts]
         self.columns = {
             name: NumberColumn(name, required and name not in texts, name in texts)
@@ -106,6 +92,7 @@ class _Parser:
         samples = dict(zip(layout.names, zip(*layout.sample[:20], strict=True), strict=False))
         for name, column in self._open().items():
             column.begin(file, layout.notation, samples.get(own[name], ()))
+        blank = as_arrow([""])
         gaps = dict.fromkeys(self.categories, as_arrow(["", *layout.notation.na_values]))
         texts = {own[name]: pa.string() for name in (*self.exact, *gaps)}
         batches = cells.batches(lambda: {own[n]: c.wanted for n, c in self._open().items()} | texts)
@@ -119,14 +106,11 @@ class _Parser:
                 # What Arrow has converted already is not worth a thread.
                 slow = [name for name in columns if found[name].type == pa.string()]
                 pending = {n: pool.submit(columns[n].parse, found[n], row) for n in slow}
-                parsed = {f"text {n}": without_blanks(found[n]) for n in self.exact}
+                parsed = {f"text {n}": without(found[n], blank) for n in self.exact}
                 parsed |= {f"category {n}": without(found[n], gap) for n, gap in gaps.items()}
-                for name, column in columns.items():
-                    parsed[f"number {name}"] = (
-                        pending[name].result()
-                        if name in pending
-                        else column.parse(found[name], row)
-                    )
+                for n, column in columns.items():
+                    values = pending[n].result() if n in pending else column.parse(found[n], row)
+                    parsed[f"number {n}"] = values
                 list(pool.map(partial(self._narrow, layout.notation, found), self.kept))
                 self.empty_rows += [self.n_rows + place for place in empty_rows]
                 self.n_rows += len(table)
@@ -135,21 +119,11 @@ class _Parser:
                 )
 
     def _narrow(self, notation: Notation, found: Mapping[str, Column], name: str) -> None:
-        """Rule out the types that cannot hold these cells of a kept column."""
         mark = getattr(self.columns.get(name), "mark", None) or notation.mark
-        patterns = kept_text.patterns(mark or notation.likely_mark)
-        if mark is None and len(notation.usual) > 1:  # "1.234" may be in the thousands.
-            patterns["float64"] = patterns["int64"]
-        kinds = self.kept_kinds.get(name, list(patterns))
-        if kinds and len(cells := without(found[name], as_arrow(notation.usual_gaps)).drop_null()):
-            if "int64" in kinds and kept_text.are_short_integers(cells):
-                self.kept_kinds[name] = [kind for kind in kinds if kind != "bool"]
-                return
-            for some in cells[:1], cells:  # The first cell rules most out.
-                kinds = [
-                    k for k in kinds if pc.all(pc.match_substring_regex(some, patterns[k])).as_py()
-                ]
-            self.kept_kinds[name] = kinds
+        # Where the file leaves it open, "1.234" may be in the thousands.
+        mark = mark or (notation.likely_mark if len(notation.usual) < 2 else None)
+        if len(cells := without(found[name], as_arrow(notation.usual_gaps)).drop_null()):
+            self.kept_kinds[name] = kept_text.kinds_for(cells, mark, self.kept_kinds.get(name))
 
     def _open(self) -> dict[str, NumberColumn]:
         """The columns that have not proved to be text."""
