@@ -27,6 +27,8 @@ def as_arrow(column: pd.Series) -> pa.Array | pa.ChunkedArray:
             column = column.map(lambda vector: vector.toArray(), na_action="ignore")
         elif getattr(first, "ndim", 0) > 1:
             column = column.map(np.ravel, na_action="ignore")
+    elif isinstance(getattr(column.dtype, "categories", None), pd.IntervalIndex | pd.PeriodIndex):
+        column = column.cat.rename_categories(str)  # Arrow cannot decode the bins of `pandas.cut`.
     return pa.array(column, from_pandas=True)
 
 

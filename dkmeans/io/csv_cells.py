@@ -20,6 +20,11 @@ def as_text(name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
     if values.type == pa.uuid():
         spelt = [None if value is None else str(value) for value in values.to_pylist()]
         return pa.chunked_array([spelt], pa.large_string())
+    is_pandas = getattr(values.type, "extension_name", "").startswith("pandas.")
+    if is_pandas or pa.types.is_duration(values.type):  # Arrow would write a month as 600.
+        return pa.chunked_array(
+            [values.to_pandas().astype("string").to_numpy(object, na_value=None)], pa.large_string()
+        )
     kind = getattr(values.type, "storage_type", values.type)
     try:
         if isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and is_number(

@@ -79,7 +79,12 @@ def _arrow_bytes(table: pa.Table) -> pa.Buffer:
 
 def common_schema(parts: Sequence[LabelPart]) -> pa.Schema:
     schemas = {id(part.schema): part.schema for part in parts}  # A task's parts share one.
-    return pa.unify_schemas(list(schemas.values()), promote_options="permissive")
+    try:
+        return pa.unify_schemas(list(schemas.values()), promote_options="permissive")
+    except pa.ArrowTypeError as error:
+        raise ValueError(
+            f"A copied column is not of one type in all rows ({error}). Convert it with astype(str)."
+        ) from None
 
 
 @contextmanager

@@ -225,7 +225,8 @@ class _Encoder(NamedTuple):
     def __call__(self, block: Block) -> tuple[list[LabelPart], int]:
         table, n_marked = self.table(block), 0
         for place, field in enumerate(table.schema if self.form.is_text else ()):
-            if not (pa.types.is_primitive(field.type) or pa.types.is_decimal(field.type)):
+            is_plain = pa.types.is_primitive(field.type) or pa.types.is_decimal(field.type)
+            if not is_plain or pa.types.is_duration(field.type):
                 text = as_text(field.name, table.column(place))
                 text, count = without_formulas(text) if self.marks else (text, 0)
                 table, n_marked = table.set_column(place, field.name, text), n_marked + count

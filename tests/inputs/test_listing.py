@@ -193,7 +193,7 @@ def test_a_web_server_that_lists_nothing():
             "2.json": '{"t":"a, b, c", "x":2}',
             "run.json": '{"seed":1}',
         },
-        {"1.csv": "x,t\n1,a", "2.txt": "T\tX\nb\t2", "about.txt": "x is the size"},
+        {"1.csv": "x,t\n1,a", "2.txt": "T\tX\nb\t2", "about.txt": "Sizes, 2024"},
         {"1.csv": "x,t\n1,a", "2.dat": '\ufeff"x","t"\n2,b'},
     ],
 )

@@ -205,3 +205,24 @@ def test_workers_write_folders_to_s3(model, client, s3):  # noqa: F811
     result = pd.read_parquet(f"{s3.url}/out", storage_options=s3.options).sort_values("no")
     assert_array_equal(result["cluster"].astype(int), labels_of(model))
     assert len(s3.fs.ls(s3.url, refresh=True)) == 1
+
+
+def test_periods_bins_and_durations_are_written_as_pandas_writes_them(tmp_path):
+    table = pd.DataFrame(
+        {
+            "x": [1.0, 2.0, 9.0],
+            "month": pd.PeriodIndex(["2020-01", None, "2020-03"], freq="M"),
+            "bin": pd.cut([1, 3, np.nan], [0, 2, 4]),
+            "wait": pd.to_timedelta([1, None, 90], "s"),
+        }
+    )
+    model = KMeans(2, random_state=0).fit(table[["x"]])
+    for name in ("rows.csv", "rows.parquet"):
+        write_labels(model, table, tmp_path / name, keep="all")
+    table.to_csv(tmp_path / "pandas.csv", index=False)
+    names = ["month", "bin", "wait"]
+    ours, theirs = (pd.read_csv(tmp_path / name)[names] for name in ("rows.csv", "pandas.csv"))
+    pd.testing.assert_frame_equal(ours, theirs)
+    found = pd.read_parquet(tmp_path / "rows.parquet")
+    assert found[["month", "wait"]].equals(table[["month", "wait"]])
+    assert found["bin"].equals(theirs["bin"])

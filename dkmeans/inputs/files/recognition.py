@@ -17,7 +17,8 @@ _MAYBE_NOTES = (".txt", ".json")
 _NOTES = re.compile(r"readme|licen[cs]e|notes?\b|changelog|manifest", re.IGNORECASE)
 _LEFTOVER = re.compile(r"(\.(bak|old|orig|tmp|part|partial|inprogress)|~)$", re.IGNORECASE)
 #: Archives, and formats of rows that have no reader.
-_UNREAD = re.compile(r"\.(orc|avro|npz|zip|tar|tgz|gz|bz2|xz|zst|lz4|snappy|7z)$", re.IGNORECASE)
+_UNREAD = re.compile(r"\.(orc|avro|npz|zip|7z|tgz|tar(\.\w+)?)$", re.IGNORECASE)
+_WORD, _NUMBER = re.compile(rb"\b(?!null|none)[a-z]{4}"), re.compile(rb"\s*-?[\d.]+\s*")
 #: Enough of a file to hold its mark, or its first line.
 _HEAD_BYTES = 2**12
 
@@ -176,8 +177,8 @@ def _starts_alike(file: File, text: File) -> bool:
 
     if file.name.endswith(".zip"):
         return False
-    own, theirs = (
-        _head(f, infer_compression(f.name)).split(b"\n")[0].strip().lower() for f in (file, text)
+    (own, *_), (theirs, *below) = (
+        _head(f, infer_compression(f.name)).strip().lower().split(b"\n") for f in (file, text)
     )
     if theirs.startswith(b"{"):  # JSON lines, whose rows may lack some keys.
         keys = [set(re.findall(rb'"([^"]+)"\s*:', line)) for line in (own, theirs)]
@@ -186,4 +187,7 @@ def _starts_alike(file: File, text: File) -> bool:
     words = [set(re.findall(rb"\w+", line)) for line in (own, theirs)]
     separator = max((b",", b";", b"\t", b"|", b" "), key=theirs.count)
     is_row = re.search(rb"\d", own) and own.count(separator) == theirs.count(separator) > 0
-    return own == theirs or words[0] == words[1] or bool(is_row)
+    # A sentence has words where the table has numbers. "null" and "none" stand for gaps.
+    cells = zip(own.split(separator), b"".join(below[:1]).split(separator), strict=False)
+    is_prose = any(_WORD.search(mine) and _NUMBER.fullmatch(other) for mine, other in cells)
+    return words[0] == words[1] or bool(is_row and not is_prose)
