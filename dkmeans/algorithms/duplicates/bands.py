@@ -16,7 +16,7 @@ from dkmeans.kernels.sketches import BITS, WORDS
 #: input, within these limits. A small input has few duplicates to lose, and care costs it little.
 _MISS_PER_ROW, _LEAST_MISS, _MOST_MISS = 3e-9, 1e-6, 3e-3
 #: Keying and sorting a row takes as long as comparing this many pairs of sketches.
-_PAIRS_PER_ROW = 4
+_PAIRS_PER_ROW = 1.5
 _MOST_BANDS = 1024
 #: Rounding in float32 turns a row by less than this angle.
 _LEAST_ANGLE = 1e-4

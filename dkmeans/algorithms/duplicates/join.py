@@ -18,6 +18,8 @@ _MOST_PAIRS = 2**19
 #: A row lists this many pairs, has them measured, and only then lists so many times more. Each of
 #: a million equal rows thus looks at a few others, and not at all of them.
 _FIRST_CAP = _GROWTH = 8
+#: Such crowds are settled in the first band. In the others, stopping so early only costs sweeps.
+_LATER_CAP = 128
 #: A cosine's rounding error, which must not part a row from a multiple of itself.
 _ROUNDING = 1e-13
 
@@ -47,6 +49,8 @@ class Join:
     def __init__(self, shards: Sequence[Shard], bounds: np.ndarray, min_similarity: float) -> None:
         self.shards, self.bounds, self.min_similarity = shards, bounds, min_similarity
         self.starts = np.cumsum([0, *(shard.shape[0] for shard in shards)])
+        numbers = np.arange(len(shards), dtype=np.min_scalar_type(len(shards)))
+        self.homes = numbers.repeat(np.diff(self.starts))
         self.similarities = np.full(len(bounds), np.nan)
 
     def run(self, bands: Bands) -> tuple[np.ndarray, Duplicates]:
@@ -61,7 +65,8 @@ class Join:
         for band, mask in enumerate(bands.masks):
             band_entries(sketches, mask, entries)
             entries.sort()
-            queue, cap = room[:, : fill_queue(entries, bounds, Queue(*room))], _FIRST_CAP
+            queue = room[:, : fill_queue(entries, bounds, Queue(*room))]
+            cap = min(_LATER_CAP if band else _FIRST_CAP, _MOST_PAIRS)
             while queue.size:
                 done = 0
                 while done < queue.shape[1]:
@@ -83,28 +88,24 @@ class Join:
 
     def _measure(self, pairs: np.ndarray) -> None:
         """Lower each row's bound to the first of its partners that is similar enough."""
+        pairs = pairs[pairs[:, 1] < self.bounds[pairs[:, 0]]]
         if not len(pairs):
             return
-        later, earlier = pairs.T.astype(np.int64)
-        homes = [self.starts.searchsorted(rows, side="right") - 1 for rows in (earlier, later)]
-        # Two shards are open at a time, and the rows of one are read in order.
-        tiles = homes[0] * len(self.shards) + homes[1]
-        order = np.argsort(tiles * len(self.bounds) + later)
-        later, earlier, tiles = later[order], earlier[order], tiles[order]
-        edges, opened = np.flatnonzero(np.diff(tiles, prepend=-1, append=-1)), -1
-        for first, last in pairwise(edges.tolist()):
-            i, j = later[first:last], earlier[first:last]
-            if not (open_ := j < self.bounds[i]).all():
-                i, j = i[open_], j[open_]
-            if not len(i):
-                continue
-            a, b = divmod(int(tiles[first]), len(self.shards))
+        # Two shards are open at a time. The sort is by radix, where the tiles' type is narrow.
+        n_shards = len(self.shards)
+        homes = self.homes[pairs]
+        tiles = homes[:, 1].astype(np.min_scalar_type(n_shards**2)) * n_shards + homes[:, 0]
+        order = tiles.argsort(kind="stable")
+        pairs, tiles, found, opened = pairs[order], tiles[order], np.empty(len(pairs)), -1
+        edges = [0, *(np.flatnonzero(tiles[1:] != tiles[:-1]) + 1).tolist(), len(pairs)]
+        for first, last in pairwise(edges):
+            a, b = divmod(int(tiles[first]), n_shards)
             if a != opened:
                 A, opened = self.shards[a].rows(), a
-            B = A if b == a else self.shards[b].rows()
-            found = similarities(B, i - self.starts[b], A, j - self.starts[a])
-            if (close := found >= self.min_similarity - _ROUNDING).any():
-                i, j, found = i[close], j[close], found[close]
-                np.minimum.at(self.bounds, i, j.astype(np.int32))
-                firsts = self.bounds[i] == j
-                self.similarities[i[firsts]] = found[firsts].clip(self.min_similarity, 1)
+            B, (i, j) = A if b == a else self.shards[b].rows(), pairs[first:last].T
+            found[first:last] = similarities(B, i - self.starts[b], A, j - self.starts[a])
+        close = found >= self.min_similarity - _ROUNDING
+        (later, earlier), found = pairs[close].T, found[close]
+        np.minimum.at(self.bounds, later, earlier)
+        firsts = self.bounds[later] == earlier
+        self.similarities[later[firsts]] = found[firsts].clip(self.min_similarity, 1)
