@@ -1,1 +1,1 @@
-"""The parts of `everything.py`: its data, jobs, measuring and report."""
+"""The parts of run.py: rows, jobs, the clock and the report."""

@@ -1,40 +1,38 @@
-"""Fitting, predicting and writing labels with KMeans through every interface, and the commands."""
+"""Fitting, predicting and writing with KMeans through every interface, and the commands."""
 
-import subprocess
-import sys
+import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
-import dask
 import dask.array as da
-import dask_ml.cluster
 import joblib
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
 import zarr
-from timing import peak_bytes
+from sklearn.datasets import load_wine
 
 import dkmeans
 from suite import peers, scripts
-from suite.data import CHUNK_ROWS, MEDIUM, Data, K
-from suite.in_memory import KMEANS, SK
-from suite.job import US, Job, distance_cost
+from suite.data import FLIGHTS, MILLION, PATCHES, Data, Workload
+from suite.estimators import DEFAULT, KMEANS, fitted, inertia
+from suite.job import CLUSTER, COMMAND, FIT, LABEL, SCORE, SK, US, Job, only_at
+from suite.measure import python
 
-CLUSTER, COMMAND = "LocalCluster", "command line"
-
-
-class Interface(NamedTuple):
-    name: str
-    rows: str  # the same rows in memory, as an attribute of `Data`
-    source: Callable[[Data], Any]
-    load: Callable[[Any], Any]  # the usual way to bring the source into memory, for the peers
-    on_disk: bool = True
+CHUNK_ROWS = 250_000
 
 
 def _as_is(source):
     return source
+
+
+class Interface(NamedTuple):
+    name: str
+    workload: Workload  # the same rows in memory
+    source: Callable[[Data], Any]
+    load: Callable[[Any], Any] = _as_is  # the usual way into memory, for the peers
 
 
 def _computed(array):
@@ -42,134 +40,138 @@ def _computed(array):
     return np.require(array.compute(), requirements="OA")
 
 
+def _zarr(data):
+    def save(path):
+        X = PATCHES.rows(data)
+        zarr.create_array(path, data=X, chunks=(min(CHUNK_ROWS, len(X)), X.shape[1]))
+
+    return data.file("patches.zarr", save)
+
+
+def _parquet(data):
+    return data.file("flights.parquet", lambda path: FLIGHTS.rows(data).to_parquet(path))
+
+
+def _csv(data):
+    return data.file("flights.csv", lambda p: pa.csv.write_csv(pa.table(FLIGHTS.rows(data)), p))
+
+
 def _dask_array(data):
-    return da.from_array(data.patches, (CHUNK_ROWS, -1), name=False)
+    return da.from_array(PATCHES.rows(data), (CHUNK_ROWS, -1), name=False)
 
 
-NUMPY = Interface("NumPy", "patches", lambda data: data.patches, _as_is, on_disk=False)
-ZARR = Interface("Zarr", "patches", lambda data: data.zarr, lambda path: zarr.open_array(path)[:])
-PARQUET = Interface("Parquet", "flights", lambda data: data.parquet, pd.read_parquet)
-OTHERS = [
-    Interface("pandas", "flights", lambda data: data.flights, _as_is, on_disk=False),
-    Interface("Dask threads", "patches", _dask_array, _computed, on_disk=False),
-    ZARR,
+PARQUET = Interface("Parquet", FLIGHTS, _parquet, pd.read_parquet)
+CSV = Interface("CSV", FLIGHTS, _csv, pd.read_csv)
+INTERFACES = [
+    Interface("pandas", FLIGHTS, FLIGHTS.rows),
+    Interface("Dask threads", PATCHES, _dask_array, _computed),
+    Interface("Zarr", PATCHES, _zarr, lambda path: zarr.open_array(path)[:]),
     PARQUET,
-    Interface("CSV", "flights", lambda data: data.csv, pd.read_csv),
-    Interface(CLUSTER, "patches", lambda data: da.from_zarr(data.zarr), _computed),
+    CSV,
+    Interface(CLUSTER, PATCHES, lambda data: da.from_zarr(_zarr(data)), _computed),
 ]
 
 
-def _entrants(interface):
-    """Each library's estimator, and how the source reaches it."""
-    entrants = {
-        who: (make, _as_is if who == US else interface.load) for who, make in KMEANS.items()
-    }
-    if interface.load is _computed:
-        entrants["dask-ml"] = partial(dask_ml.cluster.KMeans, K, random_state=0), _as_is
-    return entrants
-
-
-def _fitted(interface, who, make, data):
-    sample = getattr(data.sample, interface.rows)
-    if who != "dask-ml":
-        return make().fit(sample)
-    model = make()  # Its fit takes seconds even on a sample.
-    model.cluster_centers_ = KMEANS[US]().fit(sample).cluster_centers_.astype(sample.dtype)
-    return model
-
-
-def _fit(interface, who, make, load, data):
+def _fit(interface, make, load, data):
     source = interface.source(data)
-    return lambda: make().fit(load(source))
+    return lambda: make(interface.workload.k, random_state=0).fit(load(source))
 
 
-def _fit_uncached(*arguments):
-    dask.config.set({"dkmeans.cache": 0})
-    return _fit(*arguments)
-
-
-def _predict(interface, who, make, load, data):
-    model, source = _fitted(interface, who, make, data), interface.source(data)
+def _predict(interface, make, load, data):
+    model, source = fitted(make, interface.workload, data), interface.source(data)
     return lambda: np.asarray(model.predict(load(source)))
 
 
-def _write(interface, who, make, load, data):
-    model, source = _fitted(interface, who, make, data), interface.source(data)
-    if who == US:
-        return partial(dkmeans.write_labels, model, source, data.output, overwrite=True)
-    return lambda: peers.assigned(model, load(source)).to_parquet(data.output)
+def _write(name, options, interface, make, load, data):
+    model, source = fitted(make, interface.workload, data), interface.source(data)
+    if make is dkmeans.KMeans:
+        output = data.output(name)
+        return partial(dkmeans.write_labels, model, source, output, overwrite=True, **options)
+
+    def by_hand():
+        table = peers.assigned(model, rows := load(source))
+        table, output = rows.join(table) if options else table, data.output(f"peer-{name}")
+        if name.endswith(".csv"):
+            return table.to_csv(output, index=False)
+        folders = {"partition_cols": ["cluster"], "existing_data_behavior": "delete_matching"}
+        return table.to_parquet(output, index=False, **folders if "by_cluster" in options else {})
+
+    return by_hand
 
 
-def _through(interface, name, entry, only=None, **options):
+def _through(family, name, entry, interface, quick=()):
+    fits, w = entry is _fit, interface.workload
     entries = {
-        who: partial(entry, interface, who, *entrant)
-        for who, entrant in _entrants(interface).items()
-        if who in (only or [who])
+        who: partial(entry, interface, make, _as_is if who == US else interface.load)
+        for who, make in (DEFAULT if fits else KMEANS).items()
+        if who != SK  # intelex is its faster twin.
     }
-    fits = name.startswith("KMeans.fit")
-    needs = (interface.rows,) if fits or not interface.on_disk else ()
-    cost = distance_cost(interface.rows) if fits else None
-    return Job(name, interface.name, entries, needs, cost, **options)
+    cost = (lambda data, model: inertia(w.rows(data), model)) if fits else None
+    options = {"quick": interface.name in quick, "most_rows": w.most_rows}
+    return Job(family, name, entries, FIT if fits else LABEL, interface.name, cost, **options)
 
 
-def _writing(interface):
-    return _through(interface, "write_labels", _write, KMEANS, streamed=interface.on_disk)
-
-
-def run(*arguments):
-    """Run Python, and return the peak memory of its process."""
-    peak = 0
-    with subprocess.Popen(
-        [sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL
-    ) as child:
-        while child.returncode is None:
-            peak = max(peak, peak_bytes(child.pid))
-            with suppress(subprocess.TimeoutExpired):
-                child.wait(0.01)
-    if child.returncode:
-        raise subprocess.CalledProcessError(child.returncode, child.args)
-    return peak
+def _writing(name, file, interface, quick=(), **options):
+    return _through("written rows", name, partial(_write, file, options), interface, quick)
 
 
 def _command(name, data):
-    saved = data.folder / "model.dkm"
-    saved.unlink(missing_ok=True)
-    dkmeans.save(KMEANS[US]().fit(data.sample.flights), saved)
+    saved, source = data.output("model.dkm"), _parquet(data)
+    dkmeans.save(fitted(KMEANS[US], FLIGHTS, data), saved, overwrite=True)
     arguments = {
-        "fit": [data.parquet, "-k", K],
-        "choose-k": [data.parquet, "-k", "2:10"],
-        "label": [saved, data.parquet, "--labels", data.output, "--overwrite"],
+        "fit": [source, "-k", FLIGHTS.k],
+        "choose-k": [source, "-k", "2:10"],
+        "label": [saved, source, "--labels", data.output("labels.parquet"), "--overwrite"],
     }
-    return partial(run, "-m", "dkmeans", name, *arguments.get(name, [saved, data.parquet]))
+    return partial(python, "-m", "dkmeans", name, *arguments.get(name, [saved, source]))
 
 
 def _script(name, data):
-    saved = data.folder / "model.joblib"
-    joblib.dump(KMEANS[SK]().fit(data.sample.flights), saved)
-    return partial(run, "-P", scripts.__file__, name, data.parquet, saved, data.output, K)
+    joblib.dump(fitted(KMEANS[SK], FLIGHTS, data), saved := data.output("model.joblib"))
+    files = _parquet(data), saved, data.output("peer-labels.parquet")
+    return partial(python, "-P", scripts.__file__, name, *files, FLIGHTS.k)
 
 
-def _commanding(name, **options):
+def _commanding(name, kind, **options):
     entries = {US: partial(_command, name), SK: partial(_script, name)}
-    return Job(f"dkmeans {name}", COMMAND, entries, (), **options)
+    return Job("commands", f"dkmeans {name}", entries, kind, COMMAND, **options)
+
+
+def _start(arguments, cold, data):
+    wine = data.file("wine.csv", partial(load_wine(as_frame=True).data.to_csv, index=False))
+    run = partial(python, "-m", "dkmeans", *(word.format(wine) for word in arguments.split()))
+
+    def without_kernels():
+        with tempfile.TemporaryDirectory() as folder:
+            return run(NUMBA_CACHE_DIR=folder)
+
+    if not cold:
+        run()
+    return without_kernels if cold else run
+
+
+def _starting(name, arguments, cold=False):
+    entries = {US: partial(_start, arguments, cold)}
+    return Job("start-up", name, entries, via=COMMAND, quick=True, once=cold, **only_at(178))
 
 
 JOBS = [
-    _writing(NUMPY),
-    *(
-        _through(interface, "KMeans.fit, no cache", _fit_uncached, [US], streamed=True)
-        for interface in (ZARR, PARQUET)
-    ),
     *(
         job
-        for interface in OTHERS
+        for interface in INTERFACES
         for job in (
-            _through(interface, "KMeans.fit", _fit),
-            _through(interface, "KMeans.predict", _predict),
-            _writing(interface),
+            _through("interfaces", "fit", _fit, interface, ("Parquet", CLUSTER)),
+            _through("interfaces", "predict", _predict, interface, ("pandas", "Zarr", CLUSTER)),
+            _writing("labels", "labels.parquet", interface, ("Parquet",)),
         )
     ),
-    _commanding("fit"),
-    _commanding("label", streamed=True),
-    *(_commanding(name, most_rows=MEDIUM) for name in ("choose-k", "score", "describe")),
+    _writing("all columns", "rows.parquet", PARQUET, keep="all"),
+    _writing("all columns, by cluster", "folders", PARQUET, keep="all", by_cluster=True),
+    _writing("all columns, as CSV", "rows.csv", CSV, ("CSV",), keep="all"),
+    _starting("--help", "--help"),
+    _starting("a later fit", "fit {} -k 3 --json"),
+    _starting("the first fit, which compiles", "fit {} -k 3 --json", cold=True),
+    _commanding("fit", FIT, quick=True),
+    _commanding("label", LABEL),
+    *(_commanding(name, SCORE, most_rows=MILLION) for name in ("choose-k", "score", "describe")),
 ]

@@ -4,43 +4,85 @@ import ctypes
 import logging
 import multiprocessing
 import os
+import re
 import signal
+import subprocess
+import sys
 import time
+import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import psutil
 import pyarrow as pa
 from distributed import Client, LocalCluster
-from timing import peak_bytes, reset_peak, timed
+from numba.core.event import install_recorder
 
-from suite.data import MEDIUM, SMALL, Data
-from suite.interfaces import COMMAND
-from suite.job import US, Job
+import dkmeans
+from suite.data import SMALL, Data
+from suite.job import COMMAND, Job
 
 #: A job is repeated until it has taken this many seconds, and its best time counts.
-SMALL_SPAN, SPAN = 0.1, 0.5
-#: A job that takes less than this runs at least twice.
-SHORT = 0.7
-#: Memory that is touched and freed just before each measurement.
-WARM_BYTES_PER_ROW = 200
+SPAN = 0.3
+#: Memory that is touched and freed just before each measurement: for each row, and at most.
+WARM_BYTES_PER_ROW, MOST_WARM_BYTES = 200, 2**31
 
 
-class Cluster(NamedTuple):
-    address: str
-    pids: list[int]
+def machine() -> str:
+    info = Path("/proc/cpuinfo").read_text()
+    name = re.search(r"model name\s*: (.*)", info)
+    vectors = [flag for flag in ("avx2", "avx512f", "avx512_vnni") if flag in info.split()]
+    libraries = (f"{name} {version(name)}" for name in ("scikit-learn", "faiss-cpu"))
+    return (
+        f"{len(os.sched_getaffinity(0))} cores of {name[1] if name else os.uname().machine} "
+        f"({', '.join(vectors)}), {psutil.virtual_memory().total / 2**30:.0f} GiB, "
+        f"{', '.join(libraries)}"
+    )
+
+
+def peak_bytes(pid: int) -> int:
+    """The most resident memory that a process has had, or 0 once it has ended."""
+    with suppress(OSError, IndexError):
+        return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
+    return 0
+
+
+def _reset_peak(pid: int) -> int:
+    with suppress(OSError):
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return peak_bytes(pid)
+
+
+def python(*arguments: Any, **environment: Any) -> int:
+    """Run Python, and return the peak memory of its process."""
+    command, peak = [sys.executable, *map(str, arguments)], 0
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | environment) as run:
+        while run.returncode is None:
+            peak = max(peak, peak_bytes(run.pid))
+            with suppress(subprocess.TimeoutExpired):
+                run.wait(0.005)
+    if run.returncode:
+        raise subprocess.CalledProcessError(run.returncode, command)
+    return peak
 
 
 @contextmanager
-def forked(function, *arguments) -> Iterator[Any]:
+def _forked(function, *arguments) -> Iterator[Any]:
     """Run `function(pipe, *arguments)` in a process group that ends with the block."""
 
     def start(pipe):
         os.setpgid(0, 0)
         warnings.simplefilter("ignore")
-        function(pipe, *arguments)
+        try:
+            function(pipe, *arguments)
+        except Exception as error:
+            traceback.print_exc()
+            pipe.send({"error": f"{type(error).__name__}: {error}".splitlines()[0][:100]})
 
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("fork").Process(target=start, args=(theirs,))
@@ -55,66 +97,71 @@ def forked(function, *arguments) -> Iterator[Any]:
         process.join()
 
 
-def apart(function) -> None:
-    """Call `function` in another process, since a fork does not survive some libraries' threads."""
-    with forked(lambda pipe: pipe.send(function())) as pipe:
-        pipe.recv()
+def start_cluster(**options: Any) -> Client:
+    """Single-thread worker processes on this machine, which end with the measurement."""
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    return Client(LocalCluster(silence_logs=logging.CRITICAL, **local, **options))
 
 
 @contextmanager
-def local_cluster() -> Iterator[Cluster]:
-    """A single-thread worker process for each core."""
+def shared_cluster() -> Iterator[str]:
+    """The address of a worker for each core, with their scheduler in another process."""
 
     def serve(pipe):
-        options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-        with (
-            LocalCluster(threads_per_worker=1, silence_logs=logging.CRITICAL, **options) as cluster,
-            Client(cluster) as client,
-        ):
-            pipe.send(Cluster(cluster.scheduler_address, list(client.run(os.getpid).values())))
-            pipe.recv()
-        pipe.send(None)
-
-    with forked(serve) as pipe:
-        yield pipe.recv()
-        pipe.send(None)
+        client = start_cluster()
+        pipe.send(client.scheduler.address)
         pipe.recv()
 
+    with _forked(serve) as pipe:
+        yield pipe.recv()
 
-def measure(job: Job, who: str, data: Data, limit: float | None, cluster: Cluster | None) -> dict:
-    """`seconds`, `peak` and `cost`; or `seconds` and `over`, past the limit; or an `error`."""
-    with forked(_contest, job, who, data, cluster) as pipe:
+
+def measure(job: Job, who: str, data: Data, limit: float | None, cluster: str | None) -> dict:
+    """`seconds`, `peak`, `cost` and `note`; or `seconds` and `over`, past the limit; or `error`."""
+    dkmeans.KMeans(2).fit([[0.0], [1.0], [3.0]])  # Starts Numba once, for all the forks.
+    with _forked(_contest, job, who, data, cluster) as pipe:
         try:
-            pipe.recv()
-            if not pipe.poll(limit):
-                return {"seconds": limit, "over": True}
-            pipe.recv()
-            return pipe.recv()
+            while isinstance(message := pipe.recv(), str):
+                if message == "started" and not pipe.poll(limit):
+                    return {"seconds": limit, "over": True}
         except EOFError:
-            return {"error": True}  # The process has printed why.
+            return {"error": "its process died"}
+        return message
 
 
-def _contest(pipe, job: Job, who: str, data: Data, cluster: Cluster | None) -> None:
+def _timed(work) -> tuple[float, Any, bool]:
+    """Seconds, the result, and whether Numba compiled meanwhile."""
+    with install_recorder("numba:compile") as compiled:
+        start = time.perf_counter()
+        result = work()
+        return time.perf_counter() - start, result, bool(compiled.buffer)
+
+
+def _contest(pipe, job: Job, who: str, data: Data, cluster: str | None) -> None:
+    pids = [os.getpid()]
     if cluster:
-        _client = Client(cluster.address)
-    entry, small, command = job.entries[who], data.n_rows <= SMALL, job.via == COMMAND
-    if not command:
-        entry(Data(data.home, SMALL))()  # Pays for imports, thread pools and loading kernels.
-    work = entry(data)
+        client = Client(cluster)
+        pids += client.run(os.getpid).values()
+    if not (job.once or job.via == COMMAND):
+        job.entries[who](Data(data.home, SMALL))()  # Pays for imports, threads and loading kernels.
+    work = job.entries[who](data)
+    pids += [child.pid for child in psutil.Process().children(recursive=True)]
     ctypes.CDLL(None).malloc_trim(0)
     pa.default_memory_pool().release_unused()
     # A virtual machine gives idle memory back, and is then ten times slower to hand it out.
-    np.ones(WARM_BYTES_PER_ROW * data.n_rows, np.uint8)
-    pids = ["self", *(cluster.pids if cluster else ())]
-    before = sum(map(reset_peak, pids))
+    np.ones(min(WARM_BYTES_PER_ROW * data.n_rows, MOST_WARM_BYTES), np.uint8)
+    before = sum(map(_reset_peak, pids))
     pipe.send("started")
-    seconds, result = timed(work)
+    seconds, result, compiled = _timed(work)
     pipe.send("finished")
-    peak = result if command else sum(map(peak_bytes, pids)) - before
-    cost, result = job.cost and job.cost(data, result), None
-    # A first run pays for fresh memory, and ours may have compiled a kernel.
-    again = seconds < SHORT or (who == US and data.n_rows <= MEDIUM and (small or not command))
-    until = time.perf_counter() + (SMALL_SPAN if small else SPAN) - seconds
-    while again or time.perf_counter() < until:
-        seconds, again = min(seconds, timed(work).seconds), False
-    pipe.send({"seconds": seconds, "peak": peak, "cost": cost})
+    if compiled and not job.once:
+        before = sum(map(_reset_peak, pids))
+        seconds, result, _ = _timed(work)
+    found = {"peak": result if job.via == COMMAND else sum(map(peak_bytes, pids)) - before}
+    # A first run pays for fresh memory, and on workers it may have compiled unseen.
+    times = [seconds]
+    while not job.once and (sum(times) < SPAN or (len(times) < 2 and (seconds < 1 or cluster))):
+        times.append(_timed(work)[0])
+    judges = {"cost": job.cost, "note": job.note}
+    found |= {name: judge(data, result) for name, judge in judges.items() if judge}
+    pipe.send({"seconds": min(times), **found})

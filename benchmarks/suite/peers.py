@@ -4,21 +4,31 @@ import faiss
 import kmedoids
 import numpy as np
 import pandas as pd
+from faiss.contrib import e_means
+from kmodes.kprototypes import KPrototypes
 from sklearn import cluster, metrics
 
 
 class Faiss:
-    """faiss' default k-means, which trains on 256 rows for each centre, and then labels all rows."""
+    """faiss's k-means, then a label for every row. By default it trains on 256 rows a centre."""
 
-    def __init__(self, n_clusters, random_state):
-        self.n_clusters, self.seed = n_clusters, random_state
+    def __init__(self, n_clusters, random_state, init=None, max_iter=25, **_):
+        self.n_clusters, self.seed, self.init, self.n_steps = (
+            n_clusters,
+            random_state,
+            init,
+            max_iter,
+        )
+
+    def train(self, X):
+        options = {"niter": self.n_steps, "seed": self.seed, "min_points_per_centroid": 1}
+        if self.init is not None:
+            options["max_points_per_centroid"] = len(X)
+        self.model = faiss.Kmeans(X.shape[1], self.n_clusters, **options)
+        self.model.train(X, init_centroids=None if self.init is None else np.float32(self.init))
 
     def fit(self, X):
-        X = np.ascontiguousarray(X, np.float32)
-        self.model = faiss.Kmeans(
-            X.shape[1], self.n_clusters, seed=self.seed, min_points_per_centroid=1
-        )
-        self.model.train(X)
+        self.train(X := np.ascontiguousarray(X, np.float32))
         self.cluster_centers_, self.labels_ = self.model.centroids, self.predict(X)
         return self
 
@@ -27,6 +37,30 @@ class Faiss:
 
     def predict(self, X):
         return self.assign(X)[1]
+
+
+class Emeans(Faiss):
+    """faiss's e-means (Bessa et al.). Its own labels predate its last move, so it labels again."""
+
+    algorithm = e_means.NumpyEmeans
+
+    def train(self, X):
+        self.model = self.algorithm(X.shape[1], self.n_clusters, seed=self.seed)
+        self.model.train(X)
+
+
+class BalancedEmeans(Emeans):
+    algorithm = e_means.NumpyEmeansBalanced
+
+
+class Prototypes(KPrototypes):
+    """For a table whose last four columns are text."""
+
+    def fit(self, X):
+        return super().fit(X, categorical=[3, 4, 5, 6])
+
+    def predict(self, X):
+        return super().predict(X, categorical=[3, 4, 5, 6])
 
 
 class SampledPam:
@@ -75,3 +109,23 @@ def outliers(model, X):
 def merged_labels(model, X, n_clusters):
     groups = cluster.AgglomerativeClustering(n_clusters).fit_predict(model.cluster_centers_)
     return groups[model.predict(X)]
+
+
+def nearest_centers(model, X):
+    return model.model.index.search(X, 5)
+
+
+def duplicates(model, X, min_similarity=0.95, step=1024):
+    """Unit rows with a near twin earlier in their own cluster, as SemDeDup looks for them."""
+    found = []
+    for members in pd.DataFrame({"c": model.predict(X)}).groupby("c").indices.values():
+        rows = X[members]
+        for first in range(0, len(rows), step):
+            products = np.tril(rows[first : first + step] @ rows[: first + step].T, first - 1)
+            found.append(members[first : first + step][products.max(axis=1) >= min_similarity])
+    return np.concatenate(found)
+
+
+def balanced_sample(model, X, n):
+    shuffled = pd.DataFrame({"cluster": model.predict(X)}).sample(frac=1, random_state=0)
+    return shuffled.loc[shuffled.groupby("cluster").cumcount().nsmallest(n).index]

@@ -1,173 +1,167 @@
-"""Results as a table, as the project's speed targets, and as a chart."""
+"""Results as Markdown tables, and as a chart."""
 
-from collections.abc import Iterator
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import geometric_mean
-from typing import NamedTuple
 
-from suite.data import LARGE, MEDIUM, SMALL
-from suite.job import US, Job
+from suite.job import FIT, LABEL, READ, SCORE, US
 
-#: Measurements by job, interface and rows, and then by library.
-Results = dict[tuple[str, str, int], dict[str, dict]]
+#: The measurements of one job at one size, by library.
+Entrants = dict[str, dict]
+#: By a job's title and its rows.
+Results = dict[tuple[str, int], Entrants]
 
-
-class Race(NamedTuple):
-    """Our measurement beside the fastest peer's."""
-
-    job: Job
-    n_rows: int
-    ours: dict
-    peer: str
-    theirs: dict
-
-    @property
-    def name(self) -> str:
-        return f"{self.job.name} ({self.job.via})"
-
-    @property
-    def ratio(self) -> float:
-        return self.theirs["seconds"] / self.ours["seconds"]
-
-    @property
-    def speed(self) -> str:
-        return f"{'>' * ('over' in self.theirs)}{self.ratio:.{2 if self.ratio < 1 else 1}f}x"
+#: A peer whose cost is at most this many times ours is of equal quality.
+EQUAL = 1.01
+#: A job with rows of its own counts with the largest of these sizes that it reaches.
+SIZES = (1_000, 100_000, 1_000_000, 10_000_000)
 
 
-def fastest_peer(found: dict[str, dict]) -> str | None:
-    peers = [who for who in found if who != US and "seconds" in found[who]]
-    return min(peers, key=lambda who: ("over" in found[who], found[who]["seconds"]), default=None)
+def load(file: Path, avx2: bool) -> Results:
+    """A later line replaces an earlier one."""
+    results: Results = defaultdict(dict)
+    for row in map(json.loads, file.read_text().splitlines() if file.exists() else ()):
+        if row["avx2"] == avx2:
+            results[f"{row['family']}: {row['job']}", row["rows"]][row["who"]] = row
+    return results
 
 
-def races(jobs: list[Job], sizes: list[int], results: Results) -> list[Race]:
-    """One for each job and size that we have finished, with or without a peer."""
-    found = []
-    for n_rows in sizes:
-        for job in jobs:
-            measured = results.get((job.name, job.via, n_rows), {})
-            if "seconds" in measured.get(US, {}):
-                peer = fastest_peer(measured) or ""
-                found.append(Race(job, n_rows, measured[US], peer, measured.get(peer, {})))
-    return found
+def _peers(found: Entrants) -> list[dict]:
+    timed = [row for who, row in found.items() if who != US and "seconds" in row]
+    return timed if "seconds" in found.get(US, {}) else []
 
 
-def _time(found: dict) -> str:
-    seconds = found["seconds"]
-    return ">" * ("over" in found) + (
-        f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
-    )
+def fastest(found: Entrants) -> dict | None:
+    return min(_peers(found), key=lambda row: row["seconds"], default=None)
 
 
-def _megabytes(found: dict) -> str:
-    return f"{found['peak'] / 1e6:.0f}" if "peak" in found else ""
+def rival(found: Entrants) -> dict | None:
+    """The fastest peer of equal quality, as one that was stopped may be. None if all are worse."""
+    equal = [p for p in _peers(found) if p.get("cost", 0) <= EQUAL * found[US].get("cost", 0)]
+    return min(equal, key=lambda row: row["seconds"], default=None)
 
 
-def table(races: list[Race]) -> Iterator[str]:
-    """Markdown, worst first."""
-    rows = [["Job", "Speed", "dkmeans", "Peer", "Its time", "MB", "Its MB", "Cost"]]
-    for race in sorted(races, key=lambda race: race.ratio if race.peer else float("inf")):
-        ours, theirs = race.ours, race.theirs
-        speed, time = (race.speed, _time(theirs)) if race.peer else ("", "")
-        cost = f"{ours['cost'] / theirs['cost']:.3f}" if theirs.get("cost") else ""
-        memory = _megabytes(ours), _megabytes(theirs)
-        rows.append([race.name, speed, _time(ours), race.peer, time, *memory, cost])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rows.insert(1, ["-" * width for width in widths])
-    for row in rows:
-        yield f"| {' | '.join(map(str.ljust, row, widths))} |"
+def counted(found: Entrants) -> dict | None:
+    """The rival, or failing that the peer that came nearest in quality."""
+    return rival(found) or min(_peers(found), key=lambda row: row["cost"], default=None)
 
 
-def mean_speed(races: list[Race]) -> float:
-    return geometric_mean(race.ratio for race in races if race.peer)
+def ratio(found: Entrants, choose=counted) -> float:
+    return choose(found)["seconds"] / found[US]["seconds"]
 
 
-class Check(NamedTuple):
-    """One job against one target."""
-
-    name: str
-    figure: str
-    met: bool
-
-
-def _predict_checks(races: list[Race], results: Results) -> Iterator[Check]:
-    for race in races:
-        found = results[race.job.name, race.job.via, race.n_rows]
-        if race.job.name.startswith("KMeans.predict") and race.job.via == "NumPy":
-            rivals = {who: found[who] for who in ("faiss", "scikit-learn") if who in found}
-            if peer := fastest_peer(rivals):
-                race = race._replace(peer=peer, theirs=found[peer])
-                yield Check(f"{race.name} at {race.n_rows:,}", race.speed, race.ratio >= 3)
+def _speed(found: Entrants, choose=counted) -> str:
+    if not (peer := choose(found)):
+        return ""
+    times = ratio(found, choose)
+    return f"{'>' * ('over' in peer)}{times:.{2 if times < 2 else 1}f}x {peer['who']}"
 
 
-def targets(races: list[Race], results: Results) -> Iterator[str]:
-    """For each target, how many jobs meet it, and those that do not."""
-    large = [race for race in races if race.n_rows >= 100_000 and race.peer]
-    medium = {race.name: race.ours for race in races if race.n_rows == MEDIUM}
-    pairs = [(r, medium[r.name]) for r in races if r.n_rows == LARGE and r.name in medium]
-    small = [race for race in races if race.n_rows == SMALL]
-    checks = {
-        "No slower than the peer from 100,000 rows up": [
-            Check(f"{r.name} at {r.n_rows:,}", r.speed, r.ratio >= 1) for r in large
-        ],
-        "A geometric mean of 5x from 100,000 rows up": [
-            Check("all jobs", f"{mean:.1f}x", mean >= 5)
-            for mean in map(mean_speed, [large] * bool(large))
-        ],
-        "predict at 3x scikit-learn and faiss": list(_predict_checks(large, results)),
-        "predict on one row no slower than scikit-learn": [
-            Check(r.name, r.speed, r.ratio >= 1) for r in small if "one row" in r.name and r.peer
-        ],
-        "A warm fit of 1,000 rows under 10 ms": [
-            Check(r.name, _time(r.ours), r.ours["seconds"] < 0.01)
-            for r in small
-            if ".fit" in r.name
-        ],
-        "Ten times the rows in at most 11x the time": [
-            Check(r.name, f"{growth:.1f}x", growth <= 11)
-            for r, before in pairs
-            for growth in [r.ours["seconds"] / before["seconds"]]
-        ],
-        "Ten times the rows in the same memory, within 10%, when streamed": [
-            Check(r.name, f"{_megabytes(before)} to {_megabytes(r.ours)} MB", growth <= 1.1)
-            for r, before in pairs
-            for growth in [r.ours["peak"] / max(before["peak"], 1)]
-            if r.job.streamed
-        ],
-    }
-    for target, found in checks.items():
-        if found:
-            yield f"- {target}: met by {sum(check.met for check in found)} of {len(found)}"
-        for check in found:
-            if not check.met or len(found) <= 4:
-                yield f"  - {check.name}: {check.figure}{'' if check.met else ', short'}"
+def cell(row: dict, ours: dict | None = None) -> str:
+    """A time, with the cost beside it: ours as it is, and a peer's over ours."""
+    if "error" in row:
+        return "failed"
+    seconds = row["seconds"]
+    parts = [
+        ">" * ("over" in row) + (f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms")
+    ]
+    if "cost" in row:
+        base = row is not ours and ours and ours.get("cost")
+        parts.append(f"{row['cost'] / base:.3f}" if base else f"{row['cost']:.4g}")
+    return " / ".join(parts) + (f", {row['note']}" if "note" in row else "")
 
 
-def chart(races: list[Race], path: Path) -> None:
-    """A bar for every job at a million rows."""
+def _table(rows: list[dict[str, str]]) -> Iterator[str]:
+    names = [name for name in {n: 0 for row in rows for n in row} if any(r.get(name) for r in rows)]
+    for cells in names, ["---"] * len(names), *([r.get(name, "") for name in names] for r in rows):
+        yield "| " + " | ".join(text.replace("|", r"\|") for text in cells) + " |"
+
+
+def _line(found: Entrants, peers: Iterable[str]) -> dict[str, str]:
+    ours, peer = found[US], counted(found)
+    line = {"Job": ours["job"], "Rows": f"{ours['rows']:,}", US: cell(ours)}
+    line |= {who: cell(found[who], ours) if who in found else "" for who in peers}
+    line["Speed"] = _speed(found)
+    line["At any quality"] = _speed(found, fastest) if fastest(found) is not peer else ""
+    if ours["family"] == "two against one" and peer and "over" not in peer:
+        line["Serial share"] = f"{2 / ratio(found) - 1:.0%}"  # Amdahl's law, for two.
+    for name, row in ("MB", ours), ("Peer's MB", peer or {}):
+        line[name] = f"{row['peak'] / 1e6:.0f}" if "peak" in row else ""
+    return line
+
+
+def _raced(results: Results, size: int, kind: str) -> list[Entrants]:
+    def size_of(n_rows: int) -> int:
+        return max((size for size in SIZES if size <= n_rows), default=0)
+
+    return [
+        found
+        for (_, n_rows), found in results.items()
+        if size_of(n_rows) == size and _peers(found) and found[US]["kind"] == kind
+    ]
+
+
+def _means(results: Results) -> list[dict[str, str]]:
+    columns = {kind: (kind, counted) for kind in (FIT, LABEL, SCORE, READ)}
+    columns = {FIT: columns[FIT], f"{FIT}, at any quality": (FIT, fastest)} | columns
+    lines = []
+    for size in SIZES:
+        line = {
+            name.capitalize(): f"{geometric_mean(ratio(f, choose) for f in races):.1f}x ({len(races)})"
+            for name, (kind, choose) in columns.items()
+            if (races := _raced(results, size, kind))
+        }
+        lines += [{"Rows, from": f"{size:,}"} | line] if line else []
+    return lines
+
+
+def page(results: Results) -> str:
+    rows = [row for found in results.values() for row in found.values()]
+    machines = sorted({row["machine"] + ", held to AVX2" * row["avx2"] for row in rows})
+    lines = [
+        "# Results\n",
+        f"Written by `python benchmarks/run.py --report --docs docs`. Measured on {'; '.join(machines)}.",
+        "A fit's cell has its time and then its inertia: ours as it is, and a peer's over ours.",
+        "[The overview](overview.md) gives the method.",
+    ]
+    if means := _means(results):
+        lines += ["\n## Geometric means of speed, and how many jobs\n", *_table(means)]
+    for family in dict.fromkeys(row["family"] for row in rows):
+        races = [results[key] for key in sorted(results) if key[0].startswith(f"{family}: ")]
+        peers = dict.fromkeys(who for found in races for who in found if who != US)
+        lines += [f"\n## {family[0].upper()}{family[1:]}\n"]
+        lines += _table([_line(found, peers) for found in races if US in found])
+    if failed := [row for row in rows if "error" in row]:
+        lines += ["\n## Failed\n", *(f"- {r['who']}, {r['job']}: {r['error']}" for r in failed)]
+    return "\n".join(lines) + "\n"
+
+
+def chart(results: Results, path: Path, size: int = 1_000_000) -> None:
+    """A bar for every job of one size, by kind."""
     from matplotlib.figure import Figure
     from PIL import Image
 
-    shown = sorted((r for r in races if r.n_rows == MEDIUM and r.peer), key=lambda r: -r.ratio)
-    half = -(-len(shown) // 2)
-    figure = Figure((9.6, 0.7 + 0.16 * half), layout="constrained")
-    for ax, some in zip(figure.subplots(1, 2), (shown[:half], shown[half:]), strict=True):
-        colors = ["#2b6cb0" if race.ratio >= 1 else "#c05621" for race in some]
-        ax.barh(range(len(some)), [race.ratio - 1 for race in some], 0.7, left=1, color=colors)
-        for place, race in enumerate(some):
-            label = f" {race.speed} {race.peer}"
-            ax.text(max(race.ratio, 1), place, label, va="center", size=7.5)
-        names = [race.name.removesuffix(" (NumPy)") for race in some]
-        ax.set_yticks(range(len(some)), names, size=7.5)
-        ax.set(xscale="log", ylim=(half - 0.4, -0.6))
+    kinds = {kind: races for kind in (FIT, LABEL, SCORE) if (races := _raced(results, size, kind))}
+    if not kinds:
+        return
+    counts = list(map(len, kinds.values()))
+    figure = Figure((8, 0.5 * len(kinds) + 0.17 * sum(counts)), layout="constrained")
+    axes = figure.subplots(len(kinds), sharex=True, squeeze=False, height_ratios=counts)[:, 0]
+    for ax, (kind, races) in zip(axes, kinds.items(), strict=True):
+        races = sorted(races, key=ratio)
+        speeds, places = list(map(ratio, races)), range(len(races))
+        colors = ["#2b6cb0" if speed >= 1 else "#c05621" for speed in speeds]
+        ax.barh(places, [speed - 1 for speed in speeds], 0.7, left=1, color=colors)
+        for place, found in enumerate(races):
+            ax.text(max(ratio(found), 1), place, f" {_speed(found)}", va="center", size=7.5)
+        ax.set_yticks(places, [f"{f[US]['family']}: {f[US]['job']}" for f in races], size=7.5)
+        ax.set(xscale="log", ylim=(-0.6, len(races) - 0.4))
         ax.set_xticks([1, 10, 100], ["1x", "10x", "100x"], size=7.5)
-        ax.set_xlim(min(shown[-1].ratio, 1) * 0.9, shown[0].ratio * 10)
+        mean = f"geometric mean {geometric_mean(speeds):.1f}x"
+        ax.set_title(f"{kind.capitalize()}, {size:,} rows: {mean}", size=9, loc="left")
         ax.tick_params(which="both", length=0)
-        ax.axvline(1, color="black", linewidth=0.6)
         ax.spines[:].set_visible(False)
-    figure.suptitle(
-        f"Speed over the fastest peer on a million rows: geometric mean {mean_speed(shown):.1f}x",
-        size=10,
-    )
-    path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
     Image.open(path).convert("RGB").quantize(32).save(path, optimize=True)

@@ -1,6 +1,7 @@
-"""For each format: how to save rows in it, and how its own library streams them as NumPy arrays."""
+"""One pass over each format, beside a loop over the batches of its own library."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +11,16 @@ import pyarrow.dataset
 import pyarrow.feather
 import pyarrow.json
 import pyarrow.parquet as pq
+import zarr
+
+import dkmeans
+from dkmeans.engine.runner import Runner
+from suite.data import PATCHES
+from suite.job import READ, US, Job
 
 #: Rows that a peer reads at once, and the size of row groups and chunks.
 STEP = 2**16
-IMAGE_WIDTH = 1024
-#: Text is several times larger, so it gets only this many of the columns.
-TEXT_COLUMNS = 8
+IMAGE_WIDTH = 1000
 
 
 class Format(NamedTuple):
@@ -148,6 +153,7 @@ def stream_anndata(path):
 
 
 def as_image(X):
+    X = X[: len(X) // IMAGE_WIDTH * IMAGE_WIDTH]
     return np.ascontiguousarray(X.T).reshape(X.shape[1], -1, IMAGE_WIDTH)
 
 
@@ -169,10 +175,10 @@ def save_geotiff(**options):
     def save(path, X):
         import rasterio
 
-        image = as_image(X).reshape(8, -1, IMAGE_WIDTH)
+        image = as_image(X)
         place = {"crs": "EPSG:32633", "transform": rasterio.Affine.scale(10, -10)}
         with rasterio.open(
-            path, "w", "GTiff", IMAGE_WIDTH, image.shape[1], 8, dtype=X.dtype, **place, **options
+            path, "w", "GTiff", *image.shape[::-1], dtype=X.dtype, **place, **options
         ) as file:
             file.write(image)
 
@@ -210,13 +216,25 @@ def stream_fbin(path):
 
 
 def save_json_lines(path, X):
-    columns(X[:, :TEXT_COLUMNS]).to_pandas().to_json(path, orient="records", lines=True)
+    columns(X).to_pandas().to_json(path, orient="records", lines=True)
+
+
+def as_zarr(name, rows=STEP, **options):
+    def save(path, X):
+        zarr.create_array(path, data=X, chunks=(rows, X.shape[1]), **options)
+
+    return Format(name, save, lambda path: in_steps(zarr.open_array(path, mode="r")))
 
 
 FORMATS = {
+    ".npy": Format("f.npy", np.save, lambda path: in_steps(np.load(path, "r"))),
+    "Zarr": as_zarr("f.zarr"),
+    "Zarr, uncompressed": as_zarr("plain.zarr", compressors=None),
+    "Zarr, small chunks": as_zarr("small.zarr", STEP // 32),
+    "Zarr, sharded": as_zarr("sharded.zarr", STEP // 32, shards=(STEP, 15)),
     "CSV": Format(
         "f.csv",
-        lambda p, X: pa.csv.write_csv(columns(X[:, :TEXT_COLUMNS]), p),
+        lambda p, X: pa.csv.write_csv(columns(X), p),
         lambda p: as_arrays(pa.csv.open_csv(p)),
     ),
     "JSON lines": Format("f.jsonl", save_json_lines, lambda p: as_arrays(pa.json.open_json(p))),
@@ -266,3 +284,34 @@ FORMATS = {
     ".fvecs": Format("f.fvecs", save_fvecs, stream_fvecs),
     ".fbin": Format("f.fbin", save_fbin, stream_fbin),
 }
+
+
+def n_rows(block):
+    return block.n_rows
+
+
+def one_pass(source):
+    """Open, read and check every value, with no cache."""
+    with Runner(dkmeans.read(source), keep=False) as runner:
+        return runner.reduce(n_rows)
+
+
+def _entry(form, ours, data):
+    path = data.file(form.name, lambda path: form.save(path, PATCHES.rows(data)))
+    if ours:
+        return lambda: one_pass(form.open(path))
+    return lambda: sum(np.einsum(part, range(part.ndim), []) for part in form.stream(path))
+
+
+JOBS = [
+    Job(
+        "formats",
+        name,
+        {US: partial(_entry, form, True), "its library": partial(_entry, form, False)},
+        READ,
+        most_rows=PATCHES.most_rows,
+        quick=name in (".npy", "Zarr", "CSV", "Parquet", "Feather", "HDF5"),
+        every_peer=True,
+    )
+    for name, form in FORMATS.items()
+]
