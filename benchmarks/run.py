@@ -40,7 +40,8 @@ def chosen_jobs(options: argparse.Namespace) -> list[Job]:
     from suite import data, estimators, formats, interfaces, quality, scale
 
     if options.workloads:
-        jobs = [job for text in options.workloads for job in estimators.on(data.from_file(text))]
+        files = map(data.from_file, options.workloads)
+        jobs = [job for w in files for job in (*estimators.on(w), estimators.duplicates(w))]
     else:
         jobs = [*estimators.JOBS, *interfaces.JOBS, *formats.JOBS, *scale.JOBS]
         jobs += quality.jobs(options.data)

@@ -206,6 +206,27 @@ def _merged_labels(model, X):
     return dkmeans.merge_clusters(model, 5).predict(X)
 
 
+def duplicates(w, **options):
+    """For rows of unit length. Recall is measured on 200 rows, against every earlier row."""
+
+    def recall(data, found):
+        X = w.rows(data)
+        probes = _some(np.arange(len(X)), 200)
+        true = [
+            row
+            for some in np.array_split(probes, 4)
+            for row, cosines in zip(some, X[some] @ X.T, strict=True)
+            if (cosines[:row] >= 0.95).any()
+        ]
+        return f"{len(found):,} found, {np.isin(true, found).sum()} of {len(true)} known"
+
+    def ours(model, X):
+        return dkmeans.near_duplicates(model, X).index
+
+    options |= {"kind": SCORE, "note": recall}
+    return applying("duplicates", "", w, WITH_FAISS, ours, peers.duplicates, **options)
+
+
 def on(w: Workload) -> list[Job]:
     """The jobs that suit any dense rows."""
     few = w._replace(k=min(w.k, 6))
@@ -262,10 +283,6 @@ def on(w: Workload) -> list[Job]:
     ]  # fmt: skip
 
 
-def _found(_, rows):
-    return f"{len(rows):,} found"
-
-
 _LARGE = {"least_rows": 100_000, "quick": True}
 _MANY = DIRECTIONS._replace(k=4096)
 
@@ -284,7 +301,5 @@ JOBS = [
     applying("the family", "KPrototypes.predict", MIXED, PROTOTYPES, via="pandas"),
     fitting("large k", "default fit", _MANY, {US: dkmeans.KMeans, "e-means": peers.Emeans}, **_LARGE),
     applying("large k", "predict", _MANY, WITH_FAISS, **_LARGE),
-    applying("duplicates", "near_duplicates", DIRECTIONS, WITH_FAISS,
-             lambda model, X: dkmeans.near_duplicates(model, X), peers.duplicates,
-             kind=SCORE, note=_found, quick=True),
+    duplicates(DIRECTIONS, quick=True),
 ]  # fmt: skip

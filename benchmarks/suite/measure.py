@@ -29,6 +29,8 @@ from suite.job import COMMAND, Job
 
 #: A job is repeated until it has taken this many seconds, and its best time counts.
 SPAN = 0.3
+#: Seconds that a peer is given to warm up and get ready, beyond its limit.
+SET_UP = 20
 #: Memory that is touched and freed just before each measurement: for each row, and at most.
 WARM_BYTES_PER_ROW, MOST_WARM_BYTES = 200, 2**31
 
@@ -121,6 +123,8 @@ def measure(job: Job, who: str, data: Data, limit: float | None, cluster: str | 
     dkmeans.KMeans(2).fit([[0.0], [1.0], [3.0]])  # Starts Numba once, for all the forks.
     with _forked(_contest, job, who, data, cluster) as pipe:
         try:
+            if limit and not pipe.poll(limit + SET_UP):
+                return {"error": "it did not get ready in time"}
             while isinstance(message := pipe.recv(), str):
                 if message == "started" and not pipe.poll(limit):
                     return {"seconds": limit, "over": True}
