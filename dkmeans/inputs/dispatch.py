@@ -56,6 +56,9 @@ def open_source(source: Any, options: Options) -> Blocks:
         return source if wanted is None or names is None else source.select(match(wanted, names))
     if is_paths(source):
         return open_paths(source, options)
+    if is_instance(source, "pandas", "Series") and not hasattr(source, "__arrow_c_stream__"):
+        # pandas 3 offers a column of vectors as Arrow, and pandas 2 does not.
+        source = source.to_frame() if source.dtype == object else source
     reader, called = for_type(source.__class__), f"this {type(source).__name__}"
     options.refuse_all_but((*reader.options, "id"), called)
     return _opened(reader, source, options, reader.load(called).open_object)

@@ -54,6 +54,8 @@ def test_vectors_of_every_kind_in_every_table(kind, holder):
     vectors = VECTORS[kind].take([0, 1, None, *range(2, 40)])
     source = table = pa.table({"row": range(41), "v": vectors})[1:]
     if holder == "parquet":
+        if kind == "view" and pa.__version__.startswith("18."):
+            pytest.skip("This pyarrow cannot write list views to Parquet.")
         # Parquet cannot hold a null among lists of a fixed size.
         pq.write_table(table.drop_null() if kind == "tensor" else table, source := "t.parquet")
     elif holder == "feather":
