@@ -6,7 +6,6 @@ folder, and `publish` then gives it its name without risking the earlier output.
 
 import os
 import shutil
-import tempfile
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -49,8 +48,15 @@ def check_place(
         if exists and not os.access(output.path, os.W_OK):  # A rename would ignore this.
             raise PermissionError(f"{output} is read-only. Choose another name, or remove it.")
         with writing(output):
-            tempfile.TemporaryFile(dir=Path(output.path).resolve().parent).close()
+            check_writable(Path(output.path).resolve().parent)
     return output
+
+
+def check_writable(folder: Path) -> None:
+    """Make a file there. On Windows, `tempfile` answers a refusal by trying billions of names."""
+    probe = folder / f".dkmeans-{uuid.uuid4().hex}.tmp"
+    probe.touch(exist_ok=False)
+    probe.unlink()
 
 
 def write_file(

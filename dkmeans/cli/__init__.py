@@ -1,5 +1,7 @@
 """The `dkmeans` command. It imports no heavy library until a command has work to do."""
 
+from typing import Any
+
 import click
 
 import dkmeans
@@ -10,7 +12,15 @@ from dkmeans.cli.curate import dedup, sample
 from dkmeans.cli.fit import fit
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+class _Group(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        """On Windows, click would expand a glob in another order than ours, and `$` in any name."""
+        return super().main(*arguments, **{"windows_expand_args": False, **options})
+
+
+@click.group(
+    cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100}
+)
 @click.version_option(dkmeans.__version__, prog_name="dkmeans")
 def main() -> None:
     """Cluster Parquet, CSV, Zarr and .npy data of any size.

@@ -47,7 +47,11 @@ def runs(work: Callable[[Options], Result]) -> Callable[..., None]:
         if options.json:
             click.echo(json.dumps(_plain(result.fields), allow_nan=False))
         elif result.lines:
-            click.echo("\n".join(result.lines))
+            # Windows writes a pipe or a file in a code page, which lacks most letters.
+            encoding = sys.stdout.encoding or "utf-8"
+            click.echo(
+                "\n".join(result.lines).encode(encoding, "backslashreplace").decode(encoding)
+            )
 
     return command
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -20,7 +19,7 @@ from zipfile import BadZipFile
 import numpy as np
 
 import dkmeans
-from dkmeans.atomic import replacing
+from dkmeans.atomic import check_writable, replacing
 from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
@@ -44,7 +43,7 @@ class Checkpoint:
         self.folder = Path(folder).expanduser().absolute()
         with self._writing(self.folder):  # Fail now, not after the first pass.
             nearest = next(path for path in (self.folder, *self.folder.parents) if path.exists())
-            tempfile.TemporaryFile(dir=nearest).close()
+            check_writable(nearest)
         self.header = self._read_header()
 
     def refusal(self, reason: str) -> ValueError:

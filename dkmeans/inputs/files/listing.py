@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from glob import has_magic
+from pathlib import Path
 from typing import Any
 
 from dkmeans.inputs.files import recognition
@@ -125,8 +126,9 @@ def _files_under(folder: File, top: File) -> Iterator[File]:
         elif not info.get("islink"):
             yield from _files_under(file, top) if file.path != folder.path else ()
         else:
-            ends = [os.path.realpath(path) for path in (top.path, file.path)]
-            if os.path.commonpath(ends) not in ends:  # Such a link would repeat the folder's files.
+            here, there = (Path(os.path.realpath(path)) for path in (top.path, file.path))
+            # A link into the folder, or above it, would repeat its files.
+            if not (there.is_relative_to(here) or here.is_relative_to(there)):
                 yield from _files_under(file, file)
 
 

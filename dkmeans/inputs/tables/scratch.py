@@ -42,5 +42,5 @@ class Scratch:
 
 def _remove(folder: File, owner: int) -> None:
     if os.getpid() == owner:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):  # It is gone, or Windows will not remove a file that is open.
             folder.fs.rm(folder.path, recursive=True)
