@@ -90,7 +90,10 @@ def _write(name, options, interface, make, load, data):
 
     def by_hand():
         table = peers.assigned(model, rows := load(source))
-        table, output = rows.join(table) if options else table, data.output(f"peer-{name}")
+        table, output = (
+            rows.join(table, rsuffix="_") if options else table,
+            data.output(f"peer-{name}"),
+        )
         if name.endswith(".csv"):
             return table.to_csv(output, index=False)
         folders = {"partition_cols": ["cluster"], "existing_data_behavior": "delete_matching"}
