@@ -11,7 +11,7 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign
 from dkmeans.estimators.pipelines import steps_of, takes_only_numbers
-from dkmeans.inputs.columns import match
+from dkmeans.inputs.columns import fitted_columns, match
 from dkmeans.inputs.dispatch import is_instance
 from dkmeans.inputs.options import as_names
 from dkmeans.inputs.reading import read
@@ -33,7 +33,7 @@ def with_columns(model: Any, X: Any, by: Any) -> tuple[Any, list[Any]]:
     if isinstance(X, Blocks):
         X = Source.described(X).keeping(wanted)
     else:
-        names = getattr(steps_of(model)[0], "feature_names_in_", None)
+        names = fitted_columns(getattr(steps_of(model)[0], "feature_names_in_", None))
         exclude = wanted if names is None else None
         X = read(X, names, keep=wanted, exclude=exclude, numeric=takes_only_numbers(model))
     return X, match(wanted, X.kept_names)

@@ -181,9 +181,11 @@ class NumberColumn:
 
     def kind_of(self, text: Column) -> Literal["numbers", "vectors", "text"] | None:
         text = without(text, as_arrow(self.notation.gaps)).drop_null()
-        if _any(_matches(text[:100], _SPARSE_VECTOR)):
+        top = text[:100]
+        has_brackets = _any(_matches(top, r"[\[{]"))  # Long patterns are slow to compile.
+        if has_brackets and _any(_matches(top, _SPARSE_VECTOR)):
             return "text" if self.categories else "vectors"
-        if len(vectors := text[:100].filter(_matches(text[:100], _VECTOR))) > len(text[:100]) / 2:
+        if has_brackets and len(vectors := top.filter(_matches(top, _VECTOR))) > len(top) / 2:
             lengths = pc.list_value_length(_split(vectors)).to_pylist()
             # Whole numbers in lists of all lengths, such as an article's tags, are no vectors.
             alike = mode(lengths) > 1 and lengths.count(mode(lengths)) >= 0.9 * len(lengths)

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from reading import rows_of
 
-from dkmeans import KMeans, read, write_labels
+from dkmeans import KMeans, describe, read, write_labels
 
 X = np.random.default_rng(0).integers(0, 3, (40, 4)) * 1.5
 SPARK = pa.struct(
@@ -129,6 +129,8 @@ def test_a_model_refuses_longer_vectors_unless_their_start_is_named(tmp_path):
             model.predict(table)
     with pytest.raises(ValueError, match="longer vectors"):
         write_labels(model, long, tmp_path / "labels.csv", id="no")
+    with pytest.raises(ValueError, match="longer vectors"):
+        describe(model, long, by=["no"])
     assert_array_equal(model.predict(read(path, model.feature_names_in_)), model.labels_)
 
 
