@@ -81,11 +81,20 @@ def _dask_ml(data):
     return _from_disk(lambda path: KMeans(K, random_state=0).fit(da.from_zarr(path)), data)
 
 
+def _inertia(path, centers=None):
+    """One pass that finds each row's nearest centre. By default those are the first rows."""
+    first = zarr.open_array(path, mode="r")[:K]
+    judge = dkmeans.KMeans(K, init=first, max_iter=1).fit(first)
+    if centers is not None:
+        judge.cluster_centers_ = np.asarray(centers, np.float64)
+    return -judge.score(path)
+
+
 def _store_inertia(data, model):
-    return dkmeans.KMeans(K, init=model.cluster_centers_, max_iter=0).fit(store(data)).inertia_
+    return _inertia(store(data), model.cluster_centers_)
 
 
-def _lloyd(path, n_passes=1):
+def _lloyd(path, n_passes):
     start = zarr.open_array(path, mode="r")[:K]
     return dkmeans.KMeans(K, init=start, max_iter=n_passes - 1, tol=0).fit(path)
 
@@ -152,8 +161,8 @@ def _small_workers(cell, limit):
 JOBS = [
     Job("from the disk", f"default fit, k={K}", {US: partial(_from_disk, _fit), "dask-ml": _dask_ml},
         via="Zarr", cost=_store_inertia, quick=True),
-    Job("from the disk", f"one Lloyd pass, k={K}",
-        {US: partial(_from_disk, _lloyd), "bare files": partial(_from_disk, _bare_read)}, via="Zarr"),
+    Job("from the disk", f"one pass, k={K}",
+        {US: partial(_from_disk, _inertia), "bare files": partial(_from_disk, _bare_read)}, via="Zarr"),
     Job("two against one", f"5 Lloyd passes, k={K}",
         {US: partial(_on_workers, 2), "one worker": partial(_on_workers, 1)},
         via="workers", least_rows=MILLION, quick=True, every_peer=True, once=True),
