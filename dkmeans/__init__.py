@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dkmeans.analysis.rows import outliers as outliers
     from dkmeans.analysis.samples import balanced_sample as balanced_sample
     from dkmeans.atomic import check_place as check_place
+    from dkmeans.estimators.balanced import BalancedKMeans as BalancedKMeans
     from dkmeans.estimators.bisecting import BisectingKMeans as BisectingKMeans
     from dkmeans.estimators.kmeans import KMeans as KMeans
     from dkmeans.estimators.kmedoids import KMedoids as KMedoids
@@ -42,6 +43,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "KMeans": "estimators.kmeans",
     "MiniBatchKMeans": "estimators.minibatch",
+    "BalancedKMeans": "estimators.balanced",
     "BisectingKMeans": "estimators.bisecting",
     "merge_clusters": "estimators.merged",
     "KMedoids": "estimators.kmedoids",

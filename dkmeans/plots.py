@@ -147,8 +147,8 @@ def scatter(
     )
     with Runner(blocks, keep=False) as runner:
         drawn, moments = some(runner.reduce(job, "Sampling"))
-    rows, centers = drawn.sample().rows, moments.means
-    labels, _ = assign(Block(rows, 0, {}))
+    (rows, _, positions, _), centers = drawn.sample(), moments.means
+    labels, _ = assign(Block(rows, 0, {}, positions))
     names = [as_label(name) for name in column_names(blocks)[:2]]
     if inner:
         names = [f"Transformed feature {i + 1}" for i in range(min(rows.shape[1], 2))]

@@ -102,13 +102,13 @@ class Euclidean(CenterAssigner):
         self.picks_nearest = type(self.search) is Centers and not len(self.search.prices)
 
     def __call__(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
-        labels, squares = self.search.nearest(block.X)
+        labels, squares = self.errors(block)
         return labels, np.sqrt(squares, out=squares)
 
     def labels(self, block: Block) -> np.ndarray:
         return self.search.labels(block.X)
 
-    def errors(self, block: Block) -> Nearest:
+    def errors(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
         return self.search.nearest(block.X)
 
     def distances(self, block: Block, out: np.ndarray) -> np.ndarray:

@@ -131,7 +131,12 @@ def _one_by_one(options: Options, source: Any, rows: Any) -> tuple[Any, dict[int
         folder = options.checkpoint and os.path.join(options.checkpoint, f"k{k}")
         model = models.clusterer(options, k, source).set_params(checkpoint=folder)
         fits[k] = model.fit(rows)
-        found = dkmeans.evaluate(model, rows, random_state=options.seed, verbose=options.progress)
+        found = dkmeans.evaluate(
+            model.pinned() if hasattr(model, "pinned") else model,
+            rows,
+            random_state=options.seed,
+            verbose=options.progress,
+        )
         scores[k] = {
             "inertia": found.inertia,
             "silhouette": found.silhouette and found.silhouette.score,

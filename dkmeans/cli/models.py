@@ -20,6 +20,7 @@ ALGORITHMS = {
     "kmeans": Algorithm("KMeans", _ANGLES_TOO),
     "minibatch": Algorithm("MiniBatchKMeans", _ANGLES_TOO),
     "bisecting": Algorithm("BisectingKMeans", _ANGLES_TOO),
+    "balanced": Algorithm("BalancedKMeans", _ANGLES_TOO),
     "gmm": Algorithm("GaussianMixture"),
     "kmedoids": Algorithm("KMedoids", (*_ANGLES_TOO, "manhattan")),
     "kmodes": Algorithm("KModes", numeric=False),
@@ -34,6 +35,8 @@ def check_method(options: Options) -> None:
         "--standardize": options.standardize and name == "kmodes",
         "--pca": options.pca is not None and not algorithm.numeric,
         f"--metric {options.metric}": options.metric not in (None, *algorithm.metrics),
+        "--size-min": options.size_min is not None and name != "balanced",
+        "--size-max": options.size_max is not None and name != "balanced",
         "--covariance": options.covariance is not None and name != "gmm",
         "--categorical": options.categorical is not None and name != "kprototypes",
         "--gamma": options.gamma is not None and name != "kprototypes",
@@ -53,6 +56,8 @@ def clusterer(options: Options, k: int, source: Any) -> Any:
     parameters = given(
         metric=options.metric,
         missing=options.missing,
+        size_min=options.size_min,
+        size_max=options.size_max,
         covariance_type=options.covariance,
         categorical=own_names(options, source, "categorical"),
         gamma=options.gamma,
@@ -98,6 +103,10 @@ def finished(options: Options, steps: list[Any], source: Any) -> Any:
     if source.names is None and options.columns:
         # An array's columns were picked by position, and later inputs need the same ones.
         steps[0].feature_names_in_ = np.array(options.columns, object)
+    if hasattr(
+        steps[-1], "pinned"
+    ):  # This run's outputs keep to the limits. Its file has prices alone.
+        steps = [*steps[:-1], steps[-1].pinned()]
     if len(steps) == 1:
         return steps[0]
 

@@ -45,6 +45,11 @@ def _separator(text: str) -> str:
     return "\t" if text in ("tab", r"\t") else text
 
 
+def _size(text: str) -> float:
+    """A count of rows stays whole, so that messages show it as it was typed."""
+    return int(text) if text.isdecimal() else float(text)
+
+
 def _components(text: str) -> int | float:
     if text.isdecimal() and int(text) > 0:
         return int(text)
@@ -109,6 +114,13 @@ method = together(
         type=click.Choice(["euclidean", "cosine", "manhattan"]),
         help="manhattan is for kmedoids.  [default: euclidean]",
     ),
+    option(
+        "--size-min",
+        type=_size,
+        metavar="N",
+        help="For balanced: the fewest rows, or the least weight, of a cluster.  [default: equal sizes]",
+    ),
+    option("--size-max", type=_size, metavar="N", help="Likewise, the most."),
     option(
         "--covariance",
         type=click.Choice(["full", "tied", "diag", "spherical"]),

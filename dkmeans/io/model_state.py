@@ -12,6 +12,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import Pipeline
 
 from dkmeans.engine.serialization import Fields, UnknownName, named
+from dkmeans.estimators.balanced import BalancedKMeans
 from dkmeans.estimators.bisecting import BisectingKMeans
 from dkmeans.estimators.kmeans import KMeans
 from dkmeans.estimators.kmedoids import KMedoids
@@ -27,6 +28,7 @@ ESTIMATORS: dict[str, Any] = {
     "KMeans": KMeans,
     "MiniBatchKMeans": MiniBatchKMeans,
     "BisectingKMeans": BisectingKMeans,
+    "BalancedKMeans": BalancedKMeans,
     "MergedClusters": MergedClusters,
     "KMedoids": KMedoids,
     "KModes": KModes,

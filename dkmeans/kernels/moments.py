@@ -28,17 +28,20 @@ def means_and_squares(
         means = X[_members(codes, weights, len(totals))].astype(np.float64, order="C")
     else:
         means = np.zeros((len(totals), X.shape[1]))
-        _center(means, _sums(X, codes, weights, means), totals)
+        _center(means, sums_about(X, codes, weights, means), totals)
     for _ in range(2):
-        sums = _sums(X, codes, weights, means)
+        sums = sums_about(X, codes, weights, means)
         if _center(means, sums, totals):
             break
     return means, sums[1]
 
 
-def _sums(X: Any, codes: np.ndarray, weights: np.ndarray, pivots: np.ndarray) -> np.ndarray:
+def sums_about(
+    X: Any, codes: np.ndarray, weights: np.ndarray | None, pivots: np.ndarray
+) -> np.ndarray:
     """The weighted differences from `pivots`, and their squares: (2, n_groups, n_features)."""
-    dtype = working_dtype(X.dtype)
+    dtype, codes, weights = working_dtype(X.dtype), frozen(codes, np.int32), frozen_weights(weights)
+    pivots = frozen(pivots, np.float64)
     if not isinstance(X, np.ndarray):
         stored = frozen(X.data, dtype), frozen(X.indices, np.int32), frozen(X.indptr, np.int64)
         return _add_stored(*stored, codes, weights, pivots)

@@ -114,6 +114,21 @@ def test_each_algorithm_fits_labels_and_scores(method):
     assert fields("score m.dkm later.parquet")["sizes"] == found["sizes"]
 
 
+@pytest.mark.parametrize(
+    ("options", "low", "high"),
+    [("", 42, 43), ("--size-min 30 --size-max 50 --standardize --pca 2", 30, 50)],
+)
+def test_a_balanced_fit_writes_and_prints_exact_sizes(options, low, high):
+    pd.DataFrame({"a": np.arange(300) // 200, "b": np.arange(300) // 280}).to_csv(
+        "x.csv", index=False
+    )
+    command = f"fit x.csv -k 7 --algorithm balanced {options}"
+    found = fields(f"{command} --model m.dkm --labels fit.csv")
+    assert np.bincount(labels_in("fit.csv")["cluster"]).tolist() == found["sizes"]
+    assert low <= min(found["sizes"]) <= max(found["sizes"]) <= high
+    assert fields("label m.dkm x.csv --labels later.csv")["n_rows"] == 300
+
+
 @pytest.mark.parametrize("method", ["", "--standardize", "--algorithm kprototypes"])
 def test_fit_and_describe_print_the_same_means(method):
     def figures(result):

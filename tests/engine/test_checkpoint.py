@@ -57,6 +57,7 @@ ESTIMATORS = [
     ("KMeans", {"n_clusters": 5, "init": "k-means||", "n_init": 2, "metric": "cosine"}),
     ("MiniBatchKMeans", {"n_clusters": 5}),
     ("BisectingKMeans", {"n_clusters": 5}),
+    ("BalancedKMeans", {"n_clusters": 5}),
     ("GaussianMixture", {"n_components": 3}),
     ("KMedoids", {"n_clusters": 5}),
     ("KModes", {"n_clusters": 3}),

@@ -14,7 +14,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.estimator_checks import check_estimator
 
 import dkmeans
-from dkmeans import BisectingKMeans, MiniBatchKMeans
+from dkmeans import BalancedKMeans, BisectingKMeans, MiniBatchKMeans
 from dkmeans.estimators.merged import MergedClusters
 
 both = pytest.mark.parametrize("make", [MiniBatchKMeans, BisectingKMeans])
@@ -22,7 +22,9 @@ both = pytest.mark.parametrize("make", [MiniBatchKMeans, BisectingKMeans])
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "model", [MiniBatchKMeans(2), BisectingKMeans(2), MergedClusters(2, n_parts=4)], ids=repr
+    "model",
+    [MiniBatchKMeans(2), BisectingKMeans(2), BalancedKMeans(2), MergedClusters(2, n_parts=4)],
+    ids=repr,
 )
 def test_scikit_learn_contract(model):
     reason = "Repeating a row changes the random draws, as it does in scikit-learn."

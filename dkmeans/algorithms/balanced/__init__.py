@@ -1,0 +1,1 @@
+"""Clusters of equal or limited size."""

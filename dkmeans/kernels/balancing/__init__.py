@@ -1,0 +1,1 @@
+"""Loops for clusters of limited size."""
