@@ -102,6 +102,16 @@ def test_one_row_far_beyond_float32_leaves_the_others_their_clusters():
     assert all(recovers(KMeans(11, random_state=seed).fit(X), truth) for seed in range(3))
 
 
+def test_small_columns_that_int8_rounds_away_get_their_means():
+    rng = np.random.default_rng(0)
+    group = rng.integers(3, size=140_000)
+    X = 0.2 * group[:, None] + rng.random((140_000, 30))
+    X[:, 0] = 1e9 * (group + rng.normal(0, 0.15, len(X)))
+    model = KMeans(3, random_state=0).fit(X)
+    means = [X[model.labels_ == j].mean(axis=0) for j in range(3)]
+    assert_allclose(model.cluster_centers_[:, 1:], np.array(means)[:, 1:], atol=2e-3)
+
+
 def test_heavy_tails_are_served_for_every_seed():
     X = np.random.default_rng(0).pareto(1.0, (5000, 3))
     inertias = [KMeans(20, random_state=seed).fit(X).inertia_ for seed in range(12)]

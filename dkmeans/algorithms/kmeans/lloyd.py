@@ -24,6 +24,9 @@ from dkmeans.kernels.steps import move_centers
 
 #: Rows whose labels from a shortlist are checked, and the share if their number is not known.
 _AUDITED_ROWS, _AUDITED_SHARE = 10_000, 1 / 64
+#: A step is taken, whatever it gains, if it moves a column by this share of its spread between the
+#: largest clusters. Training in int8 rounds away a column that is small beside another.
+_LARGE_STEP, _COMPARED_CENTERS = 0.1, 1024
 
 
 class Fit(NamedTuple):
@@ -124,7 +127,11 @@ class Lloyd:
             centers, totals.table, fit.weights, fit.costs, self.spherical
         )
         # Inertia does not show a column that is small beside another, but one step puts it right.
-        if self.guessed and len(history) == 1 and not np.allclose(moved, centers, 1e-12, 0):
+        if len(history) == 1 and (
+            not np.allclose(moved, centers, 1e-12, 0)
+            if self.guessed
+            else not settled and _changes_a_column(centers, moved, fit.weights)
+        ):
             settled, gain = False, inertia
         if settled or gain < self.min_gain * inertia:
             return self._finish(fit, totals.ties, runner.labels)
@@ -142,6 +149,15 @@ class Lloyd:
             history=fit.history if done else fit.history[:-1],
             done=done,
         )
+
+
+@np.errstate(over="ignore", invalid="ignore")
+def _changes_a_column(centers: np.ndarray, moved: np.ndarray, weights: np.ndarray) -> bool:
+    """Whether the step in some column is large beside the centres' differences in that column."""
+    some = np.argsort(-weights, kind="stable")[:_COMPARED_CENTERS]
+    after, shares = moved[some], weights[some] / weights[some].sum()
+    steps, spreads = after - centers[some], after - shares @ after
+    return bool((shares @ steps**2 > _LARGE_STEP**2 * (shares @ spreads**2)).any())
 
 
 def _mean_variance(centers: np.ndarray, totals: Totals) -> float:
