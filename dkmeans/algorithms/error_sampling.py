@@ -37,17 +37,23 @@ def draw_by_error(
     size: int,
     rng: np.random.Generator,
     pack: Pack | None = None,
+    bounded: bool = True,
 ) -> Sample:
     """Draw half the rows by error and half evenly by cluster. One read.
 
-    The clusters' `weights` and `inertia` are estimates. If far too low, they cost a second read.
+    The clusters' `weights` and `inertia` are estimates. If far off, they cost a second read.
+    Unless `bounded` by them, each block brings up to `size` rows.
     """
     inertia = max(inertia, 1e-200)
     floors = inertia / (np.count_nonzero(weights) * np.maximum(weights, weights[weights > 0].min()))
-    summarize = partial(_draw, errors, floors, new_seed(rng), size, 2 * inertia, pack)
+    summarize = partial(_draw, errors, floors, new_seed(rng), size, 2 * inertia * bounded, pack)
     drawn, weights, measured = runner.reduce(summarize, "Sampling by error")
     drawn = drawn._replace(cutoff=drawn.final_cutoff())
-    if drawn.cutoff * inertia < size / 8 and 2 * inertia < measured < math.inf:
+    if bounded and drawn.cutoff * inertia < size / 8 and 2 * inertia < measured < math.inf:
         # Remote rows that the estimates missed have crowded out the others.
         return draw_by_error(runner, errors, weights, measured, size, rng, pack)
-    return drawn.sample()
+    sample = drawn.sample()
+    if bounded and not sample.complete and len(sample.weights) < min(size, runner.n_rows) / 8:
+        # A few rows hold nearly all of the inertia, and the bound let no others in.
+        return draw_by_error(runner, errors, weights, measured, size, rng, pack, bounded=False)
+    return sample

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dkmeans.engine import memory
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.executors.threads import share_out
@@ -25,6 +26,8 @@ from dkmeans.messages import Message, Option
 Pack = Callable[[Rows], Rows]
 #: A sample of more bytes is put together on all threads.
 _MANY_BYTES = 2**21
+#: Beyond this, the memory of each copied run is handed back to the system at once.
+_TRIMMED_BYTES = 2**29
 _CONSECUTIVE = np.empty(0, np.int64)
 
 
@@ -127,6 +130,8 @@ def _moved_together(runs: list[_Drawn], cutoff: float, size: int) -> list[np.nda
         for i in range(some.start, some.stop):
             for field, part in zip(fields, left.pop(i).below(cutoff), strict=True):
                 field[edges[i] : edges[i + 1]] = part
+            if size > _TRIMMED_BYTES:
+                memory.trim()
 
     share_out(move, len(left), size)
     return fields

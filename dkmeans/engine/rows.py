@@ -102,6 +102,11 @@ def bad_cells(rows: Rows) -> tuple[np.ndarray, np.ndarray] | None:
     # A sum is the quickest look at every value. If it overflows, the search below finds nothing.
     if values.itemsize > 2 and np.isfinite(np.einsum(values, range(values.ndim), [])):
         return None
+    # NumPy is slow at float16. As integers, its infinities and NaNs are the highest of each sign.
+    if values.dtype == np.float16 and values.size:
+        positive, negative = values.view(np.int16).max(), values.view(np.uint16).max()
+        if positive < 0x7C00 and negative < 0xFC00:
+            return None
     cells = np.nonzero(~np.isfinite(values))
     if not len(cells[0]):
         return None

@@ -1,5 +1,7 @@
 """The training behind `init="auto"`: its kernels, its precisions, and where its steps run."""
 
+import itertools
+
 import dask
 import dask.array as da
 import naive
@@ -110,6 +112,36 @@ def test_small_columns_that_int8_rounds_away_get_their_means():
     model = KMeans(3, random_state=0).fit(X)
     means = [X[model.labels_ == j].mean(axis=0) for j in range(3)]
     assert_allclose(model.cluster_centers_[:, 1:], np.array(means)[:, 1:], atol=2e-3)
+
+
+def test_a_few_heavy_rows_leave_room_in_the_pool_for_the_others():
+    X, truth = naive.blobs(200_000, n_features=3, k=12, spread=0.05)
+    weights = np.ones(len(X))
+    X[:30], truth[:30], weights[:30] = 5 * X[:30] + np.arange(30)[:, None], range(12, 42), 1e12
+    assert recovers(KMeans(42, random_state=0).fit(X, sample_weight=weights), truth)
+
+
+def test_a_thread_that_fails_frees_the_others(monkeypatch):
+    take_steps, calls = training.take_steps, itertools.count()
+
+    def fail_first(*arguments):
+        if next(calls):
+            return take_steps(*arguments)
+        arguments[-1].counters[0] += 1  # It has drawn a task, and will never finish it.
+        raise MemoryError
+
+    monkeypatch.setattr(training, "take_steps", fail_first)
+    with dask.config.set(num_workers=3), pytest.raises(MemoryError):
+        KMeans(200, random_state=0).fit(np.random.default_rng(0).random((100_000, 8)))
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
+def test_float16_rows_are_checked(bad):
+    X = np.array([[65504, 0], [-65504, 1], [3, 4]], np.float16)
+    assert KMeans(3).fit(X).inertia_ == 0
+    X[2, 1] = bad
+    with pytest.raises(ValueError, match="Row 2 has"):
+        KMeans(2).fit(X)
 
 
 def test_heavy_tails_are_served_for_every_seed():

@@ -8,7 +8,6 @@ import numpy as np
 
 from dkmeans.algorithms.cosine import unit_length
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd, best_fit
-from dkmeans.algorithms.kmeans.search.groups import FEWEST_GROUPED
 from dkmeans.algorithms.kmeans.search.stages import search_centers
 from dkmeans.algorithms.kmeans.seeding import SEEDINGS
 from dkmeans.algorithms.sampling import check_enough_rows
@@ -17,8 +16,8 @@ from dkmeans.engine.runner import Runner
 #: With `tol="auto"`, Lloyd stops when a step would save less than this share of the inertia: after a
 #: plain seeding, after the search, and after a search on all rows whose epochs cost far less than a pass.
 _SEEDED_GAIN, _SEARCHED_GAIN, _SHORTLISTED_GAIN = 5e-5, 3e-4, 1e-3
-#: Steps after the search. With its two reads and the pass that measures the last step, a fit has six.
-_MOST_SEARCHED_STEPS = 3
+#: In a default fit: those of the search, the steps after it, and one that measures the last step.
+_MOST_READS = 6
 
 
 def passes_are_cheap(runner: Runner, n_clusters: int) -> bool:
@@ -49,11 +48,11 @@ def fit_kmeans(
             runner.count()  # Whether passes are cheap depends on the count.
     elif init == "auto":
         found = search_centers(runner, n_clusters, n_runs, lloyd.spherical, rng)
-        starts, shortlisted = [found.centers], found.complete and n_clusters >= FEWEST_GROUPED
+        starts, n_steps = [found.centers], _MOST_READS - max(runner.n_reads, 2) - 1
         automatic = replace(
             lloyd,
-            min_gain=_SHORTLISTED_GAIN if shortlisted else _SEARCHED_GAIN,
-            max_iter=min(lloyd.max_iter, _MOST_SEARCHED_STEPS),
+            min_gain=_SHORTLISTED_GAIN if found.shortlisted else _SEARCHED_GAIN,
+            max_iter=min(lloyd.max_iter, max(n_steps, 1)),
         )
         if found.rows and not runner.blocks.in_memory:
             everything = found.rows.runner()  # Another read would bring the same rows.

@@ -18,6 +18,8 @@ from dkmeans.kernels.training.searching import pick_batch, search_lists
 
 #: Places in `Shared.counters`, a cache line apart: tasks drawn, tasks done, and rows in the batch.
 DRAWN, DONE, _SIZE, N_COUNTERS = range(0, 32, 8)
+#: A thread that fails sets the tasks done to this, so that none waits for it.
+FAILED = 2**62
 #: Looks at a counter before a waiting thread offers its core to others.
 _SPINS = 2000
 
@@ -84,6 +86,8 @@ def take_steps(
             spins += 1
             if spins > _SPINS:
                 _give_way()
+        if _look(counters, DONE) >= FAILED:
+            return
         size = counters[_SIZE]
         if phase == 0 and part < n_slices:
             start, stop = n_runs * part // n_slices, n_runs * (part + 1) // n_slices

@@ -61,6 +61,9 @@ class Groups:
         everyone = np.arange(len(centers), dtype=np.int32)
         found = PackedSearch(self._packed, self._n_words).on_threads(self._rows, everyone, 1)
         members, edges = by_label(found, len(self._means))
+        self._packed[:-1][np.diff(edges[:-1]) == 0] = self._packed[
+            -1
+        ]  # No row searches an empty group.
         return Shortlists(self._packed, members, edges[:-1], 0)
 
     def _improve(self, lists: Shortlists) -> None:

@@ -11,9 +11,10 @@ import numpy as np
 
 from dkmeans.algorithms.narrowing import narrow
 from dkmeans.algorithms.sampling import Sample, draw, new_seed
+from dkmeans.engine import memory
 from dkmeans.engine.block import Block
 from dkmeans.engine.executors.threads import share_out
-from dkmeans.engine.rows import Rows, dense, is_sparse, n_values, take
+from dkmeans.engine.rows import Rows, dense, is_sparse, n_bytes, n_values, take
 from dkmeans.kernels.arrays import frozen, slabs, working_dtype
 from dkmeans.kernels.codegen.ranks import N_TERMS, SQUARE, STEP
 from dkmeans.kernels.nearest.centers import Centers
@@ -32,8 +33,26 @@ _N_PROBES, _MOST_STAND_INS = 64, 2048
 _MOST_DENSIFIED = 2**18
 #: A row is outstanding if it adds this many times the median to the variance.
 _OUTSTANDING = 32
+#: A larger pool is not copied for their sake. It has so many clusters that one matters little.
+_MOST_COPIED_BYTES = 2**29
 _NO_INDICES, _NO_POINTERS = (frozen(np.empty(0), kind) for kind in (np.uint32, np.int64))
 _NO_STEPS = frozen(np.empty(0), np.float32)
+
+
+class _Cycles(NamedTuple):
+    """CPU cycles, roughly as on AVX2. They set the schedule, so they are the same on every CPU."""
+
+    row: float
+    word: float  # of a row, to add it to its cluster
+    pair: float  # for each word of a row and each centre
+    step: float
+    center_value: float  # in each step. The exact kernel is prepared anew, from Python.
+
+
+_INT8_CYCLES, _FLOAT_CYCLES = _Cycles(40, 2, 1 / 12, 5e3, 1), _Cycles(40, 0.5, 1 / 12, 5e3, 1)
+_EXACT_CYCLES, _SPARSE_CYCLES = _Cycles(100, 2, 1 / 12, 5e5, 25), _Cycles(100, 2, 1 / 4, 5e5, 25)
+#: Keeping the lowest distances costs each pair as much as this many more words.
+_PAIR_WORDS = 3
 
 
 class Packing(NamedTuple):
@@ -83,10 +102,12 @@ def packings(rows: Rows, n_clusters: int) -> Iterator[Packing]:
     probes = rows[:: -(-len(rows) // _N_PROBES)]
     stand_ins = rows[-1 :: -max(len(rows) // min(n_clusters, _MOST_STAND_INS), 1)]
     squares = squared_distances(probes, dense(stand_ins))
-    nearest = np.where(squares > 0, squares, np.inf).min(axis=1)
-    nearest = nearest[nearest < np.inf]
-    # A row lies about half as far, squared, from its cluster's mean as from another of its rows.
-    cost = float(_trimmed_mean(nearest)) / 2 if len(nearest) else 0.0
+    squares[squares == 0] = np.inf
+    cost = _usual_cost(squares)
+    if cost and n_clusters > len(stand_ins) >= 4:
+        # The cost falls as a power of the number of centres.
+        fall = min(cost / (_usual_cost(squares[:, ::4]) or cost), 1)
+        cost *= fall ** math.log(n_clusters / len(stand_ins), 4)
     dtype = working_dtype(rows.dtype)
     if not np.finfo(dtype).tiny < cost < np.finfo(dtype).max:
         return iter(())
@@ -99,6 +120,13 @@ def packings(rows: Rows, n_clusters: int) -> Iterator[Packing]:
         if (rows.shape[1] >= _FEWEST_INT8_FEATURES or not packing.int8)
         and packing.suits(packing.pack(probes), np.ones(len(probes)), margin=1.5)
     )
+
+
+def _usual_cost(squares: np.ndarray) -> float:
+    """A row lies about half as far, squared, from its cluster's mean as from another of its rows."""
+    nearest = squares.min(axis=1)
+    nearest = nearest[nearest < np.inf]
+    return float(_trimmed_mean(nearest)) / 2 if len(nearest) else 0.0
 
 
 def _trimmed_mean(values: np.ndarray) -> np.ndarray:
@@ -156,15 +184,18 @@ class Pool(NamedTuple):
 
     def cycles(self, n_centers: float) -> float:
         """Roughly what it costs to search `n_centers` for one row, and add it to its cluster."""
-        width = n_values(self.rows) / self.size
-        if self.packing:
-            return 40 + width * (2 if self.int8 else 0.5) + n_centers * (width + 3) / 12
-        return 100 + 2 * width + n_centers * (width + 3) / (4 if self.columns else 12)
+        width, costs = n_values(self.rows) / self.size, self._costs_of_steps()
+        return costs.row + costs.word * width + costs.pair * n_centers * (width + _PAIR_WORDS)
 
     def step_cycles(self, n_centers: int) -> float:
-        """Roughly what a step costs beside its rows. The exact kernel is prepared anew, from Python."""
-        n_values = n_centers * self.n_features
-        return 5e3 + n_values if self.packing else 5e5 + 25 * n_values
+        """Roughly what a step costs beside its rows."""
+        costs = self._costs_of_steps()
+        return costs.step + costs.center_value * n_centers * self.n_features
+
+    def _costs_of_steps(self) -> _Cycles:
+        if self.packing:
+            return _INT8_CYCLES if self.int8 else _FLOAT_CYCLES
+        return _SPARSE_CYCLES if self.columns else _EXACT_CYCLES
 
     def flat(self) -> FlatRows:
         if self.columns:
@@ -226,7 +257,7 @@ class Pool(NamedTuple):
         Such a row would otherwise pull a centre to itself once an epoch, and be forgotten between.
         """
         most = self.size // (4 * n_batches)
-        if n_batches == 1 or not most:
+        if n_batches == 1 or not most or n_bytes(self.rows) > _MOST_COPIED_BYTES:
             return self
         costs = self._costs()
         usual = np.sort(costs[:: self.size // _N_PROBES + 1])
@@ -234,6 +265,7 @@ class Pool(NamedTuple):
         if not len(heavy):
             return self
         heavy = heavy[np.argsort(-costs[heavy].astype(np.float32), kind="stable")[:most]]
+        memory.require(n_bytes(self.rows) * 5 // 4, "A copy of the rows to train on")
         # A batch takes one row of each run of `n_batches`, so each row gets a run of its own.
         rest = np.ones(self.size, bool)
         rest[heavy] = False

@@ -9,6 +9,7 @@ import numpy as np
 from dkmeans.algorithms.kmeans.greedy import fill_up
 from dkmeans.algorithms.kmeans.lloyd import Lloyd
 from dkmeans.algorithms.kmeans.pool import draw_more, survey
+from dkmeans.algorithms.kmeans.search.groups import FEWEST_GROUPED
 from dkmeans.algorithms.kmeans.search.packing import Pool, packings
 from dkmeans.algorithms.kmeans.search.schedule import (
     GROWTH,
@@ -41,8 +42,8 @@ _BOLDNESS = (1.0, 1.25, 1.5, 1.75)
 
 class Found(NamedTuple):
     centers: np.ndarray
-    complete: bool  # whether they were trained on all rows
-    rows: Sample | None  # all of those, if they are few
+    shortlisted: bool  # whether they were trained on all rows, in epochs far cheaper than a pass
+    rows: Sample | None  # all rows, if they are few
 
 
 def search_centers(
@@ -52,27 +53,29 @@ def search_centers(
     blocks = runner.blocks
     row_bytes = 8 * blocks.row_size * (1 + blocks.sparse)
     unpacked = pool_size(n_clusters, row_bytes)
-    _require_room(blocks, n_clusters, blocks.row_size)
+    fewest = min(pool_size(n_clusters, blocks.row_size), blocks.n_rows or 0)
+    _require_room(n_clusters, blocks.n_features, fewest, blocks.row_size)
     drawn = few = survey(runner, n_clusters, min(unpacked, _KEPT_VALUES // blocks.row_size), rng)
     if few.complete:
         pool = Pool.packed(few, n_clusters)
     else:
         for packing in [*packings(few.rows, n_clusters), None]:
-            size = pool_size(n_clusters, 4 * packing.width, packing.int8) if packing else unpacked
-            _require_room(blocks, n_clusters, 4 * packing.width if packing else row_bytes)
+            n_bytes, drawn = 4 * packing.width if packing else row_bytes, few
+            size = pool_size(n_clusters, n_bytes, bool(packing and packing.int8))
+            _require_room(n_clusters, blocks.n_features, min(size, runner.n_rows), n_bytes)
             drawn = draw_more(runner, few, n_clusters, size, rng, packing.pack if packing else None)
             # Remote rows that the survey missed may call for more precision, and another read.
             if packing is None or packing.suits(drawn.rows, drawn.weights):
                 break
         pool = Pool.of(drawn.rows, drawn.weights, packing)
     centers = _Search(n_clusters, spherical, rng, runner).centers(pool, n_runs, _MOST_TRIALS)
-    return Found(centers, drawn.complete, few if few.complete else None)
+    shortlisted = drawn.complete and pool.packing is not None and n_clusters >= FEWEST_GROUPED
+    return Found(centers, shortlisted, few if few.complete else None)
 
 
-def _require_room(blocks: Blocks, n_clusters: int, row_bytes: int) -> None:
-    size = min(pool_size(n_clusters, row_bytes), blocks.n_rows or 0)
+def _require_room(n_clusters: int, n_features: int, size: int, row_bytes: int) -> None:
     # The centres, their axes and their packed form take about as much as three more float32 tables.
-    needed = size * (row_bytes + ROW_OVERHEAD) + 12 * n_clusters * blocks.n_features
+    needed = size * (row_bytes + ROW_OVERHEAD) + 12 * n_clusters * n_features
     memory.require(needed, f"Training {n_clusters:,} centres on {size:,} rows")
 
 

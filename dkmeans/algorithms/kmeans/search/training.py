@@ -29,7 +29,7 @@ from dkmeans.kernels.arrays import NO_VALUES
 from dkmeans.kernels.training import averages
 from dkmeans.kernels.training.packing import count_words, empty_centers
 from dkmeans.kernels.training.relocation import relocate
-from dkmeans.kernels.training.steps import Shared, Steps, take_steps
+from dkmeans.kernels.training.steps import DONE, FAILED, Shared, Steps, take_steps
 
 #: CPU cycles that repay a task: between compiled threads, and when Python hands it out.
 _TASK_CYCLES, PYTHON_TASK_CYCLES = 3e4, 5e5
@@ -131,7 +131,9 @@ class Training:
                 min(first + at_once, n_steps),
                 Shared.of(n_slices, size, len(state.centers)),
             )
-            reduce_on_threads(partial(_ignoring, take, first, last, shared), n_threads, n_threads)
+            reduce_on_threads(
+                partial(_take_part, partial(take, first, last), shared), n_threads, n_threads
+            )
             phase.advance(last - first, inertia=self._inertia())
 
     def _inertia(self) -> float:
@@ -151,6 +153,9 @@ def _count_tasks(worthwhile: float, n_threads: int) -> int:
     return max(int(min(worthwhile, _TASKS_EACH * n_threads)), 1) if n_threads > 1 else 1
 
 
-def _ignoring(function: Callable[..., None], *arguments: object) -> None:
-    """Call `function` without the last argument, which is the number of the thread."""
-    function(*arguments[:-1])
+def _take_part(take: Callable[[Shared], None], shared: Shared, _thread: int) -> None:
+    try:
+        take(shared)
+    except Exception:
+        shared.counters[DONE] = FAILED
+        raise
