@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 PIECE_BYTES = 2**25
 
 _names = count()
+_PLAIN = Recipe()
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,7 +42,7 @@ class Blocks:
     lengths: Sequence[int] | None  # rows in each piece, where known
     n_features: int
     dtype: np.dtype
-    recipe: Recipe = field(default_factory=Recipe)
+    recipe: Recipe = _PLAIN
     in_memory: bool = False
     sparse: bool = False
     #: For each name in `Block.extras` that the recipe does not pick, one key of `graph` per piece.

@@ -101,6 +101,9 @@ def shrink(n_bytes: float) -> None:
     _look = -_FRESH, *_look[1:]
 
 
+memory.caches.append(shrink)
+
+
 def get(owner: str, number: Hashable) -> Any:
     """What `owner` stored under `number` in this process, or None."""
     return _entries.get((owner, number), (None,))[0]

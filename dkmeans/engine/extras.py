@@ -56,26 +56,29 @@ def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
     """
     if blocks.grid and getattr(values, "ndim", 1) > 1 and values.shape == blocks.grid.shape:
         values = (values.data if hasattr(values, "dims") else values).reshape(-1)  # One per cell.
-    if is_dask_collection(values) and blocks.in_memory:
-        if _is_series(values):
-            _refuse_arbitrary_order(column_blocks(name, values), called, "X")
-        values = values.compute()
-    if not is_dask_collection(values):
+    if not (lazy := is_dask_collection(values)):
         values = np.asarray(values)
     if values.ndim != 1:
         raise ValueError(f"{called} has {values.ndim} dimensions. Give one value for each row.")
+    if lazy and hasattr(values, "dims"):
+        values = values.data
+    if lazy and blocks.in_memory:
+        refuse_arbitrary_order(column_blocks(name, values), called, "X")
+        values = np.asarray(values.compute())
+    elif not lazy and _is_shuffled(blocks) and (values != values[:1]).any():
+        refuse_arbitrary_order(blocks, "X", called)
     if blocks.frame is None:
         return _aligned(blocks, name, values, called)
     attached = {**blocks.attached, name: (values, called)}
     if not _is_series(values):
-        if isinstance(values, np.ndarray) and (values != values[:1]).any():
-            _refuse_arbitrary_order(blocks, "X", called)
         return _aligned(replace(blocks, attached=attached), name, values, called)
 
     from dkmeans.engine.internals import joint_graph
 
     series = {name: values for name, (values, _) in attached.items() if _is_series(values)}
     graph, (keys, *others) = joint_graph([blocks.frame, *series.values()])
+    if blocks.extras.keys() - attached.keys():  # Ids from beside the frame need its old graph.
+        return _aligned(blocks, name, values, called)
     blocks = replace(blocks, graph=graph, keys=keys, lengths=None, extras={}, attached=attached)
     for name, keys in zip(series, others, strict=True):
         series[name] = Blocks(graph, keys, None, 1, np.dtype(float))
@@ -84,14 +87,23 @@ def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
     return blocks
 
 
-def _refuse_arbitrary_order(blocks: Blocks, lazy: str, other: str) -> None:
+def _is_shuffled(blocks: Blocks) -> bool:
+    if blocks.in_memory or blocks.probe:
+        return False
+    from dkmeans.engine.internals import has_disk_shuffle, has_p2p_shuffle
+
+    return has_disk_shuffle(blocks.graph) or has_p2p_shuffle(blocks.graph)
+
+
+def refuse_arbitrary_order(blocks: Blocks, lazy: str, other: str) -> None:
+    """Before rows are paired by position with values that were computed without them."""
     from dkmeans.engine.internals import has_arbitrary_order
 
-    if has_arbitrary_order(blocks.graph):
+    if _is_shuffled(blocks) and has_arbitrary_order(blocks.graph, blocks.frame):
         raise ValueError(
-            f"{lazy} comes from a Dask merge or shuffle, which gives its rows in another order each "
-            f"time, so they cannot be paired with {other} in memory. Take both from one Dask frame "
-            "without computing either, or call persist() on the frame first."
+            f"{lazy} comes from a Dask merge, shuffle or sort with equal keys, which gives its rows in "
+            f"another order each time, so they cannot be paired with {other} by position. Use a column "
+            "of the same Dask frame without computing it, or call persist() on the frame first."
         )
 
 

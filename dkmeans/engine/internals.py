@@ -1,6 +1,6 @@
 """Every use of another library's private parts, so that an upgrade has one place to look.
 
-Import it inside the function that needs it.
+Each function imports the private parts itself, so only a call that needs them can break.
 """
 
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ def reading_task(key: Key, *call: Any, reads: bool) -> Task:
     return Task(key, *call, _data_producer=reads)
 
 
-def has_p2p_shuffle(graph: Mapping[Key, GraphNode]) -> bool:
+def has_p2p_shuffle(graph: Mapping[Key, Any]) -> bool:
     return any(type(node).__module__.startswith("distributed.shuffle") for node in graph.values())
 
 
@@ -80,9 +80,33 @@ def has_disk_shuffle(graph: Mapping[Key, Any]) -> bool:
     return any(map(_is_store, graph))
 
 
-def has_arbitrary_order(graph: Mapping[Key, Any]) -> bool:
-    """Whether Dask would give the rows of a frame in another order each time, and not sort them."""
-    return has_disk_shuffle(graph) and "set_partitions_pre" not in map(key_split, graph)
+def has_arbitrary_order(graph: Mapping[Key, Any], frame: Any = None) -> bool:
+    """Whether Dask would give some rows in another order each time.
+
+    A disk shuffle does, unless the rows are sorted afterwards. So does a sort with equal keys, which
+    is checked, at the cost of a read, where the graph is that of a `frame`.
+    """
+    from dask.optimization import cull
+
+    nodes = as_nodes(graph)
+    sorts = [key for key in nodes if key_split(key) == "set_partitions_pre"]
+    earlier, _ = cull(nodes, [used for key in sorts for used in nodes[key].dependencies])
+    # Each of the last sorts has one shuffle of its own. Any more come after them, or beside them.
+    last_sorts = {key[0] for key in sorts if key not in earlier}  # type: ignore[index]
+    if sum(_is_store(key) and key not in earlier for key in nodes) > len(last_sorts):
+        return True
+    return frame is not None and _sorts_equal_keys(frame)
+
+
+def _sorts_equal_keys(frame: Any) -> bool:
+    from dask.dataframe.dask_expr import new_collection
+    from dask.dataframe.dask_expr._shuffle import SetIndex, SortValues
+
+    for node in frame.expr.walk():
+        if isinstance(node, SetIndex | SortValues):
+            keys = new_collection(node.other if isinstance(node, SetIndex) else node.frame[node.by])
+            return len(keys.drop_duplicates()) < len(keys)
+    return False
 
 
 def in_fixed_order(graph: Mapping[Key, Any]) -> dict[Key, Any]:

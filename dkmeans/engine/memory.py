@@ -6,7 +6,7 @@ import gc
 import math
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -36,6 +36,9 @@ _CGROUP_FILES = {
         ("total_active_file", "total_inactive_file"),
     ),
 }
+
+#: For each cache in this process, what makes it give up a number of bytes.
+caches: list[Callable[[float], None]] = []
 
 
 class Limit(NamedTuple):
@@ -129,10 +132,9 @@ def trim() -> None:
 
 def require(n_bytes: int, what: str) -> None:
     """Refuse work for which this process has no room, even without its cache."""
-    from dkmeans.engine import cache
-
     if n_bytes > SMALL and n_bytes > free():
-        cache.shrink(n_bytes - free())
+        for shrink in caches:
+            shrink(n_bytes - free())
         if n_bytes > (left := free()):
             raise refusal(what, n_bytes, "this process", left)
 
@@ -149,11 +151,12 @@ class Needs(NamedTuple):
 
     model: int = 0  # k x d in float64, or the like
     piece: int = 0  # the largest that must be read whole
+    guessed: bool = False  # the size of a piece is unknown, so it is no reason to refuse
 
     @property
     def least(self) -> int:
         """For a process that runs one task at a time."""
-        return self.piece + (_MODEL_COPIES + _TASK_COPIES) * self.model
+        return (0 if self.guessed else self.piece) + (_MODEL_COPIES + _TASK_COPIES) * self.model
 
     @property
     def driver(self) -> int:
@@ -173,6 +176,6 @@ class Needs(NamedTuple):
         return int(max(min(fitting, n_threads), 1))
 
     def __str__(self) -> str:
-        sizes = {"a model of": self.model, "chunks of": self.piece}
+        sizes = {"a model of": self.model, "chunks of": 0 if self.guessed else self.piece}
         named = (f"{name} {format_bytes(size)}" for name, size in sizes.items() if size)
-        return f"A pass with {' and '.join(named)}"
+        return f"A pass with {' and '.join(named) or 'its libraries'}"

@@ -76,11 +76,12 @@ class RowFunction(NamedTuple):
         def fill(split: int) -> None:
             for rows in block_slices(piece, split, n_splits, MOST_VALUES / recipe.widening):
                 some = piece if rows.stop - rows.start == n_rows else take(piece, rows)
-                block = recipe.make(some, start + rows.start, {})
-                if block.n_rows:
-                    self.write(result, start, block)
+                self.write(result, start, recipe.make(some, start + rows.start, {}))
 
-        reduce_on_threads(fill, n_splits, n_splits)
+        if type(piece) is np.ndarray and piece.size * recipe.widening < _SPLIT_ROWS:
+            self.write(result, start, recipe.make(piece, start, {}))  # Too few rows to cut.
+        else:
+            reduce_on_threads(fill, n_splits, n_splits)
         return result
 
     def room(self, n_rows: int, recipe: Recipe) -> np.ndarray:
@@ -91,6 +92,8 @@ class RowFunction(NamedTuple):
 
     def write(self, result: np.ndarray, start: int, block: Block) -> None:
         """Fill in a block's rows of `result`, which begins at position `start`."""
+        if not block.n_rows:
+            return
         place = block._replace(start=block.start - start).place if start else block.place
         if self.fills and block.offsets is None:
             self.compute(block, out=result[place])
@@ -158,7 +161,9 @@ def row_array(blocks: Blocks, function: RowFunction) -> Any:
     if not blocks.in_memory:
         return _lazy_array(blocks, function)
     n_rows = blocks.n_rows or 0
-    if function.sparse or (n_rows * blocks.row_size < FEWEST_VALUES and blocks.n_pieces == 1):
+    if len(blocks.keys) == 1 and (function.sparse or n_rows * blocks.row_size < FEWEST_VALUES):
+        return function.on_piece(blocks.recipe, blocks.graph[blocks.keys[0]](), 0)
+    if function.sparse:
         pieces = zip(blocks.keys, blocks.starts, strict=True)
         return stack([function.on_piece(blocks.recipe, blocks.graph[k](), at) for k, at in pieces])
     memory.require(n_rows * function.row_bytes, f"A result for each of {n_rows:,} rows")

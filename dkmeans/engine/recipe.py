@@ -60,7 +60,7 @@ class Recipe:
         X = self.decode(block.X)
         if isinstance(X, np.ma.MaskedArray):
             X = np.ma.filled(X.astype(np.result_type(X.dtype, np.float32)), np.nan)
-        block = Block(X, *block[1:])
+        block = block if X is block.X else Block(X, *block[1:])
         if self.absent is not None:
             low, high = self.absent.searchsorted([block.start, block.start + block.n_rows])
             if high > low:

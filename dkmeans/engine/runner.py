@@ -146,7 +146,8 @@ class Runner:
             self._showing.__enter__()
         try:
             configured = cache.configured_budget() if self._keep else 0
-            executor.open(memory.Needs(self.model_bytes, self.blocks.piece_bytes))
+            guessed = self.lengths is None and self.blocks.probe is None
+            executor.open(memory.Needs(self.model_bytes, self.blocks.piece_bytes, guessed))
             self._owner = executor.name if self._keep and executor.can_cache else None
             self._budget = cache.Budget(configured, executor.working)
             most = min(max(executor.room / _ROOM_PER_VALUE, FEWEST_VALUES), MOST_VALUES)

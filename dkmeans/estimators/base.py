@@ -24,7 +24,7 @@ from dkmeans.engine.outputs import RowFunction, map_rows, row_array
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.params import check_choice, check_integer, draw_seed
 from dkmeans.estimators.set_output import Transforms
-from dkmeans.inputs.dispatch import as_blocks, is_paths
+from dkmeans.inputs.dispatch import as_blocks
 from dkmeans.kernels.arrays import working_dtype
 from dkmeans.messages import Message, Option
 
@@ -62,13 +62,14 @@ def fitting(
         from dkmeans.engine.checkpoint import ResumingRunner
 
         if isinstance(random_state, np.random.Generator | np.random.RandomState):
-            settings["random_state"] = None  # It has moved on, and the checkpoint has what it drew.
+            # A generator's state differs in each call. The checkpoint keeps the seed drawn from it.
+            settings["random_state"] = None
         runner = ResumingRunner(blocks, verbose, keep, folder, settings, seed)
         seed = runner.seed
     runner.model_bytes = 8 * model_values
     with runner:
         if verbose:
-            progress.report(inertia=None)  # That of an earlier fit
+            progress.report(inertia=None)  # Stop showing the inertia of an earlier fit.
         yield runner, np.random.default_rng(seed)
 
 
@@ -84,10 +85,14 @@ class Estimator(BaseEstimator):
     _numeric = True
 
     def _blocks(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Blocks:
-        if getattr(self, "verbose", 0) and is_paths(X):
-            with progress.showing():  # Text files are parsed now.
-                X = as_blocks(X, None, columns, self._numeric)
-        return self._prepared(as_blocks(X, sample_weight, columns, self._numeric))
+        return self._prepared(self._opened(X, sample_weight, columns))
+
+    def _opened(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Blocks:
+        """`as_blocks`, with progress: it may parse text, copy a stream, or count rows."""
+        if not getattr(self, "verbose", 0) or type(X) is np.ndarray:
+            return as_blocks(X, sample_weight, columns, self._numeric)
+        with progress.showing():
+            return as_blocks(X, sample_weight, columns, self._numeric)
 
     def _prepared(self, blocks: Blocks) -> Blocks:
         """The rows as this estimator's algorithms must see them."""
@@ -177,7 +182,7 @@ class Labeller(Estimator):
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then label each row as `predict` would."""
-        blocks = as_blocks(X, numeric=self._numeric)
+        blocks = self._opened(X)
         self.fit(blocks, sample_weight=sample_weight)
         if not blocks.in_memory:
             return self.predict(blocks)
@@ -242,7 +247,9 @@ class CenterClusterer(Transforms, ClassNamePrefixFeaturesOutMixin, TransformerMi
         return Euclidean(self.cluster_centers_)
 
     def _transform(self, blocks: Blocks) -> Any:
-        dtype, names = result_dtype(blocks.dtype), list(self.get_feature_names_out())
+        dtype, named = result_dtype(blocks.dtype), blocks.frame is not None or blocks.grid
+        # Making names is a fifth of a small call's time, and an array has no use for them.
+        names = list(self.get_feature_names_out()) if named else range(self._n_features_out)
         compute = partial(_distances, self._assigner(), len(names), dtype)
         return map_rows(blocks, RowFunction(compute, dtype, names, fills=True))
 

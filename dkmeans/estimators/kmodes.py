@@ -15,7 +15,6 @@ from dkmeans.engine.blocks import Blocks, find_columns
 from dkmeans.estimators.base import CenterClusterer
 from dkmeans.estimators.params import check_choice, check_flag, check_integer, check_number, is_auto
 from dkmeans.inputs.arrays import check_matrix
-from dkmeans.inputs.dispatch import as_blocks
 from dkmeans.kernels.prototypes import Coded, nearest
 
 
@@ -76,7 +75,7 @@ class _TableClusterer(CenterClusterer):
 
     def _blocks(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Blocks:
         check_choice("missing", self.missing, ("category", "raise", "skip"))
-        blocks = as_blocks(X, sample_weight, columns, numeric=False)
+        blocks = self._opened(X, sample_weight, columns)
         if blocks.sparse:
             raise TypeError(
                 f"{type(self).__name__} does not take sparse input. Give it the table of categories "

@@ -4,9 +4,9 @@ from typing import Any
 
 from dask.base import is_dask_collection
 
+from dkmeans.engine import internals
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.rows import is_sparse
-from dkmeans.inputs.dispatch import as_blocks
 
 
 class Transforms:
@@ -25,8 +25,6 @@ class Transforms:
             its index, and `set_output` gives frames for other inputs. A scaler or PCA keeps the
             weights of a `read`, in a result like its own.
         """
-        from dkmeans.engine import internals
-
         blocks = self._fitted_blocks(X)
         rows = self._transform(blocks)
         if not internals.wants_frames(self) or isinstance(rows, Blocks) or blocks.grid:
@@ -49,5 +47,5 @@ class Transforms:
 
     def fit_transform(self: Any, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then `transform`."""
-        blocks = as_blocks(X, numeric=self._numeric)
+        blocks = self._opened(X)
         return self.fit(blocks, sample_weight=sample_weight).transform(blocks)

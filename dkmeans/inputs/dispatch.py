@@ -12,12 +12,9 @@ from dkmeans.inputs.arrays import from_memory
 from dkmeans.inputs.columns import fitted_columns, match
 from dkmeans.inputs.files.retries import retried
 from dkmeans.inputs.options import Options, Request
-from dkmeans.inputs.readers import Reader, for_type, is_instance
+from dkmeans.inputs.readers import Reader, for_type
+from dkmeans.inputs.readers import is_instance as is_instance
 from dkmeans.inputs.sources import Source
-
-
-def is_frame(value: Any) -> bool:
-    return any(is_instance(value, module, "DataFrame") for module in ("pandas", "dask.dataframe"))
 
 
 def is_paths(value: Any) -> bool:

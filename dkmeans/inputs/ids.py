@@ -13,6 +13,7 @@ import pyarrow as pa
 from dask.base import is_dask_collection
 
 from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.extras import column_blocks, refuse_arbitrary_order
 from dkmeans.engine.runner import count_rows
 from dkmeans.inputs.columns import is_saved_index
 from dkmeans.inputs.files.listing import find
@@ -32,6 +33,7 @@ def with_ids(blocks: Blocks, options: Options) -> Source:
     """`id` holds a value for each row, or is the path of a file that does."""
     given = options.table.id
     ids: Any = given[0] if len(given) == 1 else list(given)
+    refuse_arbitrary_order(blocks, "X", "id")
     blocks = replace(blocks, lengths=count_rows(blocks))
     if not isinstance(ids, str | os.PathLike):
         name = ids.name if hasattr(ids, "to_frame") else None  # A Series
@@ -65,6 +67,8 @@ def with_id_array(blocks: Blocks, ids: Any, name: str) -> Source:
     if len(getattr(ids, "shape", (0,))) != 1:
         raise ValueError(f"id has shape {ids.shape}. Give one value for each row.")
     if is_dask_collection(ids):
+        ids = ids.data if hasattr(ids, "dims") else ids
+        refuse_arbitrary_order(column_blocks(name, ids), "id", "X")
         chunks = (chunk.compute() for chunk in ids.to_delayed())
     elif is_instance(ids, "h5py", "Dataset") or is_instance(ids, "zarr", "Array"):
         chunks = (ids[first:last] for first, last in even_ranges(ids.shape[0], _BATCH_ROWS))

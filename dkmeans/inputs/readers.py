@@ -65,7 +65,7 @@ READERS = (
            types=("zarr.Array", "zarr.Group")),
     Reader("hdf5", "files.hdf5", GROUP, (".h5", ".hdf5", ".he5", ".h5ad"), (b"\x89HDF",),
            types=("h5py.Dataset", "h5py.Group"), needs=("h5py",)),
-    Reader("anndata", "files.anndata", (*TABLE, "key", "absent_chunks"), types=("anndata.AnnData",)),
+    Reader("anndata", "anndata_objects", (*TABLE, "key", "absent_chunks"), types=("anndata.AnnData",)),
     Reader("netcdf", "files.netcdf", (*RASTER, "key"), (".nc", ".nc4", ".cdf"),
            (b"CDF\x01", b"CDF\x02", b"CDF\x05"), needs=("xarray", "h5netcdf", "h5py")),
     Reader("geotiff", "files.geotiff", RASTER, (".tif", ".tiff"), (b"II*\0", b"MM\0*", b"II+\0"),

@@ -43,8 +43,3 @@ class Source(Blocks):
                 f"X has no columns to keep. Give a table, or read(..., keep={names!r})."
             )
         return self.reopen(names if names == "all" else tuple(names))
-
-    @property
-    def id_name(self) -> Any:
-        """The name of the id column, or None unless there is just one."""
-        return self.id_names[0] if len(self.id_names) == 1 else None

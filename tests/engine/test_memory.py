@@ -142,3 +142,13 @@ def test_small_workers_finish_as_threads_do_or_refuse(small_workers, estimator, 
         found = model.fit(rows).inertia_
         assert set(small_workers.scheduler.workers) == workers
     assert found == pytest.approx(model.fit(rows).inertia_, rel=1e-9)
+
+
+def test_a_small_job_runs_on_workers_with_no_room_to_spare():
+    model = dk.KMeans(3, init=X[:3], max_iter=2)
+    expected = model.fit(X[:1000]).inertia_  # Compiling takes more memory than loading.
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with LocalCluster(n_workers=1, memory_limit="340MB", **options) as cluster, Client(cluster):
+        rows = da.from_array(X[:1000], (250, -1))
+        for source in rows, rows[rows[:, 0] == rows[:, 0]]:  # The second has unknown lengths.
+            assert model.fit(source).inertia_ == pytest.approx(expected)

@@ -3,6 +3,7 @@ import sys
 import threading
 import time
 
+import dask.array as da
 import naive
 import numba
 import pandas as pd
@@ -83,3 +84,16 @@ def test_an_error_closes_the_display(capsys):
         KMeans(2, verbose=1).fit([[1.0], [float("nan")], [2.0]])
     assert not progress.is_shown()
     assert "Done" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("method", ["fit_predict", "fit_transform"])
+def test_parsing_is_shown_by_every_way_to_fit(method, tmp_path, capsys):
+    pd.DataFrame(X, columns=["a", "b"]).to_csv(tmp_path / "x.csv", index=False)
+    getattr(KMeans(3, init=X[:3], verbose=1), method)(tmp_path / "x.csv")
+    assert "Parsing" in capsys.readouterr().err
+
+
+def test_counting_rows_to_pair_their_weights_is_shown(capsys):
+    rows = da.from_array(X, (100, 2))
+    KMeans(3, init=X[:3], tol=0, verbose=1).fit(rows[rows[:, 0] < 1e9], sample_weight=[1] * 300)
+    assert "Counting" in capsys.readouterr().err

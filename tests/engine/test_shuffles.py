@@ -8,6 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import dkmeans as dk
+from dkmeans.engine.runner import Runner
+from dkmeans.inputs.dispatch import as_blocks
 
 N = 6000
 GROUP = np.random.default_rng(0).integers(2, size=N)
@@ -106,3 +108,36 @@ def test_values_in_memory_need_an_order():
     for ordered in table.sort_values("id"), table.set_index("id"), table.persist():
         model = dk.KMeans(1).fit(ordered[["x"]], sample_weight=ordered.w.compute())
         assert_allclose(model.cluster_centers_, MEAN)
+
+
+@pytest.mark.parametrize("shuffle", [*SHUFFLES, "sort, then shuffle"])
+def test_nothing_is_paired_by_position_with_rows_in_no_order(shuffle):
+    table = SHUFFLES.get(shuffle, lambda: whole().sort_values("id").shuffle("tie"))()
+    calls = [
+        lambda: dk.KMeans(1).fit(table[["x"]], sample_weight=table.w.compute()),
+        lambda: dk.read(table[["x"]], id=table.id.compute()),
+        lambda: dk.read(table[["x"]], id=table.id),
+        lambda: dk.read(ROWS[["x"]], id=table.id),
+    ]
+    if shuffle not in ("set_index", "sort_values"):  # An array does not show its sort's keys.
+        calls += [
+            lambda: dk.KMeans(1).fit(table[["x"]].values, sample_weight=table.w.compute()),
+            lambda: dk.KMeans(1).fit(ROWS[["x"]], sample_weight=table.w.values),
+        ]
+    for call in calls:
+        with pytest.raises(ValueError, match="another order each time"):
+            call()
+
+
+def test_ids_from_beside_a_frame_survive_lazy_weights():
+    table = whole()
+    source = dk.read(table[["x"]], id=ROWS.id.to_numpy())
+    blocks = as_blocks(source, table.w)
+    with Runner(blocks) as runner:
+        pairs = runner.reduce(lambda block: [np.c_[block.extras["id"]["id"], block.weights]])
+    assert_array_equal(np.concatenate(pairs), FACTS[["id", "w"]])
+
+
+def test_an_array_from_a_sorted_frame_takes_weights_in_memory():
+    rows = whole().sort_values("id")[["x"]].to_dask_array(lengths=True)
+    assert_allclose(dk.KMeans(1).fit(rows, sample_weight=FACTS.w).cluster_centers_, MEAN)

@@ -40,8 +40,8 @@ class Local:
             self.room = memory.free() + cache.used() - needs.driver
             if self.room < needs.least:
                 # A chunk may be a view of what this process holds already.
-                held = needs.piece < memory.in_use()
-                memory.require(needs.least + needs.driver - held * needs.piece, str(needs))
+                own = needs._replace(piece=0) if needs.piece < memory.in_use() else needs
+                memory.require(own.least + needs.driver, str(needs))
             n_tasks = needs.n_tasks(self.room, n_tasks)
             self.n_threads = self._n_readers = min(self.n_threads, n_tasks)
         # With fewer pieces than threads, all are in memory at once anyway: keep them, and share them out.

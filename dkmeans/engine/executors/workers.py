@@ -16,6 +16,8 @@ from dkmeans.engine.task import Pass
 
 #: What a worker holds once it has loaded Dask, Numba, the kernels and a reader: measured at 260 to 300 MiB.
 _LIBRARIES = 275 * 2**20
+#: Without Arrow and pandas it is about 200 MiB. A small job is refused only if even that does not fit.
+_CORE_LIBRARIES = 200 * 2**20
 #: Seconds between a worker's looks at a lease, and at its own memory.
 _LEASE_INTERVAL = 1.0
 
@@ -69,14 +71,18 @@ async def _inspect(probe: Callable[[], None] | None, wanted: int, dask_worker: A
             await asyncio.to_thread(probe)  # A slow store must not stall the worker's heartbeat.
     except Exception as error:
         return str(error) or repr(error)
-    if _room(dask_worker) < wanted:
-        memory.trim()
-    return _room(dask_worker)
+    if (room := _room(dask_worker, _LIBRARIES)) >= wanted:
+        return room
+    memory.trim()
+    room = _room(dask_worker, _LIBRARIES)
+    if room < wanted <= memory.SMALL:
+        return min(_room(dask_worker, _CORE_LIBRARIES), wanted)
+    return room
 
 
-def _room(worker: Any) -> int:
-    """Caches give way, and Dask spills what it manages."""
-    unloaded = max(_LIBRARIES - memory.in_use(), 0)
+def _room(worker: Any, libraries: int) -> int:
+    """The free bytes once the `libraries` are loaded, counting what can be dropped or spilled."""
+    unloaded = max(libraries - memory.in_use(), 0)
     managed = worker.state.nbytes - getattr(worker.data, "spilled_total", (0,))[0]
     return int(memory.limit(worker).free - unloaded + cache.used() + managed)
 

@@ -1,4 +1,4 @@
-"""AnnData: objects, and their layout in .h5ad files and Zarr stores, which h5py and Zarr read."""
+"""The layout of AnnData in .h5ad files and Zarr stores, which h5py and Zarr read."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -9,7 +9,6 @@ import numpy as np
 
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.rows import Rows
-from dkmeans.inputs import objects
 from dkmeans.inputs.arrays import as_csr, check_matrix
 from dkmeans.inputs.columns import loose, match, whole_vectors
 from dkmeans.inputs.files import paths
@@ -22,7 +21,7 @@ from dkmeans.messages import Message, Option
 #: A group or an array, of h5py or of Zarr.
 Node = Any
 #: As `id`, the names of the observations.
-_NAMES = "obs_names"
+OBS_NAMES = "obs_names"
 
 
 def is_anndata(group: Node) -> bool:
@@ -46,7 +45,7 @@ def open_group(
     entries = ["X"] * ("X" in group) + ["raw/X"] * ("raw/X" in group)
     for kind in ("obsm", "layers"):
         entries += [f"{kind}/{name}" for name in group.get(kind) or ()]
-    key = _entry(entries, file, options)
+    key = chosen_entry(entries, file, options)
     blocks = from_node(group[key], stored, file)
     obs, var = group["obs"], group["raw/var" if key == "raw/X" else "var"]
     if "_index" not in obs.attrs:
@@ -55,44 +54,14 @@ def open_group(
         )
     names = None if key.startswith("obsm/") else _values(var[var.attrs["_index"]])
     columns = {str(name): name for name in obs.attrs["column-order"]}
-    columns = {_NAMES: obs.attrs["_index"], **columns}
-    blocks = _annotated(
+    columns = {OBS_NAMES: obs.attrs["_index"], **columns}
+    blocks = annotated(
         blocks, key, names, list(columns), lambda n: _values(obs[columns[n]]), options
     )
     return Source.described(blocks, probe=Probe([file]))
 
 
-def open_object(data: Any, options: Options) -> Blocks:
-    entries: dict[str, Any] = {f"obsm/{name}": values for name, values in data.obsm.items()}
-    entries |= {f"layers/{name}": values for name, values in data.layers.items() if name}
-    entries |= {"raw/X": None} if data.raw is not None else {}
-    key = _entry(["X", *entries], "The AnnData object", options)
-    owner = data.raw if key == "raw/X" else data
-    if (values := owner.X if key in ("X", "raw/X") else entries[key]) is None:
-        _entry(list(entries), "The AnnData object", options)
-    node = getattr(values, "group", values)  # A sparse matrix that is still in its file
-    if type(node).__module__.startswith("h5py"):
-        from dkmeans.inputs.files import hdf5
-
-        file = hdf5.file_of(node)
-        blocks = from_node(node, partial(hdf5.stored_array, file, options), file)
-    else:
-        values = values.to_memory() if hasattr(values, "to_memory") else values
-        plain = np.asarray(values) if isinstance(values, np.ndarray) else values
-        blocks = objects.open_object(plain, Options(options.table))
-    names = None if key.startswith("obsm/") else owner.var_names
-    obs = data.obs
-    return _annotated(
-        blocks,
-        key,
-        names,
-        [_NAMES, *obs.columns],
-        lambda n: obs.index if n == _NAMES else obs[n],
-        options,
-    )
-
-
-def _entry(entries: list[str], where: object, options: Options) -> str:
+def chosen_entry(entries: list[str], where: object, options: Options) -> str:
     options.refuse_all_but(
         ("id", "weight", "keep", "key", "absent_chunks", "format", "storage_options"), where
     )
@@ -162,7 +131,7 @@ def _values(node: Node) -> Any:
     )
 
 
-def _annotated(
+def annotated(
     blocks: Blocks,
     key: str,
     names: Any,
