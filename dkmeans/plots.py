@@ -164,10 +164,11 @@ def scatter(
         points, centers = np.c_[dense(rows), labels], np.c_[centers, moments.labels]
         names.append("Cluster")
 
+    # So that no cluster always lies on top.
     ax, order = (
         axes_or_new(ax),
         rng.permutation(len(points)),
-    )  # So that no cluster always lies on top.
+    )
     (remote, limits), colors = _beyond(points), cluster_colors(labels)
     points, centers, order = points.clip(*limits), centers.clip(*limits), order[~remote[order]]
     ax.scatter(points[order, 0], points[order, 1], s=6, c=colors[order], alpha=0.6, linewidths=0)

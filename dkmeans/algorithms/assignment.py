@@ -119,9 +119,7 @@ class Euclidean(CenterAssigner):
         return cast(Centers, self.search) if self.picks_nearest else Centers(self.centers)
 
     def ranked(self, block: Block, n: int, n_centers: int) -> tuple[np.ndarray, np.ndarray]:
-        if (
-            n * n > 64 * n_centers
-        ):  # Finding ranks one by one would cost more than sorting them all.
+        if n * n > 64 * n_centers:  # Sorting all distances is then cheaper than a search.
             return super().ranked(block, n, n_centers)
         labels, squares = self._by_distance.ranked(block.X, n)
         return labels, np.sqrt(squares, out=squares)

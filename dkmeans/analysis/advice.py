@@ -27,7 +27,7 @@ def dominant_column(variances: pd.Series) -> Message | None:
     if len(varying) < 2:
         return None
     name, share = varying.index.tolist()[varying.argmax()], varying.max() / varying.sum()
-    # One of two columns always has half, so there it takes 90%, and 60% among three.
+    # The share of variance to warn at: 90% for two columns, where one always has half; 60% for three.
     if share <= max(0.5, 1.8 / len(varying)):
         return None
     return Message(

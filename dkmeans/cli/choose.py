@@ -69,7 +69,8 @@ def choose_k(options: Options) -> Result:
             settings = models.given(
                 metric=options.metric, missing=options.missing, checkpoint=options.checkpoint
             )
-            if steps and options.pca is None and source.names is not None:  # For its advice.
+            # Its advice names the input's columns.
+            if steps and options.pca is None and source.names is not None:
                 rows = rows.renamed(list(steps[-1].get_feature_names_out()))
             choice = dkmeans.choose_k(
                 rows, options.ks, options.seed, verbose=int(options.progress), **settings

@@ -103,9 +103,8 @@ def finished(options: Options, steps: list[Any], source: Any) -> Any:
     if source.names is None and options.columns:
         # An array's columns were picked by position, and later inputs need the same ones.
         steps[0].feature_names_in_ = np.array(options.columns, object)
-    if hasattr(
-        steps[-1], "pinned"
-    ):  # This run's outputs keep to the limits. Its file has prices alone.
+    # This run's outputs keep to the limits. Its file has prices alone.
+    if hasattr(steps[-1], "pinned"):
         steps = [*steps[:-1], steps[-1].pinned()]
     if len(steps) == 1:
         return steps[0]

@@ -137,7 +137,7 @@ class Blocks:
         if self.lengths is None:
             return PIECE_BYTES
         size = max(self.lengths, default=0) * self.row_size * self.dtype.itemsize
-        # Readers of files bound their pieces.
+        # Files are read in bounded slices, and the width of sparse or transformed rows says little.
         exact = self.probe is None and not (self.sparse or self.recipe.before)
         return size if exact else min(size, PIECE_BYTES)
 

@@ -156,7 +156,7 @@ def array_graph(array: Any) -> dict[Key, Any]:
     graph = array.__dask_graph__()
     if annotations_of(array):  # Fused tasks would lose their keys, and so their annotations.
         return in_fixed_order(graph.cull(set(flatten(array.__dask_keys__()))))
-    # A layer that is not yet tasks came from no frame, and would be slow to search.
+    # Graphs from frames are always materialised. Searching other layers would expand them.
     layers = graph.layers.values()
     if any(layer.is_materialized() and has_disk_shuffle(layer) for layer in layers):
         graph = in_fixed_order(graph)

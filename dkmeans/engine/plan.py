@@ -58,9 +58,7 @@ class Part(NamedTuple):
 class Plan(NamedTuple):
     pieces: list[Piece]
     graph: Graph  # the whole input's
-    held: set[
-        Key
-    ]  # inputs of the pieces to compute once and keep: data, and what every piece needs
+    held: set[Key]  # inputs to compute once and keep: data, and what every piece needs
     repeated: set[Key]  # the other inputs, which Dask computes again in each pass
 
 
@@ -79,7 +77,7 @@ def make_plan(blocks: Blocks, hold_pieces: bool, annotated: bool = False) -> Pla
     if hold_pieces or blocks.in_memory:
         held, owners = roots, {}
     elif (annotated and blocks.annotations) or internals.has_p2p_shuffle(graph):
-        owners = {}  # The scheduler must see every task that is annotated, or of such a shuffle.
+        owners = {}  # Annotations and P2P shuffles work only on tasks that the scheduler sees.
     else:
         owners = _owners(graph, outputs, held)
         users = Counter(key for _, key in set(_borrowed(graph, owners)))

@@ -46,7 +46,7 @@ class Recipe:
         extras = dict(extras)
         for name, values in extras.items():
             if name in CARRIED:
-                extras[name] = values[:]  # It may be read only now.
+                extras[name] = values[:]  # Slicing reads a column that is still in its file.
             else:
                 extras[name] = np.asarray(values, np.float64 if name == "weights" else None)
         return self.apply(Block(piece, start, extras), check)

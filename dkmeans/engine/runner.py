@@ -211,7 +211,7 @@ class Runner:
             blocks.release,
         )
         try:
-            # A search makes thousands of passes over samples in memory, which are no news.
+            # Passes over a sample in memory are not shown, since a search makes thousands.
             if self.verbose or (not blocks.in_memory and progress.is_shown()):
                 with progress.phase(task, len(self._parts), self.n_reads + 1) as step:
                     summary, receipts = executor.run(job, self._parts, self._homes, step.advance)

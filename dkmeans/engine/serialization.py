@@ -103,7 +103,7 @@ _FORMS = {
     "Index": _Form(pd.Index, lambda index: [index.to_numpy()], pd.Index),
     "Series": _Form(pd.Series, lambda series: [series.to_numpy(), series.index], pd.Series),
     "Table": _Form(pd.DataFrame, _columns, _table),
-    "DataFrame": _Form((), list, pd.DataFrame),  # Only read: it gave all columns one type.
+    "DataFrame": _Form((), list, pd.DataFrame),  # Read for 0.1.0; no longer written.
     "Categorical": _Form(
         pd.Categorical,
         lambda column: [column.codes, column.categories.to_numpy(object), column.ordered],

@@ -116,7 +116,7 @@ class Estimator(BaseEstimator):
     def _model_values(self, blocks: Blocks) -> int:
         """The numbers in the model that each task of a fit gets, and in the sums that it returns."""
         n_clusters = int(getattr(self, "n_clusters", 1))
-        # More clusters than rows have an error of their own.
+        # With more clusters than rows, the fit's own error says more than one about memory.
         return 0 if n_clusters > (blocks.n_rows or n_clusters) else n_clusters * blocks.n_features
 
     def _record_columns(self, blocks: Blocks) -> None:

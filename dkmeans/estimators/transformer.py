@@ -61,7 +61,7 @@ class Transformer(Transforms, TransformerMixin, Estimator):
 
     def _map(self, blocks: Blocks, function: RowFunction) -> Any:
         function = self._suited(blocks, function)
-        # Weights came from `read`, and an array would lose them.
+        # An input with weights from `read` stays `Blocks`, since an array could not carry them.
         return (_mapped if blocks.weighted else map_rows)(blocks, function)
 
     def _transform(self, blocks: Blocks) -> Any:

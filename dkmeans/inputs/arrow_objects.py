@@ -26,9 +26,8 @@ def open_object(value: Any, options: Options) -> Blocks:
         def collect(names: list[str]) -> Any:
             import polars
 
-            chosen = polars.nth(
-                [schema.get_field_index(name) for name in names]
-            )  # "^a$" is a pattern.
+            # "^a$" is a pattern.
+            chosen = polars.nth([schema.get_field_index(name) for name in names])
             frames = value.select(chosen).collect_batches(chunk_size=BATCH_ROWS, lazy=True)
             return (frame.to_arrow() for frame in frames)
 

@@ -100,10 +100,9 @@ def _write_parquet(parts: Sequence[LabelPart], target: Target) -> None:
     import pyarrow.parquet as pq
 
     schema, options = target.schema, {}
-    if not any(
-        field.type.num_fields for field in schema
-    ):  # These go by the names of plain columns.
-        # Distances do not compress, and span every row group. Ids and floats seldom repeat.
+    # These go by the names of plain columns.
+    if not any(field.type.num_fields for field in schema):
+        # Skip what cannot pay: compression and statistics for distances, dictionaries for ids and floats.
         floats = {field.name for field in schema if pa.types.is_floating(field.type)}
         others = [field.name for field in schema if field.nullable or field.name not in floats]
         options = {

@@ -165,10 +165,11 @@ class Balancing:
     ) -> list[np.ndarray]:
         if isinstance(self.init, np.ndarray):
             return [training.placed(self.init)]
+        # Some rows may have no weight.
         k, n_runs = (
             min(self.sizes.k, len(sample.weights)),
             self.n_runs,
-        )  # Some rows may have no weight.
+        )
         few = k * sample.rows.shape[1] <= _FEW_VALUES
         with sample.runner() as rows:
             if self.init != "auto":

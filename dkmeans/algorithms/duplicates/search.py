@@ -45,7 +45,7 @@ def find_duplicates(runner: Runner, min_similarity: float, root: str | None = No
             return Duplicates.none()
         bands = choose_bands(min_similarity, _sample(shards), min(n_rows, 2 * SEGMENT_ROWS))
         segments = _segments(shards, _SEGMENT_ROWS_IN_MEMORY if here else SEGMENT_ROWS)
-        # The longest jobs go first. The first two segments need only one between them.
+        # The longest jobs go first. One job covers all pairs in the first two segments.
         tasks = [(segments[:last], segments[last]) for last in range(len(segments) - 1, 1, -1)]
         tasks.append(([[]], [shard for segment in segments[:2] for shard in segment]))
         n_shares = min(runner.n_threads, _MOST_SHARES, len(bands.masks))

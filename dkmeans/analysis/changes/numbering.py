@@ -35,7 +35,7 @@ def successors(overlap: Any, shares: np.ndarray, homes: np.ndarray | None) -> np
         loyalty = shares * votes[np.arange(k), homes] / totals[homes]
         votes.data = np.minimum(votes.data, np.repeat(shares, np.diff(votes.indptr)))
         votes = votes + csr_array((loyalty, (np.arange(k), homes)), (k, k))
-    # Every old cluster may go without a successor, which costs 3. Zeros would not be edges.
+    # Leaving an old cluster unmatched costs 3. No cost is 0, which SciPy takes for no edge.
     votes.data = 3 - votes.data
     _, order = min_weight_full_bipartite_matching(hstack([votes, 3 * identity(k)], "csr"))
     order[order >= k] = np.setdiff1d(np.arange(k), order)

@@ -131,7 +131,7 @@ def choose_k(
             with fitting(rest, again, model_values=size) as (usual, _):
                 fits = [with_rows(remote, *fit) for fit in fit_all(usual, ks, spherical, rng)]
                 scores, sample = score_fits(usual, fits, metric, rng)
-    # The scoring read labels the rows on its way, unless it misses some.
+    # The scoring pass also labels the rows, if it sees all of them.
     complete = not weighted and remote is None and runner.labels is not None
     labels = list(runner.labels) if complete else [None] * len(ks)  # type: ignore[arg-type]
     for model, (fit, _), own in zip(models.values(), fits, labels, strict=True):

@@ -55,9 +55,8 @@ def _box(rows: Rows, spherical: bool, rng: np.random.Generator) -> _Box:
     axes = principal_axes(rows, None, _MOST_AXES, rng)
     points = axes(rows)
     low, high = points.min(axis=0), points.max(axis=0)
-    if (
-        rows.shape[1] <= _MOST_AXES
-    ):  # Where all directions vary alike, the principal axes are noise.
+    # Where all directions vary alike, the principal axes are noise.
+    if rows.shape[1] <= _MOST_AXES:
         plain = dense(rows) - axes.mean
         sides = np.sort(np.ptp(plain, axis=0)), np.sort(high - low)
         if sides[1][0] > 0 and np.prod(sides[0] / sides[1]) <= 1:

@@ -64,7 +64,7 @@ class Cluster:
 
     def _open(self, needs: memory.Needs) -> None:
         client, self._needs = self._client, needs
-        # Give up this thread, or fits that fill a cluster would wait for ever.
+        # A fit inside a task frees its thread, or fits on every thread would leave none for their passes.
         if memory.current_worker():
             self._cleanup.enter_context(worker_client())
         lease = client.submit(int, key=self.name)
@@ -88,7 +88,7 @@ class Cluster:
     def cut(self, sizes: Sequence[int] | None) -> list[Part]:
         """Scheduling a task is dear beside summarising a part, so a task takes a few if it can."""
         parts = make_parts(pieces := self.plan.pieces, sizes, self.n_threads)
-        # A task may return all of its rows, as its share of a sample.
+        # Bound the pieces in a task, since its share of a sample may be all of its rows.
         most = max(self.room // (2 * self._needs.total(1) + 1), 1)
         if sizes is None and self.room < _AMPLE and len(parts[0].pieces) > most:
             return [Part(pieces[first : first + most]) for first in range(0, len(pieces), most)]
@@ -246,7 +246,8 @@ class _Run:
         """
         busy, dealt = Counter(running.values()), []
         places: dict[Any, int] = {at: depth * n for at, n in self.cluster._watchdog.threads.items()}
-        if self.shared_work or self.homes or not places:  # Such tasks must go all at once.
+        # Submit all together, so that they share their work and are not moved.
+        if self.shared_work or self.homes or not places:
             places = {None: len(self.graph.leaves) if places else 1}
         for worker, count in places.items():
             for _ in range(count - busy[worker]):

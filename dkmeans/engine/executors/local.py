@@ -39,7 +39,7 @@ class Local:
         if needs.total(n_tasks) > memory.SMALL:
             self.room = memory.free() + cache.used() - needs.driver
             if self.room < needs.least:
-                # A chunk may be a view of what this process holds already.
+                # Do not refuse for a chunk's size if it may be a view of an array in this process.
                 own = needs._replace(piece=0) if needs.piece < memory.in_use() else needs
                 memory.require(own.least + needs.driver, str(needs))
             n_tasks = needs.n_tasks(self.room, n_tasks)

@@ -1,6 +1,7 @@
 """Which reader a file or folder is for, and which files of a folder are its data."""
 
 import json
+import os
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -40,6 +41,8 @@ def store_reader(folder: File, readers: Iterable[Reader] = READERS) -> Reader | 
 
 
 def _holds(folder: File, marker: str) -> bool:
+    if folder.is_local and not os.path.exists(f"{folder.path}/{marker.partition('/')[0]}"):
+        return False  # Far quicker than fsspec, and asked of every folder above a Parquet file.
     if not has_magic(marker):
         return bool(folder.fs.exists(folder.child(marker).path))
     name, suffix = marker.split("/*")

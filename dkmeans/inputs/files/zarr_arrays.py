@@ -65,10 +65,11 @@ def _opened_in(pid: int, file: File, token: str) -> Any:
     if file.is_local and is_exact and is_native and _raw_dtype(array) is None and _may_use_zarrs():
         from dkmeans.engine.internals import decode_with_zarrs
 
+        # It passes on codecs that it lacks.
         with (
             _muting,
             warnings.catch_warnings(action="ignore"),
-        ):  # It passes on codecs that it lacks.
+        ):
             decode_with_zarrs(array)
     return array
 

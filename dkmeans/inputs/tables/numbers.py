@@ -148,9 +148,8 @@ def vectors(values: pa.Array, width: int, dtype: np.dtype) -> np.ndarray:
         return np.full((len(values), width), np.nan, dtype)
     kind = values.type
     is_plain = isinstance(kind, pa.FixedSizeListType) and pa.types.is_floating(kind.value_type)
-    if (
-        is_plain and kind.list_size == width and not values.null_count
-    ):  # Spares tiny batches a search.
+    # Spares tiny batches a search.
+    if is_plain and kind.list_size == width and not values.null_count:
         cells = values.values.slice(values.offset * width, len(values) * width)
         return numbers(cells, dtype).reshape(-1, width)
     if is_spark_vector(kind):

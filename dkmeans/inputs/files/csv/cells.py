@@ -41,7 +41,7 @@ class Cells:
         ahead = texts.parsed_ahead(lambda window: self._batch(window, types()), self._windows())
         with closing(ahead):
             for window, guess in ahead:
-                # Its thread took the window to start with a row, which quoted line breaks may belie.
+                # Each window was parsed as if it began a row. It does not if a quoted cell runs into it.
                 batch = self._batch(unfinished + window, types()) if unfinished else guess.result()
                 if len(unfinished := batch.unfinished) > texts.ROW_BYTES:
                     raise texts.too_long(self.text.file)
