@@ -67,7 +67,7 @@ class Planner:
         If a search is costly, the arcs are those of a `recent` plan from this method.
         """
         bounds, usual = trusted_prices(centers), 0.0 if (prices == 0).any() else np.median(prices)
-        prices = prices.clip(usual - bounds, usual + bounds)
+        guess, prices = prices, prices.clip(usual - bounds, usual + bounds)
         costly = len(centers) >= _MANY_CENTERS and centers.shape[1] >= _MANY_FEATURES
         costly &= isinstance(self.rows, np.ndarray)
         if costly and recent is not None:
@@ -79,7 +79,8 @@ class Planner:
             return self.over(table_arcs(clusters, costs), centers, prices, bounds)
         far = np.flatnonzero(np.logical_and.reduce([some != labels for some in clusters.T]))
         clusters[far, -1], costs[far, -1] = labels[far], self.costs(far, labels[far], centers)
-        return self.over(table_arcs(clusters, costs), centers, prices)
+        # Among many clusters, finding the clipped part again would take longer than the search.
+        return self.over(table_arcs(clusters, costs), centers, guess if costly else prices)
 
     def best(self, plan: Plan, centers: np.ndarray, scale: float) -> Plan:
         """Add the arcs that a plan's prices call for, until they could save little of `scale`."""

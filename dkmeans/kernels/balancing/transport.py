@@ -38,6 +38,8 @@ _PAIR = np.dtype(
 _NONE, _OUTSIDE = -1, -2  # `_OUTSIDE` is the sibling of a move that is in no heap.
 #: A step is free if it costs less than this share of the prices at its ends.
 _ROUNDING = 1e-13
+#: Equal rows let a path be used again and again. A search is cheap beside this many uses.
+_MOST_REPEATS = 256
 
 
 class _Network(NamedTuple):
@@ -167,6 +169,7 @@ class _Paths(NamedTuple):
     steps: np.ndarray
     parents: np.ndarray
     pairs: np.ndarray  # that led to each node, or `_NONE` for a step to or from the sink
+    extras: np.ndarray  # what that step cost, before prices
     seen: np.ndarray  # the nodes reached: first those that are settled, then the others
 
 
@@ -184,29 +187,27 @@ def _reach(
             paths.seen[n_seen] = node
             n_seen += 1
         paths.distances[node], paths.steps[node] = distance, steps
-        paths.parents[node], paths.pairs[node] = parent, pair
+        paths.parents[node], paths.pairs[node], paths.extras[node] = parent, pair, extra
     return n_seen
 
 
 @inner
 def _search(
-    net: _Network,
-    paths: _Paths,
-    source: int,
-    prices: Any,
-    caps: Any,
-    excess: Any,
-    slack: Any,
+    net: _Network, paths: _Paths, n_sources: int, prices: Any, caps: Any, excess: Any, slack: Any,
     tol: float,
-) -> int:
-    """The nearest node that lacks mass, or `_NONE`. Raises the prices of those that are nearer.
+) -> int:  # fmt: skip
+    """Reach as many nodes that lack mass as there are sources, which are the first of `paths.seen`.
 
-    The search ends where a price would pass its cap.
+    Raises prices so that the paths are free, and ends where one would pass its cap. Returns the
+    number of nodes settled.
     """
     distances, steps, seen, sink = paths.distances, paths.steps, paths.seen, len(prices) - 1
-    distances[source], steps[source], seen[0] = 0.0, 0, source
-    n_seen, n_settled, found, reach = 1, 0, _NONE, np.inf
-    while found == _NONE and n_settled < n_seen:
+    for source in seen[:n_sources]:
+        distances[source], steps[source] = 0.0, 0
+    n_seen, n_settled, n_wanted, reach, farthest = n_sources, 0, 0, np.inf, 0.0
+    for j in range(sink + 1 if n_sources > 1 else 0):
+        n_wanted += excess[j] < -tol and n_wanted < n_sources
+    while n_settled < n_seen:
         best, least, fewest = n_settled, np.inf, 0
         for place in range(n_settled, n_seen):
             distance = distances[seen[place]]
@@ -218,8 +219,11 @@ def _search(
         reach = min(reach, least + max(caps[node] - prices[node], 0.0))
         seen[best], seen[n_settled], n_settled = seen[n_settled], node, n_settled + 1
         if excess[node] < -tol:
-            found, reach = node, least
-        elif node == sink:
+            farthest, n_wanted = least, n_wanted - 1
+            if n_wanted <= 0:
+                reach = least
+                break
+        if node == sink:
             for j in range(sink):
                 if slack[j, 0] > tol:
                     n_seen = _reach(paths, n_seen, prices, node, j, 0.0, _NONE)
@@ -231,39 +235,44 @@ def _search(
                 pair = net.pairs[number]
                 n_seen = _reach(paths, n_seen, prices, node, pair.target, pair.extra, number)
                 number = pair.following
-    reach = reach if reach < np.inf else 0.0
+    reach = reach if reach < np.inf else farthest
     for node in seen[:n_seen]:
         prices[node] += max(reach - distances[node], 0.0)
         distances[node] = np.inf
-    return found
+    return n_settled
 
 
 @inner
-def _augment(net: _Network, paths: _Paths, source: int, end: int, excess: Any, slack: Any) -> None:
-    """Send as much as possible along the path that was found."""
-    amount, node, sink = min(excess[source], -excess[end]), end, len(excess) - 1
-    while node != source:
-        parent = paths.parents[node]
-        if paths.pairs[node] == _NONE:
+def _augment(net: _Network, paths: _Paths, end: int, excess: Any, slack: Any, tol: float) -> bool:
+    """Send as much as possible along the path to `end`. False if earlier paths have used it up."""
+    amount, node, sink = -excess[end], end, len(excess) - 1
+    while paths.steps[node]:
+        parent, number = paths.parents[node], paths.pairs[node]
+        if number == _NONE:
             amount = min(amount, slack[parent, 1] if node == sink else slack[node, 0])
+        elif net.pairs[number].extra > paths.extras[node]:
+            return False
         else:
-            paths.pairs[node] = top = net.pairs[paths.pairs[node]].top
-            amount = min(amount, net.amounts[net.moves[top].old])
+            amount = min(amount, net.amounts[net.moves[net.pairs[number].top].old])
         node = parent
-    excess[source], excess[end], node = excess[source] - amount, excess[end] + amount, end
-    while node != source:
+    if excess[node] <= tol or excess[end] >= -tol or amount <= 0:
+        return False
+    amount = min(amount, excess[node])
+    excess[node], excess[end], node = excess[node] - amount, excess[end] + amount, end
+    while paths.steps[node]:
         parent = paths.parents[node]
         if paths.pairs[node] == _NONE:
             j, change = (parent, amount) if node == sink else (node, -amount)
             slack[j, 0], slack[j, 1] = slack[j, 0] + change, slack[j, 1] - change
         else:
-            move = net.moves[paths.pairs[node]]
+            move = net.moves[net.pairs[paths.pairs[node]].top]
             net.amounts[move.old] -= amount
             net.amounts[move.new] += amount
             _offer(net, np.int64(move.new))
             if not net.amounts[move.old]:
                 _withdraw(net, np.int64(move.old))
         node = parent
+    return True
 
 
 @jit
@@ -287,23 +296,32 @@ def transport(
         slack[j, 0], slack[j, 1] = size - low[j], high[j] - size  # how far it may fall and rise
         excess[j], excess[k] = excess[j] - size, excess[k] - (excess[j] - size)
     steps, parents, pairs, seen = np.empty((4, k + 1), np.int32)
-    paths, stuck = (
-        _Paths(np.full(k + 1, np.inf), steps, parents, pairs, seen),
-        np.zeros(k + 1, np.bool_),
-    )
-    busy, spare = True, k * np.diff(arcs.starts).max()  # the most new moves that one path offers
-    while busy:  # In turns, since prices that rise together keep the paths short.
-        busy = False
-        for source in range(k + 1):
-            if excess[source] > tol and not stuck[source]:
-                end = _search(net, paths, source, prices, caps, excess, slack, tol)
-                stuck[source], busy = end == _NONE, True
+    paths = _Paths(np.full(k + 1, np.inf), steps, parents, pairs, np.empty(k + 1), seen)
+    # One search serves all sources, unless caps would let any of them end it for the others.
+    stuck, together, turn = np.zeros(k + 1, np.bool_), rise.min() == np.inf, 0
+    spare = k * np.diff(arcs.starts).max()  # the most new moves that one path offers
+    while True:
+        n_sources = 0
+        for _ in range(k + 1):  # In turns, since prices that rise together keep the paths short.
+            turn = turn + 1 if turn < k else 0
+            if excess[turn] > tol and not stuck[turn]:
+                seen[n_sources], n_sources = turn, n_sources + 1
+                if not together:
+                    break
+        if not n_sources:
+            break
+        n_settled, sent = _search(net, paths, n_sources, prices, caps, excess, slack, tol), False
+        for end in seen[n_sources:n_settled]:
+            for _ in range(_MOST_REPEATS if excess[end] < -tol else 0):
                 if net.counts[0] + spare > len(net.moves):
                     moves = np.empty(2 * len(net.moves) + spare, _MOVE)
                     moves[: net.counts[0]] = net.moves[: net.counts[0]]
                     net = _Network(*net[:3], moves, *net[4:])  # type: ignore[call-arg]
-                if end != _NONE:
-                    _augment(net, paths, source, end, excess, slack)
+                if not _augment(net, paths, np.int64(end), excess, slack, tol):
+                    break
+                sent = True
+        for source in seen[:n_sources]:
+            stuck[source] = not sent
     prices[:k] -= prices[k]
     for j in range(k):
         prices[j] = 0.0 if slack[j, 0] > tol and slack[j, 1] > tol else prices[j]
