@@ -30,11 +30,10 @@ class Message(str):
     def __new__(cls, *parts: object) -> Self:
         flat: list[str | Option] = []
         for part in parts:
-            text = part if isinstance(part, Option) else str(part)
+            if isinstance(part, BaseException) and [*map(type, part.args)] == [Message]:
+                part = part.args[0]
+            text = part if isinstance(part, Option | Message) else str(part)
             flat += text.parts if isinstance(text, Message) else [text]
         message = super().__new__(cls, "".join(map(str, flat)))
         message.parts = flat
         return message
-
-    def __str__(self) -> Self:
-        return self  # So that `str(error)` still has the parts.
