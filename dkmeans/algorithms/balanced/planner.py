@@ -68,8 +68,7 @@ class Planner:
         """
         bounds, usual = trusted_prices(centers), 0.0 if (prices == 0).any() else np.median(prices)
         guess, prices = prices, prices.clip(usual - bounds, usual + bounds)
-        costly = len(centers) >= _MANY_CENTERS and centers.shape[1] >= _MANY_FEATURES
-        costly &= isinstance(self.rows, np.ndarray)
+        costly = self._is_costly(centers)
         if costly and recent is not None:
             clusters = recent.arcs.clusters.reshape(len(self.masses), -1).copy()
             costs = np.concatenate(self.runner.reduce(partial(_squares, centers, clusters)))
@@ -84,6 +83,7 @@ class Planner:
 
     def best(self, plan: Plan, centers: np.ndarray, scale: float) -> Plan:
         """Add the arcs that a plan's prices call for, until they could save little of `scale`."""
+        n_offers = _N_SHORTLISTED if self._is_costly(centers) else 2
         for _ in range(_MOST_ROUNDS):
             # Centres that nearly coincide need nearly one price, even where no arc says so yet. The
             # cheaper stays a little cheaper, so that it wins the ties and gets the arcs that it lacks.
@@ -91,7 +91,7 @@ class Planner:
             prices = plan.prices + (1 - 1e-6) * np.maximum(
                 plan.prices[dearest] - 4 * gaps - plan.prices, 0
             )
-            clusters, costs = self._ranked(centers, prices, 2)
+            clusters, costs = self._ranked(centers, prices, n_offers)
             own = slice(plan.items.searchsorted(len(costs)))
             paid = plan.costs[own] + prices[plan.clusters[own]]
             offers = (costs + prices[clusters])[plan.items[own]]
@@ -124,6 +124,10 @@ class Planner:
         if not len(rows):
             return np.empty(0)
         return own_distances(take(self.rows, rows), clusters, centers) ** 2
+
+    def _is_costly(self, centers: np.ndarray) -> bool:
+        many = len(centers) >= _MANY_CENTERS and centers.shape[1] >= _MANY_FEATURES
+        return many and isinstance(self.rows, np.ndarray)
 
     def _ranked(self, centers: np.ndarray, prices: np.ndarray, n: int) -> list[np.ndarray]:
         search, n = priced(centers, prices), min(n, len(centers))

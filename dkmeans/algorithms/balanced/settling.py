@@ -102,7 +102,7 @@ def settle_stream(
             shifts = (sums + arrived) / np.maximum(sizes + gained, plan.sizes / 2).clip(1e-300)[
                 :, None
             ]
-            moved = training.placed(centers + shifts)
+            moved = training.placed(centers + _coarse(shifts))
             falling = len(history) < 2 or history[-1] < history[-2]
             moving = falling and training.is_worthwhile(moved - centers, plan.sizes, inertia)
         loss = plan.cost + grid.prices @ (plan.sizes - sizes)
@@ -117,6 +117,12 @@ def settle_stream(
     if rule.moves.doubts.any():
         _cut_exactly(runner, rule, plan.sizes)
     return Settlement(rule, plan.prices, tuple(history))
+
+
+def _coarse(shifts: np.ndarray) -> np.ndarray:
+    """To 16 bits of each column's largest. Rounding in the sums must not decide among equal rows."""
+    exponents = np.frexp(np.abs(shifts).max(axis=0))[1] - 16
+    return np.ldexp(np.rint(np.ldexp(shifts, -exponents)), exponents)
 
 
 def _rows_near_cuts(rule: Settled, block: Block) -> tuple[np.ndarray, list[tuple[np.ndarray, ...]]]:

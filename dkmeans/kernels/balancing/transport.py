@@ -170,25 +170,49 @@ class _Paths(NamedTuple):
     parents: np.ndarray
     pairs: np.ndarray  # that led to each node, or `_NONE` for a step to or from the sink
     extras: np.ndarray  # what that step cost, before prices
-    seen: np.ndarray  # the nodes reached: first those that are settled, then the others
+    settled: np.ndarray
+    queue: np.ndarray  # a binary heap of the other nodes that were reached
+    places: np.ndarray  # of those, in `queue`
+
+
+@inner(inline="always")
+def _before(paths: _Paths, a: int, b: int) -> bool:
+    first, second = paths.distances[a], paths.distances[b]
+    return first < second or (first == second and paths.steps[a] < paths.steps[b])
+
+
+@inner
+def _sift(paths: _Paths, n_queued: int, node: int, place: int) -> None:
+    """Put `node` in the queue, starting from a `place` that is free."""
+    queue = paths.queue
+    while True:
+        other = 2 * place + 1
+        if place and _before(paths, node, queue[(place - 1) // 2]):
+            other = (place - 1) // 2
+        else:
+            other += other + 1 < n_queued and _before(paths, queue[other + 1], queue[other])
+            if other >= n_queued or not _before(paths, queue[other], node):
+                break
+        queue[place], paths.places[queue[other]], place = queue[other], place, other
+    queue[place], paths.places[node] = node, place
 
 
 @inner(inline="always")
 def _reach(
-    paths: _Paths, n_seen: int, prices: Any, parent: int, node: int, extra: float, pair: int
+    paths: _Paths, n_queued: int, prices: Any, parent: int, node: int, extra: float, pair: int
 ) -> int:
-    """Try a step that costs `extra` before prices. Returns the number of nodes seen."""
+    """Try a step that costs `extra` before prices. Returns the length of the queue."""
     cost = extra + prices[node] - prices[parent]
     free = cost <= _ROUNDING * (abs(prices[node]) + abs(prices[parent]))
     distance, steps = paths.distances[parent] + (0.0 if free else cost), paths.steps[parent] + 1
     known = paths.distances[node]
     if distance < known or (distance == known < np.inf and steps < paths.steps[node]):
-        if known == np.inf:
-            paths.seen[n_seen] = node
-            n_seen += 1
         paths.distances[node], paths.steps[node] = distance, steps
         paths.parents[node], paths.pairs[node], paths.extras[node] = parent, pair, extra
-    return n_seen
+        place = n_queued if known == np.inf else np.int64(paths.places[node])
+        n_queued += known == np.inf
+        _sift(paths, n_queued, np.int64(node), place)
+    return n_queued
 
 
 @inner
@@ -196,28 +220,23 @@ def _search(
     net: _Network, paths: _Paths, n_sources: int, prices: Any, caps: Any, excess: Any, slack: Any,
     tol: float,
 ) -> int:  # fmt: skip
-    """Reach as many nodes that lack mass as there are sources, which are the first of `paths.seen`.
+    """Reach as many nodes that lack mass as there are sources, which are the first of `paths.queue`.
 
     Raises prices so that the paths are free, and ends where one would pass its cap. Returns the
     number of nodes settled.
     """
-    distances, steps, seen, sink = paths.distances, paths.steps, paths.seen, len(prices) - 1
-    for source in seen[:n_sources]:
-        distances[source], steps[source] = 0.0, 0
-    n_seen, n_settled, n_wanted, reach, farthest = n_sources, 0, 0, np.inf, 0.0
+    distances, queue, sink = paths.distances, paths.queue, len(prices) - 1
+    for source in queue[:n_sources]:
+        distances[source], paths.steps[source] = 0.0, 0
+    n_queued, n_settled, n_wanted, reach, farthest = n_sources, 0, 0, np.inf, 0.0
     for j in range(sink + 1 if n_sources > 1 else 0):
         n_wanted += excess[j] < -tol and n_wanted < n_sources
-    while n_settled < n_seen:
-        best, least, fewest = n_settled, np.inf, 0
-        for place in range(n_settled, n_seen):
-            distance = distances[seen[place]]
-            if distance <= least and (distance < least or steps[seen[place]] < fewest):
-                best, least, fewest = place, distance, steps[seen[place]]
-        if least > reach:
-            break
-        node: Any = np.int64(seen[best])
+    while n_queued and distances[queue[0]] <= reach:
+        node: Any = np.int64(queue[0])
+        least, n_queued = distances[node], n_queued - 1
+        _sift(paths, n_queued, np.int64(queue[n_queued]), np.int64(0))
+        paths.settled[n_settled], n_settled = node, n_settled + 1
         reach = min(reach, least + max(caps[node] - prices[node], 0.0))
-        seen[best], seen[n_settled], n_settled = seen[n_settled], node, n_settled + 1
         if excess[node] < -tol:
             farthest, n_wanted = least, n_wanted - 1
             if n_wanted <= 0:
@@ -226,17 +245,19 @@ def _search(
         if node == sink:
             for j in range(sink):
                 if slack[j, 0] > tol:
-                    n_seen = _reach(paths, n_seen, prices, node, j, 0.0, _NONE)
+                    n_queued = _reach(paths, n_queued, prices, node, j, 0.0, _NONE)
         else:
             if slack[node, 1] > tol:
-                n_seen = _reach(paths, n_seen, prices, node, sink, 0.0, _NONE)
+                n_queued = _reach(paths, n_queued, prices, node, sink, 0.0, _NONE)
             number = np.int64(net.first_pairs[node])
             while number != _NONE:
                 pair = net.pairs[number]
-                n_seen = _reach(paths, n_seen, prices, node, pair.target, pair.extra, number)
+                n_queued = _reach(paths, n_queued, prices, node, pair.target, pair.extra, number)
                 number = pair.following
     reach = reach if reach < np.inf else farthest
-    for node in seen[:n_seen]:
+    for node in queue[:n_queued]:
+        distances[node] = np.inf
+    for node in paths.settled[:n_settled]:
         prices[node] += max(reach - distances[node], 0.0)
         distances[node] = np.inf
     return n_settled
@@ -295,8 +316,10 @@ def transport(
         size = high[j] if start[j] > 0 else low[j] if start[j] < 0 else size
         slack[j, 0], slack[j, 1] = size - low[j], high[j] - size  # how far it may fall and rise
         excess[j], excess[k] = excess[j] - size, excess[k] - (excess[j] - size)
-    steps, parents, pairs, seen = np.empty((4, k + 1), np.int32)
-    paths = _Paths(np.full(k + 1, np.inf), steps, parents, pairs, np.empty(k + 1), seen)
+    steps, parents, pairs, settled, queue, places = np.empty((6, k + 1), np.int32)
+    paths = _Paths(
+        np.full(k + 1, np.inf), steps, parents, pairs, np.empty(k + 1), settled, queue, places
+    )
     # One search serves all sources, unless caps would let any of them end it for the others.
     stuck, together, turn = np.zeros(k + 1, np.bool_), rise.min() == np.inf, 0
     spare = k * np.diff(arcs.starts).max()  # the most new moves that one path offers
@@ -305,13 +328,13 @@ def transport(
         for _ in range(k + 1):  # In turns, since prices that rise together keep the paths short.
             turn = turn + 1 if turn < k else 0
             if excess[turn] > tol and not stuck[turn]:
-                seen[n_sources], n_sources = turn, n_sources + 1
+                queue[n_sources], n_sources = turn, n_sources + 1
                 if not together:
                     break
         if not n_sources:
             break
         n_settled, sent = _search(net, paths, n_sources, prices, caps, excess, slack, tol), False
-        for end in seen[n_sources:n_settled]:
+        for end in settled[n_sources:n_settled]:
             for _ in range(_MOST_REPEATS if excess[end] < -tol else 0):
                 if net.counts[0] + spare > len(net.moves):
                     moves = np.empty(2 * len(net.moves) + spare, _MOVE)
@@ -320,7 +343,7 @@ def transport(
                 if not _augment(net, paths, np.int64(end), excess, slack, tol):
                     break
                 sent = True
-        for source in seen[:n_sources]:
+        for source in settled[:n_sources]:
             stuck[source] = not sent
     prices[:k] -= prices[k]
     for j in range(k):
