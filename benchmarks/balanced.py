@@ -9,15 +9,33 @@ N rows of 8 features to FOLDER, unless they are there, and fits them with the ca
 """
 
 import argparse
+import os
+import time
 from pathlib import Path
 
 import dask
 import numpy as np
-from family import blobs
-from timing import peak_bytes, reset_peak, timed
+from suite.measure import peak_bytes
 
 import dkmeans
 from dkmeans.engine.runner import Runner
+
+
+def blobs(n_rows, n_features, k):
+    rng = np.random.default_rng(0)
+    centers = rng.normal(scale=1.5, size=(k, n_features))
+    members = rng.choice(k, n_rows, p=rng.dirichlet(np.full(k, 2.0)))
+    return (centers[members] + rng.standard_normal((n_rows, n_features))).astype(np.float32)
+
+
+def timed(function, *arguments, repeats=1):
+    """The least time of `repeats` calls, and the last result."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = function(*arguments)
+        times.append(time.perf_counter() - start)
+    return min(times), result
 
 
 def ours(X, k, seed):
@@ -73,13 +91,13 @@ def stream(folder, n_rows, seed, k=32, rows_per_file=2**20):
         return visit(runner, *arguments)
 
     Runner.visit = counted
-    reset_peak()
+    Path("/proc/self/clear_refs").write_text("5")  # Starts the peak afresh.
     with dask.config.set({"dkmeans.cache": 0}):
         seconds, model = timed(dkmeans.BalancedKMeans(k, random_state=seed).fit, paths)
     sizes = model.cluster_sizes_
     print(
         f"{n_rows:,} rows, k = {k}: {seconds:.1f} s, {sum(reads)} reads, "
-        f"peak {peak_bytes() / 1e6:.0f} MB, sizes {sizes.min():,} to {sizes.max():,}"
+        f"peak {peak_bytes(os.getpid()) / 1e6:.0f} MB, sizes {sizes.min():,} to {sizes.max():,}"
     )
 
 
