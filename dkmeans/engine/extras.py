@@ -65,7 +65,7 @@ def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
     if lazy and blocks.in_memory:
         refuse_arbitrary_order(column_blocks(name, values), called, "X")
         values = np.asarray(values.compute())
-    elif not lazy and _is_shuffled(blocks) and (values != values[:1]).any():
+    elif not lazy and _shuffles(blocks) and (values != values[:1]).any():
         refuse_arbitrary_order(blocks, "X", called)
     if blocks.frame is None:
         return _aligned(blocks, name, values, called)
@@ -87,23 +87,26 @@ def attach(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
     return blocks
 
 
-def _is_shuffled(blocks: Blocks) -> bool:
+def _shuffles(blocks: Blocks) -> set[int]:
+    """How many partitions each shuffle behind these rows has. That decides their order."""
     if blocks.in_memory or blocks.probe:
-        return False
-    from dkmeans.engine.internals import has_disk_shuffle, has_p2p_shuffle
+        return set()
+    from dkmeans.engine.internals import shuffle_widths
 
-    return has_disk_shuffle(blocks.graph) or has_p2p_shuffle(blocks.graph)
+    return set(shuffle_widths(blocks.graph).values())
 
 
 def refuse_arbitrary_order(blocks: Blocks, lazy: str, other: str) -> None:
     """Before rows are paired by position with values that were computed without them."""
-    from dkmeans.engine.internals import has_arbitrary_order
+    from dkmeans.engine.internals import ends_in_strict_sort
 
-    if _is_shuffled(blocks) and has_arbitrary_order(blocks.graph, blocks.frame):
+    if _shuffles(blocks) and (
+        blocks.frame is None or not ends_in_strict_sort(blocks.graph, blocks.frame)
+    ):
         raise ValueError(
-            f"{lazy} comes from a Dask merge, shuffle or sort with equal keys, which gives its rows in "
-            f"another order each time, so they cannot be paired with {other} by position. Use a column "
-            "of the same Dask frame without computing it, or call persist() on the frame first."
+            f"{lazy} comes from a Dask merge, shuffle or sort, which may give its rows in another order "
+            f"each time, so they cannot be paired with {other} by position. Pass a Dask frame and its "
+            "own columns, not arrays or computed values, or call persist() on the frame first."
         )
 
 
@@ -112,6 +115,10 @@ def _aligned(blocks: Blocks, name: str, values: Any, called: str) -> Blocks:
     lazy = not isinstance(values, np.ndarray)
     if lazy:
         own = values if isinstance(values, Blocks) else column_blocks(name, values)
+        # Optimised apart, two arrays from one frame may get shuffles of different sizes.
+        if own is not values and _shuffles(own) != _shuffles(blocks):
+            refuse_arbitrary_order(blocks, "X", called)
+            refuse_arbitrary_order(own, called, "X")
         graph, keys = dict(own.graph), own.keys
         blocks = replace(blocks, annotations={**own.annotations, **blocks.annotations})
         if len(keys) == blocks.n_pieces and own.lengths in (None, list(blocks.lengths or ())):

@@ -3,6 +3,7 @@
 Each function imports the private parts itself, so only a call that needs them can break.
 """
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -80,12 +81,22 @@ def has_disk_shuffle(graph: Mapping[Key, Any]) -> bool:
     return any(map(_is_store, graph))
 
 
-def has_arbitrary_order(graph: Mapping[Key, Any], frame: Any = None) -> bool:
-    """Whether Dask would give some rows in another order each time.
+def shuffle_widths(graph: Mapping[Key, Any]) -> dict[Key, int]:
+    """For the barrier of each shuffle of a frame's rows, how many partitions it gives."""
+    if not (has_disk_shuffle(graph) or has_p2p_shuffle(graph)):
+        return {}
+    nodes = as_nodes(graph)
+    barriers = {
+        key
+        for key, node in nodes.items()
+        if key_split(key).endswith("barrier")
+        and type(getattr(node, "spec", None)).__name__ != "ArrayRechunkSpec"
+    }
+    return Counter(key for node in nodes.values() for key in barriers & node.dependencies)
 
-    A disk shuffle does, unless the rows are sorted afterwards. So does a sort with equal keys, which
-    is checked, at the cost of a read, where the graph is that of a `frame`.
-    """
+
+def ends_in_strict_sort(graph: Mapping[Key, Any], frame: Any) -> bool:
+    """Whether a shuffled frame's rows are sorted by keys that all differ. It may cost a read."""
     from dask.optimization import cull
 
     nodes = as_nodes(graph)
@@ -93,9 +104,8 @@ def has_arbitrary_order(graph: Mapping[Key, Any], frame: Any = None) -> bool:
     earlier, _ = cull(nodes, [used for key in sorts for used in nodes[key].dependencies])
     # Each of the last sorts has one shuffle of its own. Any more come after them, or beside them.
     last_sorts = {key[0] for key in sorts if key not in earlier}  # type: ignore[index]
-    if sum(_is_store(key) and key not in earlier for key in nodes) > len(last_sorts):
-        return True
-    return frame is not None and _sorts_equal_keys(frame)
+    n_shuffles = len(shuffle_widths(graph).keys() - earlier.keys())
+    return n_shuffles <= len(last_sorts) and not _sorts_equal_keys(frame)
 
 
 def _sorts_equal_keys(frame: Any) -> bool:

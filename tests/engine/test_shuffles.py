@@ -1,6 +1,7 @@
 """Weights and labels stay with their rows through a Dask shuffle."""
 
 import dask
+import dask.array as da
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -118,12 +119,9 @@ def test_nothing_is_paired_by_position_with_rows_in_no_order(shuffle):
         lambda: dk.read(table[["x"]], id=table.id.compute()),
         lambda: dk.read(table[["x"]], id=table.id),
         lambda: dk.read(ROWS[["x"]], id=table.id),
+        lambda: dk.KMeans(1).fit(table[["x"]].values, sample_weight=table.w.compute()),
+        lambda: dk.KMeans(1).fit(ROWS[["x"]], sample_weight=table.w.values),
     ]
-    if shuffle not in ("set_index", "sort_values"):  # An array does not show its sort's keys.
-        calls += [
-            lambda: dk.KMeans(1).fit(table[["x"]].values, sample_weight=table.w.compute()),
-            lambda: dk.KMeans(1).fit(ROWS[["x"]], sample_weight=table.w.values),
-        ]
     for call in calls:
         with pytest.raises(ValueError, match="another order each time"):
             call()
@@ -138,6 +136,29 @@ def test_ids_from_beside_a_frame_survive_lazy_weights():
     assert_array_equal(np.concatenate(pairs), FACTS[["id", "w"]])
 
 
-def test_an_array_from_a_sorted_frame_takes_weights_in_memory():
-    rows = whole().sort_values("id")[["x"]].to_dask_array(lengths=True)
-    assert_allclose(dk.KMeans(1).fit(rows, sample_weight=FACTS.w).cluster_centers_, MEAN)
+def test_values_in_memory_pair_with_a_sort_by_unique_keys():
+    table = whole().sort_values("id", ascending=False)
+    model = dk.KMeans(1).fit(table[["x"]], sample_weight=FACTS.w[::-1])
+    assert_allclose(model.cluster_centers_, MEAN)
+
+
+@pytest.mark.parametrize("on_cluster", [False, True])
+def test_arrays_whose_shuffles_differ_are_refused(on_cluster, request, tmp_path):
+    if on_cluster:
+        request.getfixturevalue("client")
+        test_values_in_memory_pair_with_a_sort_by_unique_keys()
+        rows = da.from_array(ROWS[["x", "id"]].to_numpy(), (N, 1)).rechunk((1000, 2), method="p2p")
+        assert_allclose(dk.KMeans(1).fit(rows, sample_weight=FACTS.w).cluster_centers_[0, 0], MEAN)
+    dd.from_pandas(ROWS, 6).to_parquet(tmp_path / "rows")
+    dd.from_pandas(FACTS, 6).to_parquet(tmp_path / "facts")
+    # Dask joins the reads of files when it needs few of their columns, so `w` gets fewer partitions.
+    table = dd.read_parquet(tmp_path / "rows").merge(dd.read_parquet(tmp_path / "facts"), on="id")
+    for X, weights in [
+        (table.values, table.w.values),
+        (table.values, table.w),
+        (table, table.w.values),
+        (table, table.w.compute()),
+    ]:
+        with pytest.raises(ValueError, match="another order each time"):
+            dk.KMeans(1).fit(X, sample_weight=weights)
+    assert_allclose(dk.KMeans(1).fit(table, sample_weight=table.w).cluster_centers_[0, 2], MEAN)
