@@ -85,9 +85,9 @@ class Estimator(BaseEstimator):
     _numeric = True
 
     def _blocks(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Blocks:
-        return self._prepared(self._opened(X, sample_weight, columns))
+        return self._prepared(self._open(X, sample_weight, columns))
 
-    def _opened(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Blocks:
+    def _open(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Blocks:
         """`as_blocks`, with progress: it may parse text, copy a stream, or count rows."""
         if not getattr(self, "verbose", 0) or type(X) is np.ndarray:
             return as_blocks(X, sample_weight, columns, self._numeric)
@@ -182,7 +182,7 @@ class Labeller(Estimator):
 
     def fit_predict(self, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then label each row as `predict` would."""
-        blocks = self._opened(X)
+        blocks = self._open(X)
         self.fit(blocks, sample_weight=sample_weight)
         if not blocks.in_memory:
             return self.predict(blocks)

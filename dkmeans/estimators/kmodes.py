@@ -75,7 +75,7 @@ class _TableClusterer(CenterClusterer):
 
     def _blocks(self, X: Any, sample_weight: Any = None, columns: Any = None) -> Blocks:
         check_choice("missing", self.missing, ("category", "raise", "skip"))
-        blocks = self._opened(X, sample_weight, columns)
+        blocks = self._open(X, sample_weight, columns)
         if blocks.sparse:
             raise TypeError(
                 f"{type(self).__name__} does not take sparse input. Give it the table of categories "

@@ -47,5 +47,5 @@ class Transforms:
 
     def fit_transform(self: Any, X: Any, y: Any = None, sample_weight: Any = None) -> Any:
         """Fit, then `transform`."""
-        blocks = self._opened(X)
+        blocks = self._open(X)
         return self.fit(blocks, sample_weight=sample_weight).transform(blocks)
