@@ -190,14 +190,14 @@ def sample_rows(runner: Runner, size: int, rng: np.random.Generator) -> Sample:
     return runner.reduce(summarize, "Sampling").sample()
 
 
-def check_enough_rows(n_rows: int | None, n_clusters: int) -> None:
+def check_enough_rows(n_rows: int | None, n_clusters: int, what: str = "clusters") -> None:
     """Refuse more clusters than rows. Empty inputs have their own error."""
     if n_rows and n_rows < n_clusters:
         raise ValueError(
             Message(
-                Option("n_clusters", int(n_clusters)),
+                Option(f"n_{what}", int(n_clusters)),
                 " is more than the number of rows (",
                 Option("n_samples", int(n_rows)),
-                "). Ask for fewer clusters.",
+                f"). Ask for fewer {what}.",
             )
         )

@@ -12,8 +12,8 @@ from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign
 from dkmeans.estimators.pipelines import steps_of, takes_only_numbers
 from dkmeans.inputs.columns import fitted_columns, match
-from dkmeans.inputs.dispatch import is_instance
 from dkmeans.inputs.options import as_names
+from dkmeans.inputs.readers import is_instance
 from dkmeans.inputs.reading import read
 from dkmeans.inputs.sources import Source
 from dkmeans.metrics.labelled import rows_where, weighty_rows
@@ -51,7 +51,7 @@ def carried(block: Block, by: Sequence[Any]) -> pd.DataFrame:
 class Indexing(NamedTuple):
     """How results name their rows: by a frame's index, by the ids of `read`, or else by number."""
 
-    index: pd.Index | None  # a pandas frame's, or an empty one like a Dask frame's
+    frame_index: pd.Index | None  # a pandas frame's, or an empty one like a Dask frame's
     is_lazy: bool
 
     @classmethod
@@ -67,14 +67,14 @@ class Indexing(NamedTuple):
         return blocks.with_column("id", _index_of) if self.is_lazy else blocks
 
     def of_rows(self, runner: Runner, block: Block) -> pd.Index:
-        if self.index is not None and self.is_lazy:
-            return pd.Index(block.extras["id"], name=self.index.name)
+        if self.frame_index is not None and self.is_lazy:
+            return pd.Index(block.extras["id"], name=self.frame_index.name)
         if "id" in block.extras:
             from dkmeans.inputs.tables.decoding import as_index
 
             return as_index(block.extras["id"])
-        if self.index is not None:
-            return self.index[block.positions]
+        if self.frame_index is not None:
+            return self.frame_index[block.positions]
         return pd.Index(runner.row_numbers(block.positions), name="row")
 
 

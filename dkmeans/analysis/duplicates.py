@@ -73,10 +73,10 @@ def near_duplicates(
         return search.frame()
     import dask.dataframe as dd
 
-    if indexing.index is None:
+    if indexing.frame_index is None:
         index = pd.Index([], *((object, False, "id") if blocks.has("id") else (int, False, "row")))
     else:
-        index = indexing.index
+        index = indexing.frame_index
     with dask.config.set({"dataframe.convert-string": False}):
         task = dask.delayed(_Task(search), name=f"dkmeans-duplicates-{uuid.uuid4().hex}")()
         return dd.from_delayed([task], _frame(index, index, np.empty(0)), verify_meta=False)

@@ -1,5 +1,7 @@
 """The commands that pick rows: `dedup` and `sample`."""
 
+from typing import Any
+
 import click
 
 import dkmeans
@@ -25,7 +27,7 @@ _out = shared.together(
 _reading = shared.together(shared.columns, shared.missing, shared.running, shared.formats)
 
 
-def _writing(options: Options) -> dict[str, bool]:
+def _writing(options: Options) -> dict[str, Any]:
     return {
         "escape_formulas": options.escape_formulas,
         "overwrite": options.overwrite,

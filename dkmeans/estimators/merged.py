@@ -15,7 +15,7 @@ from dkmeans.estimators.bisecting import BisectingKMeans, relabelled
 from dkmeans.estimators.kmeans import KMeans
 from dkmeans.estimators.minibatch import MiniBatchKMeans
 from dkmeans.estimators.params import check_choice, check_integer, check_number
-from dkmeans.inputs.dispatch import is_instance
+from dkmeans.inputs.readers import is_instance
 from dkmeans.kernels.hierarchy.descent import Descent
 from dkmeans.kernels.steps import renumber
 

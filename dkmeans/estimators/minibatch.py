@@ -122,8 +122,8 @@ class MiniBatchKMeans(CenterClusterer):
     def __sklearn_clone__(self) -> Self:
         """A model in `init` stays fitted."""
         if not isinstance(self.init, BaseEstimator):
-            return super().__sklearn_clone__()  # type: ignore[no-any-return]
-        return clone(copy(self).set_params(init="auto")).set_params(init=self.init)  # type: ignore[no-any-return]
+            return super().__sklearn_clone__()
+        return clone(copy(self).set_params(init="auto")).set_params(init=self.init)
 
     def _check_params(self) -> None:
         for name in ("n_clusters", "max_iter", "batch_size"):

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted
 from dkmeans.algorithms.assignment import Assigner
 from dkmeans.algorithms.mixture.em import EM, Mixture, block_likelihood
 from dkmeans.algorithms.mixture.starts import INITS, starting_mixtures
+from dkmeans.algorithms.sampling import check_enough_rows
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.outputs import RowFunction, map_rows
@@ -29,7 +30,6 @@ from dkmeans.estimators.params import (
     in_column_order,
 )
 from dkmeans.kernels.gaussians import SHAPES, SPARSE_REFUSAL, Gaussians
-from dkmeans.messages import Message, Option
 
 #: The most values in the covariances of all runs: 1 GiB, of which each thread holds a few copies.
 MOST_VALUES = 2**27
@@ -164,7 +164,7 @@ class GaussianMixture(Labeller):
                 init = "kmeans" if given and self.init_params == "auto" else self.init_params
                 starts = starting_mixtures(runner, em, int(self.n_components), init, n_runs, rng)
             fit = em.run(runner, [start._replace(**given) for start in starts])[0]
-            self._check_rows(runner.n_rows)
+            check_enough_rows(runner.n_rows, self.n_components, "components")
         self._set_fit(fit)
         self._set_labels(blocks, runner.labels)
         return self
@@ -193,21 +193,10 @@ class GaussianMixture(Labeller):
         check_choice("init_params", self.init_params, INITS)
         check_flag("warm_start", self.warm_start)
 
-    def _check_rows(self, n_rows: int | None) -> None:
-        if n_rows and n_rows < self.n_components:
-            raise ValueError(
-                Message(
-                    Option("n_components", int(self.n_components)),
-                    " is more than the number of rows (",
-                    Option("n_samples", int(n_rows)),
-                    "). Ask for fewer components.",
-                )
-            )
-
     def _check_input(self, blocks: Blocks, n_runs: int) -> None:
         if blocks.sparse:
             raise TypeError(SPARSE_REFUSAL)
-        self._check_rows(blocks.n_rows)
+        check_enough_rows(blocks.n_rows, self.n_components, "components")
         if (size := n_runs * math.prod(self._covariance_shape(blocks.n_features))) > MOST_VALUES:
             raise ValueError(
                 f"The covariances would take {size / 2**27:,.1f} GiB, and the limit is 1. Reduce the "

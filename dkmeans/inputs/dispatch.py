@@ -12,8 +12,7 @@ from dkmeans.inputs.arrays import from_memory
 from dkmeans.inputs.columns import fitted_columns, match
 from dkmeans.inputs.files.retries import retried
 from dkmeans.inputs.options import Options, Request
-from dkmeans.inputs.readers import Reader, for_type
-from dkmeans.inputs.readers import is_instance as is_instance
+from dkmeans.inputs.readers import Reader, for_type, is_instance
 from dkmeans.inputs.sources import Source
 
 
