@@ -128,7 +128,7 @@ class Lloyd:
         )
         # Inertia does not show a column that is small beside another, but one step puts it right.
         if len(history) == 1 and (
-            not np.allclose(moved, centers, 1e-12, 0)
+            (abs(moved - centers) > 1e-12 * abs(centers)).any()
             if self.guessed
             else not settled and _changes_a_column(centers, moved, fit.weights)
         ):
