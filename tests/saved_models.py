@@ -14,6 +14,7 @@ from sklearn.pipeline import make_pipeline
 import dkmeans
 from dkmeans import (
     PCA,
+    BalancedKMeans,
     BisectingKMeans,
     GaussianMixture,
     KMeans,
@@ -54,6 +55,7 @@ KINDS = {
     "bisecting": _on_numbers(BisectingKMeans, 6),
     "merged": lambda rows: merge_clusters(_on_numbers(KMeans, 6)(rows), 3),
     "merged-tree": lambda rows: merge_clusters(_on_numbers(BisectingKMeans, 6)(rows), 3),
+    "balanced": _on_numbers(BalancedKMeans, 3),
     "kmedoids": _on_numbers(KMedoids, 3, metric="manhattan"),
     "kmodes": lambda rows: KModes(4, random_state=0).fit(rows[["plan", "floor"]]),
     "kprototypes": lambda rows: KPrototypes(4, categorical=["plan", "floor"], random_state=0).fit(

@@ -79,7 +79,7 @@ def evaluate(
     random_state : int, RandomState, Generator or None, default=None
         Seeds the silhouette's sample.
     verbose : bool, default=False
-        Show a progress bar for each read.
+        Show progress on stderr.
 
     Examples
     --------

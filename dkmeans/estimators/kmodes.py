@@ -125,7 +125,7 @@ class KModes(_TableClusterer):
     checkpoint : path, optional
         A folder in which to save progress, so that the same call resumes after a crash.
     verbose : int, default=0
-        Above 0, show a progress bar for each read on stderr.
+        Above 0, show progress on stderr.
     random_state : int, RandomState, Generator or None, default=None
         Pass an int to repeat a fit, on any number of threads or workers.
 
@@ -231,7 +231,7 @@ class KPrototypes(_TableClusterer):
     checkpoint : path, optional
         A folder in which to save progress, so that the same call resumes after a crash.
     verbose : int, default=0
-        Above 0, show a progress bar for each read on stderr.
+        Above 0, show progress on stderr.
     random_state : int, RandomState, Generator or None, default=None
         Pass an int to repeat a fit, on any number of threads or workers.
 

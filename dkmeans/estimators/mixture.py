@@ -67,7 +67,7 @@ class GaussianMixture(Labeller):
     checkpoint : path, optional
         A folder in which to save progress, so that the same call resumes after a crash.
     verbose : int, default=0
-        Above 0, show a progress bar for each read on stderr.
+        Above 0, show progress on stderr.
     random_state : int, RandomState, Generator or None, default=None
         Pass an int to repeat a fit, on any number of threads or workers.
 

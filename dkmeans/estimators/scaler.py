@@ -35,7 +35,7 @@ class StandardScaler(OneToOneFeatureMixin, Transformer):
     checkpoint : path, optional
         A folder in which to save progress, so that the same call resumes after a crash.
     verbose : int, default=0
-        Above 0, show a progress bar on stderr.
+        Above 0, show progress on stderr.
 
     Attributes
     ----------

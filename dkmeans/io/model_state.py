@@ -109,6 +109,8 @@ def model_of(state: dict[str, Any]) -> Any:
     if name == "MergedClusters" and not hasattr(model, "part_sizes_"):  # Saved by 0.1.0.
         labels = model.part_labels_
         model.part_sizes_ = (model.cluster_sizes_ / np.bincount(labels))[labels]
+    if name == "KMeans" and hasattr(model, "inertia_") and not hasattr(model, "agreement_"):
+        model.agreement_ = 1.0  # 0.1.0 was always exact.
     if state["output"] is not None:
         model.set_output(transform=state["output"])
     for method in _ROUTED:

@@ -35,6 +35,7 @@ MODELS = {
     "cosine": (make_pipeline(StandardScaler(), KMeans(4, metric="cosine", **SEED)), NUMBERS),
     "minibatch": (dkmeans.MiniBatchKMeans(4, **SEED), NUMBERS),
     "bisecting": (dkmeans.BisectingKMeans(4, **SEED), NUMBERS),
+    "balanced": (dkmeans.BalancedKMeans(4, size_min=1, **SEED), NUMBERS),
     "medoids": (dkmeans.KMedoids(4, "manhattan", **SEED), NUMBERS),
     "mixture": (dkmeans.GaussianMixture(4, **SEED), NUMBERS),
     "modes": (dkmeans.KModes(4, **SEED), ["kind"]),
