@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Self
 from zipfile import BadZipFile
 
 import numpy as np
@@ -24,6 +24,7 @@ from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.checksum import Checksum, checksum, digest
+from dkmeans.engine.executors.threads import serial_blas
 from dkmeans.engine.rows import Rows
 from dkmeans.engine.runner import Runner, without_labels
 from dkmeans.engine.serialization import dump, restore
@@ -159,6 +160,12 @@ class ResumingRunner(Runner):
             self.lengths = blocks.lengths or header["lengths"]
             self.n_rows, self.weight = header["contents"]["n_rows"], header["weight"]
 
+    def __enter__(self) -> Self:
+        super().__enter__()
+        # Real passes hold BLAS to one thread. Work between replayed ones must round the same way.
+        serial_blas.__enter__()
+        return self
+
     def __exit__(self, *error: object) -> None:
         try:
             if error[0] is None:
@@ -166,6 +173,7 @@ class ResumingRunner(Runner):
                     self._verify(None, "Checking the data")
                 self._checkpoint.remove()
         finally:
+            serial_blas.__exit__()
             super().__exit__(*error)
 
     def visit(self, summarize: Callable[[Block], Any], task: str = "Reading") -> Any:
