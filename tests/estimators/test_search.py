@@ -10,6 +10,7 @@ import pytest
 import scipy.sparse
 from crashes import assert_same_model, crash
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import load_sample_image
 
 from dkmeans import KMeans
 from dkmeans.algorithms.kmeans.search import batches, stages, training
@@ -142,6 +143,15 @@ def test_float16_rows_are_checked(bad):
     X[2, 1] = bad
     with pytest.raises(ValueError, match="Row 2 has"):
         KMeans(2).fit(X)
+
+
+def test_every_relocation_leaves_the_centres_finite():
+    windows = np.lib.stride_tricks.sliding_window_view(
+        load_sample_image("china.jpg"), (5, 5), (0, 1)
+    )
+    X = windows[::11, ::11].reshape(-1, 75).astype(np.float32)
+    inertias = [KMeans(200, random_state=seed).fit(X).inertia_ for seed in range(20)]
+    assert max(inertias) < 1.05 * min(inertias)
 
 
 def test_heavy_tails_are_served_for_every_seed():

@@ -37,6 +37,9 @@ from dkmeans.io.model_state import ESTIMATORS, state_of
 ROWS, NEW = table(260)[:200], table(260)[200:]
 X = numbers(ROWS).to_numpy()
 
+#: These describe the rows of a fit, and so are not saved.
+OF_THE_ROWS = {"labels_", "_rule"}
+
 
 @cache
 def _fitted(kind):
@@ -65,7 +68,7 @@ def assert_same(found, expected):
     """Equal in type and value, all the way down. Private attributes count too."""
     assert type(found) is type(expected)
     if isinstance(expected, BaseEstimator):
-        assert_same(vars(found), {k: v for k, v in vars(expected).items() if k != "labels_"})
+        assert_same(vars(found), {k: v for k, v in vars(expected).items() if k not in OF_THE_ROWS})
     elif isinstance(expected, dict):
         assert found.keys() == expected.keys()
         assert_same([found[key] for key in expected], list(expected.values()))
@@ -115,7 +118,7 @@ def test_every_public_estimator_has_a_name_and_a_fixture():
 def test_format_1_gives_what_it_gave(kind):
     folder = FIXTURES / "models-format-1"
     model = load(folder / f"{kind}.dkm")
-    lost = vars(_fitted(kind)).keys() - vars(model).keys() - {"labels_"}
+    lost = vars(_fitted(kind)).keys() - vars(model).keys() - OF_THE_ROWS
     assert not lost, "Fill in new attributes when an earlier file is loaded."
     found = outputs(model, pd.DataFrame(json.loads((folder / "inputs.json").read_text())))
     for method, expected in json.loads((folder / f"{kind}.json").read_text()).items():

@@ -92,7 +92,7 @@ def _appraise(state: Averages, relief: float, epoch_ends: bool, losses: Any, gai
             luck = _LUCK * tally[NOISE] / mass * max(1 - tally[SPAN], 0)
             gains[j] = (tally[SPLIT_GAIN] - luck) / (tally[SPAN] * tally[LENGTH])
         if epoch_ends:
-            if tally[REMOTE_GAIN] > max(gains[j], 0):
+            if link[REMOTE_ROW] >= 0 and tally[REMOTE_GAIN] > max(gains[j], 0):
                 gains[j], link[OFFERED_ROW] = tally[REMOTE_GAIN], link[REMOTE_ROW]
             remote = tally[FARTHEST] * mass > _REMOTE * tally[COST]
             link[REMOTE_ROW] = link[FARTHEST_ROW] if remote else -1
