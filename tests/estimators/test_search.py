@@ -154,6 +154,16 @@ def test_every_relocation_leaves_the_centres_finite():
     assert max(inertias) < 1.05 * min(inertias)
 
 
+def test_a_dead_column_gets_its_means_without_another_pass():
+    X, truth = naive.blobs(140_000, n_features=30, k=800, spread=1)
+    X[:, 0] = 1e-12 * truth
+    model = KMeans(800, random_state=0).fit(X)
+    assert len(model.history_) == 1
+    means = np.bincount(model.labels_, X[:, 0]) / model.cluster_sizes_
+    assert_allclose(model.cluster_centers_[:, 0], means, atol=1e-18)
+    assert_array_equal(model.labels_, model.predict(X))
+
+
 def test_heavy_tails_are_served_for_every_seed():
     X = np.random.default_rng(0).pareto(1.0, (5000, 3))
     inertias = [KMeans(20, random_state=seed).fit(X).inertia_ for seed in range(12)]

@@ -15,7 +15,7 @@ from dkmeans.engine.runner import Runner
 
 #: With `tol="auto"`, Lloyd stops when a step would save less than this share of the inertia: after a
 #: plain seeding, after the search, and after a search on all rows whose epochs cost far less than a pass.
-_SEEDED_GAIN, _SEARCHED_GAIN, _SHORTLISTED_GAIN = 5e-5, 3e-4, 1e-3
+_SEEDED_GAIN, _SEARCHED_GAIN, _SHORTLISTED_GAIN = 5e-5, 3e-4, 5e-3
 #: In a default fit: those of the search, the steps after it, and one that measures the last step.
 _MOST_READS = 6
 

@@ -27,6 +27,9 @@ _AUDITED_ROWS, _AUDITED_SHARE = 10_000, 1 / 64
 #: A step is taken, whatever it gains, if it moves a column by this share of its spread between the
 #: largest clusters. Training in int8 rounds away a column that is small beside another.
 _LARGE_STEP, _COMPARED_CENTERS = 0.1, 1024
+#: A step of less than this share of a row's cost changes distances only by rounding, so no pass
+#: need measure it. Embeddings often have such a dead column.
+_UNFELT = 1e-13
 
 
 class Fit(NamedTuple):
@@ -127,12 +130,16 @@ class Lloyd:
             centers, totals.table, fit.weights, fit.costs, self.spherical
         )
         # Inertia does not show a column that is small beside another, but one step puts it right.
-        if len(history) == 1 and (
-            (abs(moved - centers) > 1e-12 * abs(centers)).any()
-            if self.guessed
-            else not settled and _changes_a_column(centers, moved, fit.weights)
-        ):
-            settled, gain = False, inertia
+        if len(history) == 1 and self.guessed:
+            if (abs(moved - centers) > 1e-12 * abs(centers)).any():
+                settled, gain = False, inertia
+        elif len(history) == 1 and len(columns := _changed_columns(centers, moved, fit.weights)):
+            squares = np.square(moved[:, columns] - centers[:, columns]).sum(axis=1)
+            if totals.ties or squares.max() > _UNFELT * inertia / fit.weights.sum():
+                settled, gain = False, inertia
+            else:
+                fit = fit._replace(centers=centers.copy())
+                fit.centers[:, columns] = moved[:, columns]
         if settled or gain < self.min_gain * inertia:
             return self._finish(fit, totals.ties, runner.labels)
         last = self.tol > 0 and shift <= self.tol * _mean_variance(centers, totals)
@@ -152,12 +159,12 @@ class Lloyd:
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _changes_a_column(centers: np.ndarray, moved: np.ndarray, weights: np.ndarray) -> bool:
-    """Whether the step in some column is large beside the centres' differences in that column."""
+def _changed_columns(centers: np.ndarray, moved: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The columns in which the step is large beside the differences between the centres."""
     some = np.argsort(-weights, kind="stable")[:_COMPARED_CENTERS]
     after, shares = moved[some], weights[some] / weights[some].sum()
     steps, spreads = after - centers[some], after - shares @ after
-    return bool((shares @ steps**2 > _LARGE_STEP**2 * (shares @ spreads**2)).any())
+    return np.flatnonzero(shares @ steps**2 > _LARGE_STEP**2 * (shares @ spreads**2))
 
 
 def _mean_variance(centers: np.ndarray, totals: Totals) -> float:
