@@ -178,6 +178,9 @@ def test_ctrl_c_stops_the_tasks(where, request, tmp_path):
         eventually(lambda: n_files(tmp_path) >= 3)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
+    # A shell starts background jobs with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     threading.Thread(target=interrupt).start()
     with dask.config.set(num_workers=2), pytest.raises(KeyboardInterrupt):
         model().fit(lazy)
