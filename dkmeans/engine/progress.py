@@ -139,13 +139,13 @@ def showing(verbose: object = True) -> Iterator[None]:
     try:
         with display.watching_compiler():
             yield
-        if display.inertia is not None:
-            display.write(f"Done, inertia {display.inertia:.6g}")
     finally:
         display.closed.set()
         thread.join()
         display.clear()
         _display.reset(token)
+    if display.inertia is not None:  # After the thread has stopped, so that this line is the last.
+        display.write(f"Done, inertia {display.inertia:.6g}")
 
 
 def if_verbose(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

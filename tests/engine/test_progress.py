@@ -49,6 +49,20 @@ def test_a_long_step_is_never_silent(monkeypatch, kind):
     assert "dkmeans-progress" not in [thread.name for thread in threading.enumerate()]
 
 
+def test_nothing_is_drawn_after_the_last_line(monkeypatch):
+    write, drawing = progress._Display.write, []
+
+    def watched(display, text, stays=True):
+        if text.startswith("Done"):
+            drawing.append(not display.closed.is_set())
+        write(display, text, stays)
+
+    monkeypatch.setattr(progress._Display, "write", watched)
+    with progress.showing():
+        progress.report(inertia=1.0)
+    assert drawing == [False]
+
+
 def test_a_log_is_not_flooded_by_quick_phases(capsys, monkeypatch):
     monkeypatch.setattr(progress, "LOG_SECONDS", 60)
     with progress.showing():
