@@ -1,5 +1,7 @@
 """Vector width and tile shape for the CPU that Numba compiles for."""
 
+import platform
+
 from numba.core import codegen, config
 
 _CHOSEN = vars(config)["CPU_FEATURES"]
@@ -9,7 +11,9 @@ _FEATURES = set((codegen.get_host_cpu_features() if _CHOSEN is None else _CHOSEN
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 #: float64 values in a vector register.
 DOUBLES = LANES // 2
-_REGISTERS = 32 if _FEATURES & {"+avx512f", "+neon"} else 16
+# Every 64-bit Arm CPU has NEON, though LLVM lists it only where /proc/cpuinfo does.
+_IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
+_REGISTERS = 32 if _IS_ARM or "+avx512f" in _FEATURES else 16
 
 # A scan holds VECTORS x PANEL running sums in registers: TILE rows against PANEL centres.
 VECTORS = 4 if _REGISTERS == 32 else 2
