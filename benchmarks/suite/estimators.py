@@ -1,6 +1,7 @@
 """Every estimator, score and analysis, on rows in memory."""
 
 from functools import partial
+from importlib.util import find_spec
 
 import dask
 import numpy as np
@@ -45,7 +46,9 @@ WITH_FAISS = {who: KMEANS[who] for who in (US, "faiss")}
 MINIBATCH = {US: dkmeans.MiniBatchKMeans, SK: cluster.MiniBatchKMeans}
 BISECTING = {US: dkmeans.BisectingKMeans, SK: cluster.BisectingKMeans}
 MEDOIDS = {US: dkmeans.KMedoids, "FasterPAM": peers.SampledPam}
-BALANCED = {US: lambda k, **o: dkmeans.BalancedKMeans(k, **o), "e-means": peers.BalancedEmeans}
+BALANCED = {US: dkmeans.BalancedKMeans, "e-means": peers.BalancedEmeans}
+#: k-means-constrained is no part of the `bench` extra. It joins one small race if it is installed.
+CONSTRAINED = {"k-means-constrained": peers.Constrained} if find_spec("k_means_constrained") else {}
 MODES = {US: dkmeans.KModes, "kmodes": KModes}
 GAMMA = 0.5  # The weight of a differing word, beside standardised numbers.
 
@@ -291,6 +294,8 @@ JOBS = [
     fitting("default fit", "", WIDE, DEFAULT, every_peer=True),
     *(fitting("default fit", "held out", w, DEFAULT, every_peer=True, quick=True) for w in HELD_OUT),
     fitting("default fit", "", ONE_HOT, PLAIN, via="sparse", quick=True),  # intelex fails on it.
+    fitting("balanced clusters", "few rows", PATCHES._replace(k=8, most_rows=20_000),
+            BALANCED | CONSTRAINED, _labelled_inertia, note=_sizes, every_peer=True),
     threads(WIDE),
     lloyd(WIDE),
     lloyd(ONE_HOT, PLAIN, via="sparse"),

@@ -52,6 +52,22 @@ class Emeans(Faiss):
 class BalancedEmeans(Emeans):
     algorithm = e_means.NumpyEmeansBalanced
 
+    def assign(self, X):
+        return self.model.assign(np.ascontiguousarray(X, np.float32), biased=True)
+
+
+class Constrained:
+    """k-means-constrained, with sizes that differ by at most one row."""
+
+    def __init__(self, n_clusters, random_state):
+        self.n_clusters, self.seed = n_clusters, random_state
+
+    def fit(self, X):
+        from k_means_constrained import KMeansConstrained
+
+        k = self.n_clusters
+        return KMeansConstrained(k, len(X) // k, -(-len(X) // k), random_state=self.seed).fit(X)
+
 
 class Prototypes(KPrototypes):
     """For a table whose last four columns are text."""

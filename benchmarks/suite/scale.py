@@ -73,6 +73,14 @@ def _fit(path):
     return dkmeans.KMeans(K, random_state=0).fit(path)
 
 
+def _fit_balanced(path):
+    return dkmeans.BalancedKMeans(K, random_state=0).fit(path)
+
+
+def _sizes(_, model):
+    return f"sizes {model.cluster_sizes_.min():,} to {model.cluster_sizes_.max():,}"
+
+
 def _dask_ml(data):
     from dask_ml.cluster import KMeans
 
@@ -161,6 +169,8 @@ def _small_workers(cell, limit):
 JOBS = [
     Job("from the disk", f"default fit, k={K}", {US: partial(_from_disk, _fit), "dask-ml": _dask_ml},
         via="Zarr", cost=_store_inertia, quick=True),
+    Job("from the disk", f"balanced fit, k={K}", {US: partial(_from_disk, _fit_balanced)},
+        via="Zarr", cost=lambda _, model: model.inertia_, note=_sizes),
     Job("from the disk", f"one pass, k={K}",
         {US: partial(_from_disk, _inertia), "bare files": partial(_from_disk, _bare_read)}, via="Zarr"),
     Job("two against one", f"5 Lloyd passes, k={K}",
