@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dkmeans.analysis.rows import outliers as outliers
     from dkmeans.analysis.samples import balanced_sample as balanced_sample
     from dkmeans.atomic import check_place as check_place
+    from dkmeans.compiling import compile_kernels as compile_kernels
     from dkmeans.estimators.balanced import BalancedKMeans as BalancedKMeans
     from dkmeans.estimators.bisecting import BisectingKMeans as BisectingKMeans
     from dkmeans.estimators.kmeans import KMeans as KMeans
@@ -73,6 +74,7 @@ _HOMES = {
     "check_output": "io.labels",
     "report": "reports.page",
     "check_place": "atomic",
+    "compile_kernels": "compiling",
 }
 _SUBMODULES = ("metrics", "plots")
 

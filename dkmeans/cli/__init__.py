@@ -8,6 +8,7 @@ import dkmeans
 from dkmeans.cli.apply import describe, label, score
 from dkmeans.cli.changes import compare, refit
 from dkmeans.cli.choose import choose_k
+from dkmeans.cli.compiling import compile_kernels
 from dkmeans.cli.curate import dedup, sample
 from dkmeans.cli.fit import fit
 
@@ -35,5 +36,16 @@ def main() -> None:
     """
 
 
-for command in (fit, label, choose_k, score, describe, refit, compare, dedup, sample):
+for command in (
+    fit,
+    label,
+    choose_k,
+    score,
+    describe,
+    refit,
+    compare,
+    dedup,
+    sample,
+    compile_kernels,
+):
     main.add_command(command)

@@ -1,5 +1,6 @@
 """The `KMeans` estimator."""
 
+from contextlib import nullcontext
 from typing import Any, Self
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from dkmeans.algorithms.assignment import Euclidean
 from dkmeans.algorithms.kmeans.fit import fit_kmeans
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd
+from dkmeans.algorithms.kmeans.rehearsal import compiling_beside
 from dkmeans.algorithms.kmeans.seeding import SEEDINGS
 from dkmeans.engine.blocks import Blocks
 from dkmeans.estimators.base import CenterClusterer
@@ -145,7 +147,9 @@ class KMeans(CenterClusterer):
                 guessed=given,
                 search=Centers if self.exact else Shortlist,
             )
-            fit = fit_kmeans(runner, int(self.n_clusters), init, int(n_runs), self.tol, lloyd, rng)
+            with compiling_beside(blocks) if is_auto(init) else nullcontext():
+                k = int(self.n_clusters)
+                fit = fit_kmeans(runner, k, init, int(n_runs), self.tol, lloyd, rng)
         return self._set_fit(fit, blocks, runner.labels)
 
     def _set_fit(self, fit: Fit, blocks: Blocks, labels: np.ndarray | None = None) -> Self:

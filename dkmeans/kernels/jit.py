@@ -1,14 +1,21 @@
-"""The Numba options that every kernel shares."""
+"""How every kernel is compiled and cached. All private calls into Numba's compiler are here."""
 
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from numba import njit
+import locket
 from numba.core.caching import FunctionCache
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
+from numba.core.registry import CPUDispatcher
+
+_OPTIONS = {"nopython": True, "nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+#: Seconds to wait for a process that is compiling the same kernel. It may have been suspended.
+_PATIENCE = 60
 
 # Numba expires a cached kernel only when its own file changes. Naming kernels after all
 # of this package covers the code that they inline from other files.
@@ -19,6 +26,12 @@ _SOURCES = zlib.crc32(
 
 class _Cache(FunctionCache):
     """Numba's cache on disk, except that a damaged file or a full disk only costs a compilation."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        # Older Numba goes by the source's time of change, which the layers of an image round off.
+        self._cache_file._source_stamp = _SOURCES
+        self.index = Path(self._cache_file._index_path)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         try:
@@ -35,7 +48,78 @@ class _Cache(FunctionCache):
 
     def _forget(self) -> None:
         with suppress(OSError):
-            Path(self._cache_file._index_path).unlink()
+            self.index.unlink()
+
+
+class _Unbuilt(JITCodeLibrary):
+    """Code that is only linked into its callers, and is optimised and assembled with them.
+
+    Numba would do both again at each level of calls.
+    """
+
+    def _optimize_final_module(self) -> None:
+        self._finalized = True
+        linkable = self._get_module_for_linking()
+        # Linking copies the variables that Numba sets, and no function that nothing calls.
+        self._final_module = self.codegen.create_library(self.name)._final_module
+        self._final_module.link_in(linkable, preserve=True)
+
+
+class _CalleeCompiler(Compiler):
+    def compile_extra(self, function: Callable[..., Any]) -> Any:
+        self.state.library = _Unbuilt(self.state.targetctx.codegen(), function.__qualname__)
+        return super().compile_extra(function)
+
+
+def _with_deep_stack(call: Callable[[], Any]) -> Any:
+    return call()
+
+
+# CPython maps 16 kB of memory for each call that passes the end of its stack, and unmaps it on return.
+# The compiler recurses deeply enough to spend seconds so. One huge frame makes the stack long.
+_with_deep_stack.__code__ = _with_deep_stack.__code__.replace(co_stacksize=2**15)
+
+
+class Kernel(CPUDispatcher):
+    """A compiled function as Python calls it. Other kernels call a twin, which is left `_Unbuilt`."""
+
+    _cache: Any
+
+    def compile(self, sig: Any) -> Any:
+        """Load or compile one overload. Of the processes that share a cache, only one compiles it."""
+        with self.locked("compiling", _PATIENCE):
+            return _with_deep_stack(partial(super().compile, sig))
+
+    @property
+    def is_cached_on_disk(self) -> bool:
+        """False where no folder is writable."""
+        return isinstance(self._cache, _Cache)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it has a cache on disk, into which nothing has been compiled yet."""
+        return not self.overloads and self.is_cached_on_disk and not self._cache.index.exists()
+
+    @contextmanager
+    def locked(self, purpose: str, seconds: float) -> Iterator[bool]:
+        """Hold a lock beside the cache, if it can be had in time. Gives whether it is held."""
+        with ExitStack() as stack:
+            held = False
+            if self.is_cached_on_disk:
+                path = str(self._cache.index.with_suffix(f".{purpose}"))
+                with suppress(OSError, locket.LockError):  # Some shared file systems have no locks.
+                    stack.enter_context(locket.lock_file(path, timeout=seconds))
+                    held = True
+            yield held
+
+    @cached_property
+    def _callee(self) -> Any:
+        options = {**self.targetoptions, "no_cpython_wrapper": True}
+        return CPUDispatcher(self.py_func, {}, options, _CalleeCompiler)
+
+    @property
+    def _numba_type_(self) -> Any:
+        return self._callee._numba_type_
 
 
 def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
@@ -43,15 +127,14 @@ def jit(function: Callable[..., Any] | None = None, **options: Any) -> Any:
     if function is None:
         return partial(jit, **options)
     function.__qualname__ += f"_{_SOURCES:08x}"
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True, **options}
-    kernel = njit(**options)(function)
+    kernel = Kernel(function, {}, {**_OPTIONS, **options})
     with suppress(RuntimeError):  # No folder is writable.
         kernel._cache = _Cache(function)
     return kernel
 
 
-#: For functions that only kernels call. They cannot allocate, and so count no references.
-inner = partial(jit, _nrt=False, no_cpython_wrapper=True)
+#: For functions that allocate nothing, and so need count no references.
+inner = partial(jit, _nrt=False)
 
 #: Lets the compiler reorder a sum, and so vectorise it, while NaN and infinity keep their meaning.
 REORDER = {"reassoc", "contract", "nsz"}

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dkmeans.kernels.arrays import frozen, frozen_weights, slabs, working_dtype
-from dkmeans.kernels.jit import jit
+from dkmeans.kernels.jit import inner, jit
 
 #: Sum again where the squares about a pivot are this many times those about the mean.
 _MOST_CANCELLED = 2**10
@@ -51,7 +51,7 @@ def sums_about(
     return sums
 
 
-@jit(_nrt=False)
+@inner
 def _center(pivots: Any, sums: Any, totals: Any) -> bool:
     """Move the pivots to the means, and restate the squares. Returns whether little cancelled."""
     sound = True
@@ -77,7 +77,7 @@ def _members(codes: Any, weights: Any, n_groups: int) -> Any:
     return members
 
 
-@jit(fastmath={"contract"}, _nrt=False)
+@inner(fastmath={"contract"})
 def _add_rows(X: Any, codes: Any, weights: Any, pivots: Any, sums: Any, squares: Any) -> None:
     for i in range(len(X)):
         code = np.uint64(codes[i] if len(codes) else 0)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dkmeans.kernels.jit import inner, jit
+from dkmeans.kernels.jit import inner
 
 _TILE = 1024
 
@@ -50,7 +50,7 @@ def nearest(rows: Coded, centers: Coded, gamma: float) -> Found:
     return found
 
 
-@jit(_nrt=False)
+@inner
 def _nearest(
     codes: Any, numbers: Any, modes: Any, means: Any, gamma: float, labels: Any, firsts: Any,
     seconds: Any, misses: Any, squares: Any,
@@ -103,7 +103,7 @@ class Tally(NamedTuple):
         return Tally(*(first + second for first, second in zip(self, other, strict=True)))
 
 
-@jit(_nrt=False)
+@inner
 def retally(
     codes: Any, numbers: Any, weights: Any, old: Any, new: Any, starts: Any, anchors: Any,
     counts: Any, residuals: Any, sizes: Any,
@@ -125,7 +125,7 @@ def retally(
                 residual[t] += weight * (numbers[t, i] - anchors[t, j])
 
 
-@jit(_nrt=False)
+@inner
 def recenter(
     counts: Any, residuals: Any, sizes: Any, starts: Any, anchors: Any, gamma: float, least: float,
     modes: Any, means: Any,

@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import naive
@@ -367,7 +368,9 @@ def test_progress_shows_on_a_terminal_and_stays_off_stdout():
 @pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_stops_a_job_without_a_traceback(sent, code):
     command = [*DKMEANS, "choose-k", "t.csv", "-k", "2:290", "--algorithm", "gmm", "--model", "m"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A shell's background job ignores SIGINT, and so would its children.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
         assert process.stderr.readline().startswith("Columns used")
         process.send_signal(sent)
         assert "Traceback" not in process.stderr.read()

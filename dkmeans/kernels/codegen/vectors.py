@@ -14,7 +14,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
@@ -321,6 +323,26 @@ def vector_code(returns: Any = types.void) -> Callable[[Callable[..., Any]], Any
         return intrinsic(typer)
 
     return decorate
+
+
+@intrinsic
+def viewed(_: Any, array: Any, dtype: Any) -> Any:
+    """`array.view(dtype)` for a C-ordered array, without the checks that are slow to compile."""
+    if array.layout != "C":
+        return None
+    result = array.copy(dtype=dtype.dtype)
+
+    def generate(context: Any, builder: Any, _: Any, raws: Any) -> Any:
+        old = context.make_array(array)(context, builder, raws[0])
+        new = context.make_array(result)(context, builder)
+        shape, strides = (cgutils.unpack_tuple(builder, part) for part in (old.shape, old.strides))
+        before, after = (I64(kind.dtype.bitwidth // 8) for kind in (array, result))
+        shape[-1], strides[-1] = builder.udiv(builder.mul(shape[-1], before), after), after
+        data = builder.bitcast(old.data, new.data.type)
+        populate_array(new, data, shape, strides, after, old.meminfo, old.parent)
+        return impl_ret_borrowed(context, builder, result, new._getvalue())
+
+    return result(array, dtype), generate
 
 
 @intrinsic

@@ -25,7 +25,7 @@ def _distance(row: Any, point: Any, measure: int) -> float:
     return np.sqrt(total) if measure == EUCLIDEAN else total / 2
 
 
-@jit(_nrt=False, fastmath=REORDER)
+@inner(fastmath=REORDER)
 def pull(
     X: Any, weights: Any, labels: Any, middles: Any, measure: int, gaps: Any, sums: Any, pulls: Any
 ) -> None:
@@ -68,7 +68,7 @@ def _judge_row(
     costs[0] = distances.mul_add(weight, costs[0, N_NOMINEES])
 
 
-@jit(_nrt=False)
+@inner
 def judge(X: Any, weights: Any, labels: Any, nominees: Any, measure: int, costs: Any) -> None:
     """Add each row's distance to the `costs` of its cluster's `nominees`.
 

@@ -53,7 +53,7 @@ def _rank(board: Board, i: int) -> None:
     board.labels[i], board.first[i], board.second[i] = label, first, second
 
 
-@jit(_nrt=False)
+@inner
 def _rank_all(board: Board) -> None:
     for i in range(len(board.table)):
         _rank(board, i)

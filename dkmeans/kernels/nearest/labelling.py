@@ -7,6 +7,7 @@ from numba.cpython.unsafe import numbers
 
 from dkmeans.kernels.codegen import bounds, exact
 from dkmeans.kernels.codegen.cpu import DOUBLES, LANES, PANEL, TILE, VECTORS
+from dkmeans.kernels.codegen.vectors import viewed
 from dkmeans.kernels.jit import inner
 from dkmeans.kernels.nearest.scratch import QUEUE, Scratch
 from dkmeans.kernels.nearest.screens import PROJECTED, Screen
@@ -54,7 +55,7 @@ def pack_tile(rows: Any, n_features: int, screen: Screen, words: Any, work: Scra
     """Transpose a tile into `words`, in the screen's precision or on its axes."""
     scale, keep = screen.origin.dtype.type(screen.scale), np.float32(screen.keep)
     n_words, whole = screen.n_words, strip_size_for(n_features)
-    floats = words.view(np.float32) if screen.bits == 32 else work.tile
+    floats = viewed(words, np.float32) if screen.bits == 32 else work.tile
     for v in range(VECTORS):
         first = v * strip_size_for(n_words)
         # Integer screens need each float strip only briefly, so all share one.

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dkmeans.kernels.codegen.exact import TALLIES
-from dkmeans.kernels.jit import REORDER, jit
+from dkmeans.kernels.jit import REORDER, inner
 from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.kernels.nearest.grouping import grouped_order
 from dkmeans.kernels.nearest.rounded import RoundedRows
@@ -114,7 +114,7 @@ class Ledger:
         self._peaks = np.zeros((len(centers.values), 2))
 
 
-@jit(_nrt=False)
+@inner
 def _shrink_gaps(gaps: Any, labels: Any, losses: Any, start: int, picks: Any) -> tuple[Any, Any]:
     """List the rows whose gaps close, until `picks` is full. Returns the row reached, and their count."""
     count = np.uint64(0)
@@ -127,13 +127,13 @@ def _shrink_gaps(gaps: Any, labels: Any, losses: Any, start: int, picks: Any) ->
     return len(gaps), np.int64(count)
 
 
-@jit(_nrt=False)
+@inner
 def _put_back(picks: Any, own: Any, found: Any, labels: Any, gaps: Any) -> None:
     for i in range(len(picks)):
         labels[np.uint64(picks[i])], gaps[np.uint64(picks[i])] = own[i], found[i]
 
 
-@jit(fastmath=REORDER, _nrt=False)
+@inner(fastmath=REORDER)
 def _follow(table: Any, old: Any, new: Any, peaks: Any, losses: Any) -> None:
     """Restate each cluster's residuals and cost about its new centre, and bound the loss of its gaps."""
     longest = second = 0.0
@@ -157,7 +157,7 @@ def _follow(table: Any, old: Any, new: Any, peaks: Any, losses: Any) -> None:
         losses[j] += second if losses[j] == longest else longest
 
 
-@jit(_nrt=False)
+@inner
 def _is_sound(table: Any, peaks: Any) -> bool:
     """Clear the rounding left in emptied clusters, and check that little has cancelled in the rest."""
     sound = True

@@ -12,7 +12,7 @@ from dkmeans.kernels.arrays import (
     working_dtype,
 )
 from dkmeans.kernels.codegen.exact import ALIGNMENT, TALLIES
-from dkmeans.kernels.jit import jit
+from dkmeans.kernels.jit import inner
 
 
 class Nearest(NamedTuple):
@@ -125,7 +125,7 @@ def sum_by_label(
     return totals
 
 
-@jit(_nrt=False)
+@inner
 def _add_residuals(X: Any, weights: Any, labels: Any, centers: Any, places: Any, sums: Any) -> None:
     for i in range(len(X)):
         row, center, total = X[i], centers[labels[i]], sums[places[labels[i]]]
@@ -134,7 +134,7 @@ def _add_residuals(X: Any, weights: Any, labels: Any, centers: Any, places: Any,
             total[t] += weight * (row[t] - center[t])
 
 
-@jit(_nrt=False)
+@inner
 def _add_to_rows(values: Any, places: Any, table: Any) -> None:
     for i in range(len(values)):
         row, total = values[i], table[places[i]]

@@ -8,6 +8,7 @@ from dkmeans.kernels.arrays import aligned
 from dkmeans.kernels.codegen import bounds
 from dkmeans.kernels.codegen.cpu import LANES, TILE
 from dkmeans.kernels.codegen.exact import ALIGNMENT
+from dkmeans.kernels.codegen.vectors import viewed
 from dkmeans.kernels.jit import jit
 
 #: Pairs of row and centre that can wait to be measured together.
@@ -41,28 +42,28 @@ class Scratch(NamedTuple):
     tally: np.ndarray
 
 
-@jit(no_cpython_wrapper=True)
+@jit
 def new_scratch(n_features: int, n_padded: int, n_totals: int, window: int) -> Scratch:
     tile_size = (n_features + 2 * LANES) * TILE // 2
     return Scratch(
-        aligned(tile_size).view(np.float32),
-        aligned(tile_size).view(np.int32),
-        aligned((n_padded * TILE + n_features + TILE + LANES) // 2).view(np.float32),
-        aligned(bounds.N_STATS // 2).view(np.float32),
-        aligned(TILE // 2).view(np.int32),
+        viewed(aligned(tile_size), np.float32),
+        viewed(aligned(tile_size), np.int32),
+        viewed(aligned((n_padded * TILE + n_features + TILE + LANES) // 2), np.float32),
+        viewed(aligned(bounds.N_STATS // 2), np.float32),
+        viewed(aligned(TILE // 2), np.int32),
         aligned(TILE),
         aligned(TILE),
-        aligned(TILE // 2).view(np.int32),
-        aligned(n_padded // 2).view(np.int32),
-        aligned(n_padded // 2).view(np.int32),
-        aligned(QUEUE).view(np.int32),
+        viewed(aligned(TILE // 2), np.int32),
+        viewed(aligned(n_padded // 2), np.int32),
+        viewed(aligned(n_padded // 2), np.int32),
+        viewed(aligned(QUEUE), np.int32),
         aligned(QUEUE),
         aligned(n_features + LANES),
         aligned(TILE * n_features + OVERRUN),
         aligned(n_totals),
-        aligned(window // 2).view(np.int32),
+        viewed(aligned(window // 2), np.int32),
         aligned(window),
         aligned(window),
-        aligned(window // 2).view(np.int32),
-        aligned(n_padded // 2 + 1).view(np.int32),
+        viewed(aligned(window // 2), np.int32),
+        viewed(aligned(n_padded // 2 + 1), np.int32),
     )

@@ -40,7 +40,8 @@ from dkmeans.kernels.codegen.bounds import (
 )
 from dkmeans.kernels.codegen.cpu import INTEGER_BITS, LANES, PANEL, TILE, VNNI
 from dkmeans.kernels.codegen.products import finest_step, n_offsets, write_offsets
-from dkmeans.kernels.jit import REORDER, inner, jit
+from dkmeans.kernels.codegen.vectors import viewed
+from dkmeans.kernels.jit import REORDER, inner
 from dkmeans.kernels.lengths import squared_distance
 from dkmeans.kernels.pairwise import squared_distances
 
@@ -157,7 +158,7 @@ def build_screen(centers: np.ndarray, prices: np.ndarray, frame: Frame, bits: in
     )
 
 
-@jit(_nrt=False)
+@inner
 def frame_scale(centers: Any, origin: Any) -> float:
     """The power of two that brings the remotest centre to about 2**20."""
     square = 0.0
@@ -166,7 +167,7 @@ def frame_scale(centers: Any, origin: Any) -> float:
     return math.ldexp(1.0, min(max(20 - math.frexp(math.sqrt(square))[1], -120), 120))
 
 
-@jit(_nrt=False)
+@inner
 def _fill(
     centers: Any, prices: Any, origin: Any, scale: float, keep: float, bits: int, words: Any,
     terms: Any, columns: Any, moved: Any,
@@ -185,17 +186,17 @@ def _fill(
         if not square + price < REMOTE_SQUARE:  # Too remote for float32, so never ruled out.
             terms[j, SQUARE] = -np.inf
         elif bits == 32:
-            floats = words[j].view(np.float32)
+            floats = viewed(words[j], np.float32)
             for t in range(n_features):
                 floats[t] = -2 * scale * (center[t] - origin[t])
         elif bits == 16:
             step = (math.sqrt(square) + TINY_LENGTH) / INT16_LENGTH
-            _round(center, origin, scale, step, words[j].view(np.int16), terms[j])
+            _round(center, origin, scale, step, viewed(words[j], np.int16), terms[j])
         elif bits == 8:
             for t in range(n_features):
                 moved[t] = (center[t] - origin[t]) * scale
             step = finest_step(moved, n_features, VNNI) + TINY_LENGTH
-            _round(center, origin, scale, step, words[j].view(np.int8), terms[j])
+            _round(center, origin, scale, step, viewed(words[j], np.int8), terms[j])
             write_offsets(words[j], (n_features + 3) // 4)
     terms[n_centers, SQUARE] = np.inf
 

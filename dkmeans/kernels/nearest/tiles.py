@@ -7,6 +7,7 @@ import numpy as np
 from dkmeans.kernels.codegen import bounds, exact
 from dkmeans.kernels.codegen.cpu import DOUBLES, LANES, PANEL, TILE
 from dkmeans.kernels.codegen.exact import COPIES, TALLIES
+from dkmeans.kernels.codegen.vectors import viewed
 from dkmeans.kernels.jit import inner, jit
 from dkmeans.kernels.nearest.labelling import (
     first_bits,
@@ -75,8 +76,8 @@ def _sweep(
     summing, ranking = len(out.totals) > 0 and not out.update, out.n_ranks > 1
     stride = len(out.labels) // out.n_ranks
     measure_all = summing or len(out.distances) > 0
-    spare, middle = work.spare.view(flat.dtype), work.middle.view(flat.dtype)
-    raw, row_words = flat.view(np.int32), n_features * flat.itemsize // 4
+    spare, middle = viewed(work.spare, flat.dtype), viewed(work.middle, flat.dtype)
+    raw, row_words = viewed(flat, np.int32), n_features * flat.itemsize // 4
     _prepare(work, n_centers)
     start = ties = n_bounds = pause = next_pause = 0
     # A stretch of rows that suit the screen badly may use up a little of what the others save.

@@ -12,9 +12,9 @@ from numba import types
 
 from dkmeans.kernels.codegen.vectors import Code, Memory, Value, vector_code
 from dkmeans.kernels.jit import jit
-from dkmeans.kernels.training.averages import Averages, FlatRows, Searched, absorb, sort_by_label
+from dkmeans.kernels.training.averages import Averages, FlatRows, Searched, absorb
 from dkmeans.kernels.training.relocation import relocate
-from dkmeans.kernels.training.searching import pick_batch, search_lists
+from dkmeans.kernels.training.searching import pick_batch, search_lists, sort_by_label
 
 #: Places in `Shared.counters`, a cache line apart: tasks drawn, tasks done, and rows in the batch.
 DRAWN, DONE, _SIZE, N_COUNTERS = range(0, 32, 8)
@@ -101,7 +101,7 @@ def take_steps(
             if stop == n_runs:
                 counters[_SIZE] = start + len(picks)
         elif phase == 0:
-            sort_by_label(shared.found[:size], shared.order, shared.edges)
+            sort_by_label(shared.found[:size], np.int64(1), shared.order, shared.edges)
         elif part < n_slices:
             batch = Searched(
                 shared.picks, shared.found, shared.order[:size], shared.edges, 1.0, 1 / n_batches

@@ -11,8 +11,7 @@ from dkmeans.engine.executors.threads import share_out
 from dkmeans.engine.rows import take
 from dkmeans.kernels.arrays import frozen
 from dkmeans.kernels.nearest.centers import Centers
-from dkmeans.kernels.training.averages import sort_by_label
-from dkmeans.kernels.training.searching import pick_batch, search_lists
+from dkmeans.kernels.training.searching import pick_batch, search_lists, sort_by_label
 
 #: Rows that are sorted by group together: enough to fill tiles, few enough to stay in the cache.
 _ROWS_AT_ONCE = 2**14
@@ -107,7 +106,7 @@ def search_block(
 
 def by_label(found: np.ndarray, n_clusters: int) -> tuple[np.ndarray, np.ndarray]:
     order, edges = np.empty(len(found), np.int32), np.empty(n_clusters + 2, np.int64)
-    sort_by_label(found, order, edges)
+    sort_by_label(found, 1, order, edges)
     return order, edges
 
 

@@ -23,7 +23,7 @@ from dkmeans.kernels.training.averages import FlatRows
 from dkmeans.kernels.training.packing import count_words, pack_rows
 
 #: Narrower rows gain little from int8, and lose more, as their errors do not average out.
-_FEWEST_INT8_FEATURES = 24
+FEWEST_INT8_FEATURES = 24
 #: The most squared rounding error, as a share of a typical row's cost. It is spread over all
 #: directions, and only the part across a border matters, so the inertia rises by far less.
 _MOST_ROUNDING = 0.04
@@ -117,7 +117,7 @@ def packings(rows: Rows, n_clusters: int) -> Iterator[Packing]:
     return (
         packing
         for packing in both
-        if (rows.shape[1] >= _FEWEST_INT8_FEATURES or not packing.int8)
+        if (rows.shape[1] >= FEWEST_INT8_FEATURES or not packing.int8)
         and packing.suits(packing.pack(probes), np.ones(len(probes)), margin=1.5)
     )
 

@@ -24,7 +24,8 @@ from dkmeans.kernels.codegen.bounds import TINY_LENGTH
 from dkmeans.kernels.codegen.cascade import ERROR, GRAIN, N_TERMS, SQUARE, STEP, STRIPS, TAIL, WIDTH
 from dkmeans.kernels.codegen.cpu import LANES, VNNI
 from dkmeans.kernels.codegen.products import UNSIGNED, finest_step, n_offsets, write_offsets
-from dkmeans.kernels.jit import REORDER, jit
+from dkmeans.kernels.codegen.vectors import viewed
+from dkmeans.kernels.jit import REORDER, inner
 from dkmeans.kernels.nearest.screens import REMOTE_SQUARE, frame_scale
 
 #: Where levels may end. Each is long enough to repay its test, and short enough to waste little.
@@ -146,7 +147,7 @@ def fill_tiles(centers: Projected, prices: np.ndarray, layout: Layout, tiles: np
         tiles[:, start * WIDTH : stop * WIDTH] = strips.reshape(len(tiles), -1)
 
 
-@jit(fastmath=REORDER, _nrt=False)
+@inner(fastmath=REORDER)
 def _move(points: Any, origin: Any, scale: float, moved: Any, squares: Any) -> None:
     for i in range(len(points)):
         point, target, square = points[i], moved[i], 0.0
@@ -159,12 +160,17 @@ def _move(points: Any, origin: Any, scale: float, moved: Any, squares: Any) -> N
             target[t] = 0.0
 
 
-@jit(_nrt=False)
+@inner
 def _sketch(
     coordinates: Any, squares: Any, layout: Layout, n_levels: int, records: Any,
     scratch: Any,
 ) -> None:  # fmt: skip
-    edges, starts, bits, terms = layout.edges, layout.starts, layout.bits, records.view(np.float32)
+    edges, starts, bits, terms = (
+        layout.edges,
+        layout.starts,
+        layout.bits,
+        viewed(records, np.float32),
+    )
     sums, parts = scratch[:2], scratch[2:]
     for i in range(len(squares)):
         values, whole, held = coordinates[i], squares[i] if squares[i] < np.inf else 0.0, 0.0

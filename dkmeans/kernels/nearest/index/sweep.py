@@ -23,7 +23,8 @@ from dkmeans.kernels.codegen.cascade import (
     WIDTH,
 )
 from dkmeans.kernels.codegen.cpu import DOUBLES
-from dkmeans.kernels.jit import inner, jit
+from dkmeans.kernels.codegen.vectors import viewed
+from dkmeans.kernels.jit import inner
 from dkmeans.kernels.nearest.index.groups import GROUPS_AT_ONCE, Groups
 from dkmeans.kernels.nearest.index.sketches import Layout
 from dkmeans.kernels.nearest.labelling import lowest_bit
@@ -91,7 +92,7 @@ class Work(NamedTuple):
         )  # fmt: skip
 
 
-@jit(_nrt=False)
+@inner
 def best_groups(scores: Any, biases: Any, probes: Any, home_scores: Any) -> None:
     """Add the biases to the scores, list each row's lowest in `probes`, and make those infinite."""
     for i in range(len(scores)):
@@ -105,7 +106,7 @@ def best_groups(scores: Any, biases: Any, probes: Any, home_scores: Any) -> None
             own[group] = np.inf
 
 
-@jit(_nrt=False)
+@inner
 def list_probes(probes: Any, first: int, last: int, squares: Any, work: Work) -> None:
     """List each row with some columns of its `probes`, unless it is remote."""
     for i in range(len(probes)):
@@ -113,7 +114,7 @@ def list_probes(probes: Any, first: int, last: int, squares: Any, work: Work) ->
             _enlist(i, probes[i, rank], work)
 
 
-@jit(_nrt=False)
+@inner
 def list_open_groups(
     scores: Any, probes: Any, home_scores: Any, reaches: Any, squares: Any, groups: Groups,
     work: Work,
@@ -136,7 +137,7 @@ def _enlist(row: int, group: int, work: Work) -> None:
     work.lengths[group] += 1
 
 
-@jit(_nrt=False)
+@inner
 def open_rows(rows: Rows, centers: Sketched) -> None:
     """Set the first limits."""
     for i in range(len(rows.costs)):
@@ -145,7 +146,7 @@ def open_rows(rows: Rows, centers: Sketched) -> None:
 
 @inner
 def _set_limits(rows: Rows, i: int, centers: Sketched) -> None:
-    terms, starts = rows.records.view(np.float32), centers.layout.starts
+    terms, starts = viewed(rows.records, np.float32), centers.layout.starts
     distance = min(math.sqrt(rows.costs[i, -1]) * centers.scale, _FARTHEST)
     for level in range(rows.n_levels):
         at = len(rows.costs) * starts[level] + i * (starts[level + 1] - starts[level])
@@ -153,7 +154,7 @@ def _set_limits(rows: Rows, i: int, centers: Sketched) -> None:
         terms[at + LIMIT] = reach * reach - terms[at + SQUARE] + TINY_SQUARE
 
 
-@jit(_nrt=False)
+@inner
 def sweep(rows: Rows, centers: Sketched, groups: Groups, work: Work) -> None:
     """Search each group for the rows that are listed with it, and empty the lists."""
     batch, kept = work.entries[0], work.entries[1]

@@ -1,0 +1,58 @@
+"""Compile the two large kernels of a first fit beside it, by running each on a few made-up rows."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+
+import numpy as np
+
+from dkmeans.algorithms.kmeans.lloyd import Lloyd
+from dkmeans.algorithms.kmeans.search.packing import FEWEST_INT8_FEATURES, Packing, Pool
+from dkmeans.algorithms.kmeans.search.schedule import plan_steps
+from dkmeans.algorithms.kmeans.search.training import Training
+from dkmeans.engine import progress
+from dkmeans.engine.blocks import Blocks
+from dkmeans.engine.executors.processes import in_new_process, room_for_processes
+from dkmeans.engine.runner import Runner
+from dkmeans.kernels.arrays import working_dtype
+from dkmeans.kernels.nearest.centers import Centers
+from dkmeans.kernels.nearest.ledger import Ledger
+from dkmeans.kernels.training.steps import take_steps
+
+_N_ROWS, _N_CLUSTERS = 64, 4
+
+
+@contextmanager
+def compiling_beside(blocks: Blocks) -> Iterator[None]:
+    """Have other processes fill an empty cache. Whatever they fail at, the fit compiles itself."""
+    with ExitStack() as stack:
+        wanted = take_steps.is_new and not blocks.sparse and room_for_processes() > 1
+        if wanted and stack.enter_context(take_steps.locked("rehearsing", 0)):
+            dtype = working_dtype(blocks.dtype)
+            with suppress(OSError):
+                for job in _train, _refine:
+                    stack.enter_context(in_new_process(partial(job, dtype, blocks.n_features)))
+        yield
+
+
+def _rows(dtype: np.dtype, n_features: int) -> np.ndarray:
+    shape = _N_ROWS, min(n_features, FEWEST_INT8_FEATURES)
+    return np.random.default_rng(0).normal(size=shape).astype(dtype)
+
+
+def _train(dtype: np.dtype, n_features: int) -> None:
+    rows = _rows(dtype, n_features)
+    packing = Packing(rows[0], 1.0, 1.0, int8=n_features >= FEWEST_INT8_FEATURES)
+    pool = Pool.of(packing.pack(rows), np.ones(_N_ROWS), packing)
+    training = Training(pool, pool.points(np.arange(_N_CLUSTERS)), spherical=False)
+    with progress.phase("Training") as phase:
+        training.run(plan_steps(pool, _N_CLUSTERS, warm=False), 0, 1, None, phase)
+    training.cost()
+
+
+def _refine(dtype: np.dtype, n_features: int) -> None:
+    rows = _rows(dtype, n_features)
+    centers = Centers(rows[:_N_CLUSTERS])
+    Ledger(centers, rows, None).update(centers, rows, None)
+    with Runner(Blocks.of(rows)) as runner:
+        Lloyd(max_iter=1).run(runner, [centers.values])
