@@ -27,6 +27,8 @@ _SPLIT_ROWS = 2**15
 _CHUNK_BYTES = 2**26
 #: Where lengths are unknown, results of fewer columns than this keep the input's chunks.
 _WIDE = 256
+#: So few tasks each carry the model. Sharing one copy would cost a step of the scheduler.
+_FEW_TASKS = 4
 
 
 class RowFunction(NamedTuple):
@@ -189,13 +191,16 @@ def _lazy_array(blocks: Blocks, function: RowFunction) -> Any:
     name, shared = f"dkmeans-rows-{token}", f"dkmeans-function-{token}"
     # Dask gives each piece one thread. Where that would leave cores idle, they share the pieces.
     n_threads = 1 if configured_scheduler() else thread_count() // len(blocks.keys)
-    graph = {**blocks.graph, shared: DataNode(shared, (function, blocks.recipe, n_threads))}
+    graph, job = dict(blocks.graph), DataNode(shared, (function, blocks.recipe, n_threads))
     lengths: list[float] = []
     known: Sequence[int | None] = blocks.lengths or cast(list[int | None], [None] * blocks.n_pieces)
+    if sum(function.n_chunks(blocks, length) for length in known) > _FEW_TASKS:
+        graph[shared] = job
     for source, start, length in zip(blocks.keys, blocks.starts, known, strict=True):
         for chunk in range(count := function.n_chunks(blocks, length)):
             key: Any = (name, len(lengths), *[0] * (meta.ndim - 1))
-            graph[key] = Task(key, _on_piece, TaskRef(shared), TaskRef(source), start, chunk, count)
+            own = TaskRef(shared) if shared in graph else job
+            graph[key] = Task(key, _on_piece, own, TaskRef(source), start, chunk, count)
             lengths.append(
                 np.nan
                 if length is None

@@ -61,6 +61,8 @@ def in_column_order(table: Any, blocks: Blocks, square: bool = False) -> Any:
     The rows of a `square` table stand for columns too.
     """
     own = list(getattr(table, "column_names", getattr(table, "columns", ())))
+    if not own:
+        return table
     wanted = range(blocks.n_features) if blocks.names is None else blocks.names
     # A file's header gives the text "2020" where a frame has the number.
     own_text, wanted_text = [str(name) for name in own], [str(name) for name in wanted]

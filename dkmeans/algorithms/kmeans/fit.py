@@ -10,7 +10,7 @@ from dkmeans.algorithms.cosine import unit_length
 from dkmeans.algorithms.kmeans.lloyd import Fit, Lloyd, best_fit
 from dkmeans.algorithms.kmeans.search.stages import search_centers
 from dkmeans.algorithms.kmeans.seeding import SEEDINGS
-from dkmeans.algorithms.sampling import check_enough_rows
+from dkmeans.algorithms.sampling import check_enough_rows, sample_rows
 from dkmeans.engine.runner import Runner
 
 #: With `tol="auto"`, Lloyd stops when a step would save less than this share of the inertia: after a
@@ -18,6 +18,8 @@ from dkmeans.engine.runner import Runner
 _SEEDED_GAIN, _SEARCHED_GAIN, _SHORTLISTED_GAIN = 5e-5, 3e-4, 5e-3
 #: In a default fit: those of the search, the steps after it, and one that measures the last step.
 _MOST_READS = 6
+#: A pass within both limits takes about a millisecond. Reading a value costs as much as 32 products.
+_MOST_CHEAP_ROWS, _MOST_CHEAP_PRODUCTS = 2**17, 2**27
 
 
 def passes_are_cheap(runner: Runner, n_clusters: int) -> bool:
@@ -25,8 +27,8 @@ def passes_are_cheap(runner: Runner, n_clusters: int) -> bool:
     n_rows = runner.n_rows if runner.n_reads else runner.blocks.n_rows
     return (
         n_rows is not None
-        and n_rows <= 2**17
-        and n_rows * runner.blocks.row_size * (n_clusters + 32) <= 2**27
+        and n_rows <= _MOST_CHEAP_ROWS
+        and n_rows * runner.blocks.row_size * (n_clusters + 32) <= _MOST_CHEAP_PRODUCTS
     )
 
 
@@ -47,15 +49,15 @@ def fit_kmeans(
         if runner.blocks.n_rows is None and tol == "auto":
             runner.count()  # Whether passes are cheap depends on the count.
     elif init == "auto":
-        found = search_centers(runner, n_clusters, n_runs, lloyd.spherical, rng)
+        keep_all = passes_are_cheap(runner, n_clusters)
+        found = search_centers(runner, n_clusters, n_runs, lloyd.spherical, rng, keep_all)
         starts, n_steps = [found.centers], _MOST_READS - max(runner.n_reads, 2) - 1
         automatic = replace(
             lloyd,
             min_gain=_SHORTLISTED_GAIN if found.shortlisted else _SEARCHED_GAIN,
             max_iter=min(lloyd.max_iter, max(n_steps, 1)),
         )
-        if found.rows and not runner.blocks.in_memory:
-            everything = found.rows.runner()  # Another read would bring the same rows.
+        everything = found.rows
     else:
         starts = SEEDINGS[init](runner, n_clusters, n_runs, rng)
     if lloyd.spherical:
@@ -64,7 +66,12 @@ def fit_kmeans(
         lloyd = replace(lloyd, tol=tol)
     elif not passes_are_cheap(runner, n_clusters):
         lloyd = automatic
-    with everything or nullcontext(runner) as rows:
+    elif not (everything or runner.blocks.in_memory):
+        # Convergence may take hundreds of passes, and each would be a read or a trip to a cluster.
+        everything = sample_rows(runner, _MOST_CHEAP_ROWS, rng)
+    if runner.blocks.in_memory:
+        everything = None  # The input's own runner keeps the labels.
+    with everything.runner() if everything else nullcontext(runner) as rows:
         fit = best_fit(lloyd.run(rows, starts))
     check_enough_rows(runner.n_rows, n_clusters)
     return fit

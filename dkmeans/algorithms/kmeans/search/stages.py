@@ -47,17 +47,19 @@ class Found(NamedTuple):
 
 
 def search_centers(
-    runner: Runner, n_clusters: int, n_runs: int, spherical: bool, rng: np.random.Generator
-) -> Found:
-    """Good centres, from at least `n_runs` trials. One or two reads."""
+    runner: Runner, n_clusters: int, n_runs: int, spherical: bool, rng: np.random.Generator,
+    keep_all: bool,
+) -> Found:  # fmt: skip
+    """Good centres, from at least `n_runs` trials. Two reads, or one if all rows are kept."""
     blocks = runner.blocks
     row_bytes = 8 * blocks.row_size * (1 + blocks.sparse)
     unpacked = pool_size(n_clusters, row_bytes)
     fewest = min(pool_size(n_clusters, blocks.row_size), blocks.n_rows or 0)
     _require_room(n_clusters, blocks.n_features, fewest, blocks.row_size)
-    drawn = few = survey(runner, n_clusters, min(unpacked, _KEPT_VALUES // blocks.row_size), rng)
+    kept = max(min(unpacked, _KEPT_VALUES // blocks.row_size), (keep_all and blocks.n_rows) or 0)
+    drawn = few = survey(runner, n_clusters, kept, rng)
     if few.complete:
-        pool = Pool.packed(few, n_clusters)
+        pool = Pool.packed(few, n_clusters).smaller(unpacked, rng)
     else:
         for packing in [*packings(few.rows, n_clusters), None]:
             n_bytes, drawn = 4 * packing.width if packing else row_bytes, few
