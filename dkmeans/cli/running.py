@@ -1,6 +1,5 @@
 """What surrounds every command: one result on stdout, plain errors and exit codes."""
 
-import gc
 import json
 import math
 import signal
@@ -16,6 +15,7 @@ from typing import Any, NamedTuple
 import click
 
 import dkmeans
+from dkmeans.cli.imports import import_libraries
 from dkmeans.cli.text import log, with_flags
 from dkmeans.engine import progress
 
@@ -41,7 +41,7 @@ def runs(work: Callable[[Options], Result]) -> Callable[..., None]:
         if options.progress is None:
             options.progress = sys.stderr.isatty()
         with _exit_codes(), _plain_warnings(), _tidy_termination(), redirect_stdout(sys.stderr):
-            _import_libraries()
+            import_libraries()
             with progress.showing(options.progress):
                 result = work(options)
         if options.json:
@@ -54,17 +54,6 @@ def runs(work: Callable[[Options], Result]) -> Callable[..., None]:
             )
 
     return command
-
-
-def _import_libraries() -> None:
-    """Imports make many objects and no garbage, so the collector need never look at them."""
-    if "sklearn" not in sys.modules:
-        gc.disable()
-        try:
-            _ = dkmeans.read, dkmeans.KMeans
-            gc.freeze()
-        finally:
-            gc.enable()
 
 
 @contextmanager
