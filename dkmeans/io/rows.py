@@ -248,12 +248,12 @@ class _Encoder(NamedTuple):
         if self.by is None or not len(table):
             yield None, table.drop_columns([self.by] if self.by else [])
             return
-        labels = table[self.by].to_numpy()
-        order = labels.argsort(kind="stable")
-        table = table.drop_columns([self.by]).take(order)  # The folder's name has it.
-        found = np.unique(labels[order], return_index=True, return_counts=True)
-        for cluster, first, count in zip(*found, strict=True):
-            yield int(cluster), table.slice(first, count)
+        places = table[self.by].to_numpy() + 1  # Skipped rows have the cluster -1.
+        counts = np.bincount(places)
+        order = places.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")  # By radix.
+        table, ends = table.drop_columns([self.by]).take(order), counts.cumsum()
+        for place in np.flatnonzero(counts):  # The folder's name has the cluster.
+            yield int(place) - 1, table.slice(ends[place] - counts[place], counts[place])
 
     def _stored(self, parts: list[LabelPart]) -> list[LabelPart]:
         if not self.folder.fs.exists(self.folder.child("open").path):

@@ -32,9 +32,11 @@ from dkmeans.kernels.nearest.shortlist import Shortlist
 from dkmeans.kernels.steps import renumber
 from dkmeans.messages import Message, Option
 
-#: With tol="auto", the least share of the inertia that a step must save: on a small input, on a
-#: sample, and on all rows, where a step costs a read. At most so many of the last are taken.
-_SMALL_GAIN, _SAMPLE_GAIN, _READ_GAIN, _MOST_MOVES = 1e-6, 1.5e-4, 1e-3, 2
+#: With tol="auto", the least share of the inertia that a step must save: on a sample, and on all
+#: rows, where a step costs a read. At most so many of the last are taken.
+_SAMPLE_GAIN, _READ_GAIN, _MOST_MOVES = 1.5e-4, 1e-3, 2
+#: Below this many rows a step costs less, and so may gain less, in proportion.
+_CHEAP_ROWS = 2**16
 #: Rows on which a shortlist is checked: enough to tell its share of misses to a few thousandths.
 _CHECKED_ROWS = 2**13
 #: What the arcs, heaps and plans of one sampled row take.
@@ -153,7 +155,8 @@ class Balancing:
         total = sample.weights.sum() if sample.complete else runner.weight
         limits = self.sizes.limits(total, whole=not runner.blocks.weighted)
         if self.tol == "auto":
-            gain = _SMALL_GAIN if passes_are_cheap(runner, self.sizes.k) else _SAMPLE_GAIN
+            cheap = passes_are_cheap(runner, self.sizes.k)
+            gain = _SAMPLE_GAIN * (min(runner.n_rows / _CHEAP_ROWS, 1) if cheap else 1)
             return Training(limits, self.spherical, self.max_iter, gain)
         moments = block_moments(Block(sample.rows, 0, {"weights": sample.weights}))
         assert moments is not None
