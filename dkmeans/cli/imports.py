@@ -11,18 +11,18 @@ from typing import Any
 import dkmeans
 
 
-def import_libraries() -> None:
-    if "sklearn" in sys.modules:
-        return
-    gc.disable()  # Imports make many objects and no garbage, so the collector need never see them.
-    try:
-        with _put_off(
-            "scipy.stats"
-        ):  # It is half of scikit-learn's import, and no command uses it.
-            _ = dkmeans.read, dkmeans.KMeans
-        gc.freeze()
-    finally:
-        gc.enable()
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Import what every command needs. The block may import more of scikit-learn."""
+    with _put_off("scipy.stats"):  # It is half of scikit-learn's import, and no command uses it.
+        if "sklearn" not in sys.modules:
+            gc.disable()  # Imports make many objects and no garbage, so it need never see them.
+            try:
+                _ = dkmeans.read, dkmeans.KMeans
+                gc.freeze()
+            finally:
+                gc.enable()
+        yield
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import click
 
 import dkmeans
-from dkmeans.cli.imports import import_libraries
+from dkmeans.cli.imports import quick_imports
 from dkmeans.cli.text import log, with_flags
 from dkmeans.engine import progress
 
@@ -40,10 +40,15 @@ def runs(work: Callable[[Options], Result]) -> Callable[..., None]:
         options = Options(**values)
         if options.progress is None:
             options.progress = sys.stderr.isatty()
-        with _exit_codes(), _plain_warnings(), _tidy_termination(), redirect_stdout(sys.stderr):
-            import_libraries()
-            with progress.showing(options.progress):
-                result = work(options)
+        with (
+            _exit_codes(),
+            _plain_warnings(),
+            _tidy_termination(),
+            redirect_stdout(sys.stderr),
+            quick_imports(),
+            progress.showing(options.progress),
+        ):
+            result = work(options)
         if options.json:
             click.echo(json.dumps(_plain(result.fields), allow_nan=False))
         elif result.lines:
