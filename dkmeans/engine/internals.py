@@ -3,6 +3,7 @@
 Each function imports the private parts itself, so only a call that needs them can break.
 """
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,8 @@ from dask.core import flatten
 from dask.task_spec import GraphNode, Task
 from dask.typing import Key
 from dask.utils import key_split
+
+_TASK_SHUFFLE = re.compile(r"group-(?:stage-\d+-)?((?:task|simple)shuffle-\w+)")
 
 
 def as_nodes(graph: Mapping[Key, Any]) -> dict[Key, GraphNode]:
@@ -82,9 +85,10 @@ def has_disk_shuffle(graph: Mapping[Key, Any]) -> bool:
 
 
 def shuffle_widths(graph: Mapping[Key, Any]) -> dict[Key, int]:
-    """For the barrier of each shuffle of a frame's rows, how many partitions it gives."""
+    """For one key of each shuffle of a frame's rows, a number that grows with its partitions."""
+    widths = _task_shuffle_widths(graph)
     if not (has_disk_shuffle(graph) or has_p2p_shuffle(graph)):
-        return {}
+        return widths
     nodes = as_nodes(graph)
     barriers = {
         key
@@ -92,7 +96,16 @@ def shuffle_widths(graph: Mapping[Key, Any]) -> dict[Key, int]:
         if key_split(key).endswith("barrier")
         and type(getattr(node, "spec", None)).__name__ != "ArrayRechunkSpec"
     }
-    return Counter(key for node in nodes.values() for key in barriers & node.dependencies)
+    return widths | Counter(key for node in nodes.values() for key in barriers & node.dependencies)
+
+
+def _task_shuffle_widths(graph: Mapping[Key, Any]) -> dict[Key, int]:
+    """These have no barrier. A task groups each input partition, in each stage, unless it is padding."""
+    groups: dict[str, dict[Key, int]] = {}
+    for key in graph:
+        if type(key) is tuple and (found := _TASK_SHUFFLE.fullmatch(str(key[0]))):
+            groups.setdefault(found[1], {})[key] = -1 if key[-1] == "empty" else 1
+    return {next(iter(keys)): sum(keys.values()) for keys in groups.values()}
 
 
 def ends_in_strict_sort(graph: Mapping[Key, Any], frame: Any) -> bool:

@@ -30,6 +30,8 @@ SHUFFLES = {
     "set_index": lambda: whole().set_index("tie"),
     "sort_values": lambda: whole().sort_values("tie"),
     "shuffle": lambda: whole().shuffle("tie"),
+    "by tasks": lambda: whole().shuffle("tie", shuffle_method="tasks"),
+    "in stages": lambda: whole().shuffle("tie", shuffle_method="tasks", max_branch=3),
 }
 
 
@@ -136,23 +138,25 @@ def test_ids_from_beside_a_frame_survive_lazy_weights():
     assert_array_equal(np.concatenate(pairs), FACTS[["id", "w"]])
 
 
-def test_values_in_memory_pair_with_a_sort_by_unique_keys():
-    table = whole().sort_values("id", ascending=False)
+@pytest.mark.parametrize("method", [None, "tasks"])
+def test_values_in_memory_pair_with_a_sort_by_unique_keys(method):
+    table = whole().sort_values("id", ascending=False, shuffle_method=method)
     model = dk.KMeans(1).fit(table[["x"]], sample_weight=FACTS.w[::-1])
     assert_allclose(model.cluster_centers_, MEAN)
 
 
-@pytest.mark.parametrize("on_cluster", [False, True])
-def test_arrays_whose_shuffles_differ_are_refused(on_cluster, request, tmp_path):
+@pytest.mark.parametrize(("on_cluster", "method"), [(False, None), (False, "tasks"), (True, None)])
+def test_arrays_whose_shuffles_differ_are_refused(on_cluster, method, request, tmp_path):
     if on_cluster:
         request.getfixturevalue("client")
-        test_values_in_memory_pair_with_a_sort_by_unique_keys()
+        test_values_in_memory_pair_with_a_sort_by_unique_keys(None)
         rows = da.from_array(ROWS[["x", "id"]].to_numpy(), (N, 1)).rechunk((1000, 2), method="p2p")
         assert_allclose(dk.KMeans(1).fit(rows, sample_weight=FACTS.w).cluster_centers_[0, 0], MEAN)
     dd.from_pandas(ROWS, 6).to_parquet(tmp_path / "rows")
     dd.from_pandas(FACTS, 6).to_parquet(tmp_path / "facts")
     # Dask joins the reads of files when it needs few of their columns, so `w` gets fewer partitions.
-    table = dd.read_parquet(tmp_path / "rows").merge(dd.read_parquet(tmp_path / "facts"), on="id")
+    rows, facts = (dd.read_parquet(tmp_path / name) for name in ("rows", "facts"))
+    table = rows.merge(facts, on="id", shuffle_method=method)
     for X, weights in [
         (table.values, table.w.values),
         (table.values, table.w),
