@@ -6,11 +6,13 @@ angle / pi (Charikar, 2002). The rotation is three rounds of sign flips and a Ha
 """
 
 import math
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
 from numba import types
 
+from dkmeans.kernels.codegen.ranks import prefetch
 from dkmeans.kernels.codegen.vectors import F32, Code, Memory, Value, vector_code
 from dkmeans.kernels.jit import REORDER, inner, jit
 from dkmeans.kernels.lengths import scale_to_unit
@@ -23,6 +25,8 @@ INDEX_BITS = 26
 _INDEX = 2**INDEX_BITS - 1
 #: Odd, so that a product with it loses nothing and mixes every bit into the higher ones.
 _MIXER = -0x61C8864680B583EB
+#: Rows whose sketches are fetched ahead of their turn.
+_AHEAD = 8
 
 
 @vector_code()
@@ -53,7 +57,8 @@ def _signs(code: Code, values: Memory, word: Value) -> Value:
 
 @vector_code(types.int64)
 def _differing_bits(code: Code, sketches: Memory, i: Value, j: Value) -> Value:
-    return (sketches[i * WORDS, WORDS] ^ sketches[j * WORDS, WORDS]).math("ctpop").sum()
+    first, second = sketches + i * WORDS, sketches + j * WORDS
+    return reduce(Value.__add__, ((first[w] ^ second[w]).math("ctpop") for w in range(WORDS)))
 
 
 @vector_code(types.int64)
@@ -131,10 +136,14 @@ def scan(
     for place in range(len(queue.rows)):
         if count + cap > len(pairs):
             return place, count
-        i, cursor, first = queue.rows[place], queue.cursors[place], count
+        later = min(place + _AHEAD, len(queue.rows) - 1)
+        prefetch(sketches, queue.rows[later] * WORDS, 1)
+        prefetch(sketches, (entries[queue.cursors[later]] & _INDEX) * WORDS, 1)
+        prefetch(bounds, queue.rows[later], 1)
+        i, cursor, first = queue.rows[place], np.int64(queue.cursors[place]), count
         bound = bounds[i]  # At most i, whose own entry therefore ends the loop.
         while count - first < cap:
-            j = entries[cursor] & _INDEX
+            j = entries[np.uint64(cursor)] & _INDEX
             if j >= bound:
                 break
             cursor += 1

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from dkmeans.algorithms.duplicates.bands import Bands
 from dkmeans.algorithms.duplicates.shards import Shard, similarities
+from dkmeans.engine.executors.threads import reduce_on_threads
 from dkmeans.kernels.arrays import aligned
 from dkmeans.kernels.sketches import WORDS, Queue, band_entries, fill_queue, scan
 
@@ -52,18 +54,37 @@ class Join:
         numbers = np.arange(len(shards), dtype=np.min_scalar_type(len(shards)))
         self.homes = numbers.repeat(np.diff(self.starts))
         self.similarities = np.full(len(bounds), np.nan)
+        self._lock = threading.Lock()
 
-    def run(self, bands: Bands) -> tuple[np.ndarray, Duplicates]:
-        """The numbers of the rows that have a duplicate, and what was found for them."""
-        n_rows, bounds = len(self.bounds), self.bounds
+    def run(self, bands: Bands, n_threads: int) -> tuple[np.ndarray, Duplicates]:
+        """The numbers of the rows that have a duplicate, and what was found for them.
+
+        Threads take bands in turn and share the bounds. A bound only rules out pairs that cannot be
+        a row's first, so their timing does not change the result.
+        """
+        n_rows, n_bands = len(self.bounds), len(bands.masks)
         sketches = aligned(n_rows * WORDS).view(np.int64).reshape(n_rows, WORDS)
         for shard, (first, last) in zip(self.shards, pairwise(self.starts), strict=True):
             sketches[first:last] = shard.array("sketches")
+        self._search(sketches, bands, range(1))  # Crowds of equal rows would slow every other band.
+        numbers = iter(range(1, n_bands))
+        reduce_on_threads(
+            lambda _: self._search(sketches, bands, numbers), n_threads, n_threads,
+            stop=lambda: list(numbers),
+        )  # fmt: skip
+        rows = np.flatnonzero(~np.isnan(self.similarities))
+        positions = np.concatenate([shard.array("positions") for shard in self.shards])
+        originals = positions[self.bounds[rows]]
+        return rows, Duplicates(positions[rows], originals, self.similarities[rows])
+
+    def _search(self, sketches: np.ndarray, bands: Bands, numbers: Iterable[int]) -> None:
+        """Measure the close pairs that first meet in one of these bands."""
+        n_rows, bounds = len(self.bounds), self.bounds
         entries, room = np.empty(n_rows, np.int64), np.empty((2, n_rows), np.int32)
         pairs, urgent = np.empty((_MOST_PAIRS, 2), np.int32), np.empty(_MOST_PAIRS, bool)
         waiting, n_waiting = [pairs[:0]], 0
-        for band, mask in enumerate(bands.masks):
-            band_entries(sketches, mask, entries)
+        for band in numbers:
+            band_entries(sketches, bands.masks[band], entries)
             entries.sort()
             queue = room[:, : fill_queue(entries, bounds, Queue(*room))]
             cap = min(_LATER_CAP if band else _FIRST_CAP, _MOST_PAIRS)
@@ -82,9 +103,6 @@ class Join:
                         waiting, n_waiting = [pairs[:0]], 0
                 queue, cap = queue.compress(queue[1] >= 0, axis=1), min(cap * _GROWTH, _MOST_PAIRS)
         self._measure(np.concatenate(waiting))
-        rows = np.flatnonzero(~np.isnan(self.similarities))
-        positions = np.concatenate([shard.array("positions") for shard in self.shards], out=entries)
-        return rows, Duplicates(positions[rows], positions[bounds[rows]], self.similarities[rows])
 
     def _measure(self, pairs: np.ndarray) -> None:
         """Lower each row's bound to the first of its partners that is similar enough."""
@@ -106,6 +124,7 @@ class Join:
             found[first:last] = similarities(B, i - self.starts[b], A, j - self.starts[a])
         close = found >= self.min_similarity - _ROUNDING
         (later, earlier), found = pairs[close].T, found[close]
-        np.minimum.at(self.bounds, later, earlier)
-        firsts = self.bounds[later] == earlier
-        self.similarities[later[firsts]] = found[firsts].clip(self.min_similarity, 1)
+        with self._lock:
+            np.minimum.at(self.bounds, later, earlier)
+            firsts = self.bounds[later] == earlier
+            self.similarities[later[firsts]] = found[firsts].clip(self.min_similarity, 1)

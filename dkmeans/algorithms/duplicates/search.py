@@ -11,6 +11,7 @@ import numpy as np
 from dkmeans.algorithms.duplicates.bands import Bands, choose_bands
 from dkmeans.algorithms.duplicates.join import Duplicates, Join
 from dkmeans.algorithms.duplicates.shards import SCRATCH_REMEDY, Shard, shards_of
+from dkmeans.engine.executors.threads import thread_count
 from dkmeans.engine.runner import Runner, run_all
 from dkmeans.inputs.tables.scratch import Scratch
 
@@ -19,9 +20,7 @@ from dkmeans.inputs.tables.scratch import Scratch
 SEGMENT_ROWS, _SEGMENT_ROWS_IN_MEMORY = 2**19, 2**21
 #: The sketches from which the bands are chosen.
 _SAMPLE_ROWS = 512
-#: Threads that share a segment by its bands each measure its duplicates again, so they are few.
-_MOST_SHARES = 16
-#: The fewest rows that are worth sharing.
+#: The fewest rows that are worth sharing among threads.
 _SHARED_ROWS = 2**13
 
 Segment = Sequence[Shard]
@@ -48,14 +47,10 @@ def find_duplicates(runner: Runner, min_similarity: float, root: str | None = No
         # The longest jobs go first. One job covers all pairs in the first two segments.
         tasks = [(segments[:last], segments[last]) for last in range(len(segments) - 1, 1, -1)]
         tasks.append(([[]], [shard for segment in segments[:2] for shard in segment]))
-        n_shares = min(runner.n_threads, _MOST_SHARES, len(bands.masks))
-        if n_rows < _SHARED_ROWS or len(tasks) >= 2 * runner.n_threads:
-            n_shares = 1
-        jobs = [
-            partial(_search, *task, bands._replace(masks=masks), min_similarity)
-            for task in tasks
-            for masks in np.array_split(bands.masks, n_shares)
-        ]
+        # The longest job has up to twice the mean's work, so each gets twice its share of threads.
+        n_threads = min(max(2 * runner.n_threads // len(tasks), 1), runner.n_threads)
+        search = partial(_search, bands, min_similarity, n_threads if n_rows >= _SHARED_ROWS else 1)
+        jobs = [partial(search, *task) for task in tasks]
         return Duplicates.joined(run_all(jobs, here, "Comparing"))
 
 
@@ -83,7 +78,7 @@ def _segments(shards: Segment, size: int) -> list[Segment]:
 
 
 def _search(
-    earlier: Sequence[Segment], own: Segment, bands: Bands, min_similarity: float
+    bands: Bands, min_similarity: float, n_threads: int, earlier: Sequence[Segment], own: Segment
 ) -> Duplicates:
     """Compare a segment with each earlier one in turn, and with itself beside the last of them."""
     settled, found = np.zeros(_n_rows(own), bool), []
@@ -93,7 +88,8 @@ def _search(
         if segment is not earlier[-1]:
             bounds[n_before:] = n_before
         bounds[:n_before] = bounds[n_before:][settled] = 0
-        rows, duplicates = Join([*segment, *own], bounds, min_similarity).run(bands)
+        join = Join([*segment, *own], bounds, min_similarity)
+        rows, duplicates = join.run(bands, min(n_threads, thread_count()))
         settled[rows - n_before] = True
         found.append(duplicates)
         if settled.all():
