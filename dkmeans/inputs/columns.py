@@ -11,7 +11,7 @@ from dkmeans.messages import Message, Option
 
 
 class Choice(NamedTuple):
-    """A request in the table's own spelling."""
+    """The columns that a request selects for each role, spelt as in the table."""
 
     features: list[Any]
     id: list[Any]
@@ -26,7 +26,7 @@ class Choice(NamedTuple):
 
 
 class FittedColumns(list[Any]):
-    """The columns of a fitted model. Unlike a user's, they do not pick the start of a longer vector."""
+    """The columns of a fitted model. Longer vectors than the model's are refused, not truncated."""
 
     def refuse_longer_vectors(self, names: Sequence[Any], where: Any) -> None:
         lengths = Counter(str(name).rpartition("[")[0] for name in self)
@@ -100,7 +100,10 @@ def only_vector(names: list[Any], where: object) -> list[Any]:
 def choose(
     names: Sequence[Any], request: Request, usable: Callable[[list[Any]], list[Any]], where: Any
 ) -> Choice:
-    """Settle a request. If it names no columns, `usable` picks among those that have no role."""
+    """Resolve a request to column names.
+
+    If it names no features, `usable` picks them from the columns that are not otherwise used.
+    """
     id = match(request.id, names, where)
     weight = None if request.weight is None else match([request.weight], names, where)[0]
     if request.keep == "all":

@@ -34,7 +34,7 @@ def as_blocks(
     numeric : bool
         If False, a table's blocks are pandas frames, which may hold text.
     """
-    if type(X) is np.ndarray and numeric:  # A search of the table would slow small predictions.
+    if type(X) is np.ndarray and numeric:  # Looking up the reader would slow small predictions.
         blocks = from_memory(X)
     else:
         wanted = fitted_columns(columns)
@@ -45,7 +45,7 @@ def as_blocks(
 
 
 def open_source(source: Any, options: Options) -> Blocks:
-    """As `read`, except that `columns` says nothing about an input without names."""
+    """As `read`, except that `columns` is ignored for an input without column names."""
     if isinstance(source, Blocks):
         options.refuse_all_but((), "the result of read")
         wanted, names = options.table.columns, source.names
@@ -75,7 +75,7 @@ def open_paths(source: Any, options: Options) -> Source:
 def _opened(
     reader: Reader, source: Any, options: Options, open: Callable[[Any, Options], Blocks]
 ) -> Blocks:
-    """Ids that are not among the input's own columns come from beside it."""
+    """Open `source`, and attach any ids that come from a separate array or file."""
     request = options.table
     are_values = any(
         hasattr(id, "__len__") and not isinstance(id, str | tuple) for id in request.id

@@ -16,7 +16,7 @@ from dkmeans.inputs.tables.decoding import Matrix
 from dkmeans.inputs.tables.numbers import first_vector, is_number, is_text, is_vector
 from dkmeans.inputs.tables.text_vectors import holds_vectors, parsed
 
-#: The filled cells that show what a column of objects holds.
+#: How many non-null cells are inspected to infer the type of a column of objects.
 _TELLING_CELLS = 100
 
 
@@ -75,7 +75,7 @@ def decoded(blocks: Blocks, dtypes: dict[Any, Any], samples: dict[Any, pa.Array]
         for name, kind in zip(dtypes, kinds, strict=True)
         if is_vector(kind)
     }
-    # Objects that begin as whole numbers or flags may go on as anything.
+    # A column of objects that starts with integers or booleans may hold floats later.
     kinds += [pa.float64() for n in samples if n in dtypes and str(n) not in firsts]
     matrix = Matrix.of(list(map(str, dtypes)), kinds, firsts)
     names = feature_names(matrix) if firsts else blocks.names

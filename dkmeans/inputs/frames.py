@@ -181,7 +181,7 @@ def common_dtype(dtypes: Dtypes) -> np.dtype:
 
 
 def _values(dtype: np.dtype, frame: pd.DataFrame) -> np.ndarray:
-    # A partition may not have the types that its frame declares: whole numbers, then a decimal.
+    # A partition's dtypes may differ from the frame's: floats where it declares integers, say.
     own = set(frame.dtypes.tolist())
     if all(isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in own):
         return frame.to_numpy(np.result_type(dtype, *own))

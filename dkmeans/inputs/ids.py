@@ -80,7 +80,7 @@ def with_id_array(blocks: Blocks, ids: Any, name: str) -> Source:
 def with_table(blocks: Blocks, role: str, table: pa.Table) -> Blocks:
     """Columns that are in memory, as an extra."""
     _check_count(role, table.num_rows, blocks)
-    # A slice would take the whole table to a worker.
+    # Copy each piece's rows: a pickled slice would send the whole table to a worker.
     pieces = (
         [table]
         if blocks.n_pieces == 1

@@ -29,5 +29,5 @@ def mixed_dask_array(X: Any) -> Blocks:
     """A Dask array of numbers, strings or objects."""
     if X.dtype.kind in "biufc":
         return from_dask_array(X)
-    # The same tasks under a dtype that `from_dask_array` accepts. It looks at no value.
+    # Declare the same tasks with a dtype that `from_dask_array` accepts. It reads no values.
     return replace(from_dask_array(type(X)(X.dask, X.name, X.chunks, bool)), dtype=X.dtype)

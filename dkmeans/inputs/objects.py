@@ -34,7 +34,7 @@ def open_object(X: Any, options: Options) -> Blocks:
 
 
 def _from_memory_map(X: np.memmap) -> Blocks:
-    """A large map gives back its pages as it is read, so that they do not pile up in the process."""
+    """A large memory map releases its pages after each read, to bound the resident memory."""
     blocks = from_memory(X)
     pages: Any = getattr(X, "_mmap", None)
     # The pages of a copy-on-write map may hold changes that are in no file.

@@ -27,7 +27,7 @@ class Reader(NamedTuple):
     types: tuple[str, ...] = ()  # classes of open objects, or a method that they have
     needs: tuple[str, ...] = ()  # optional libraries, which the extra called `name` installs
     is_text: bool = False
-    has_log: bool = False  # Its folder keeps dead rows too, in Parquet files.
+    has_log: bool = False  # Only a transaction log says which of its Parquet rows are live.
 
     def load(self, source: object) -> ModuleType:
         require(self.needs, self.name, f"Reading {source}")
@@ -92,7 +92,7 @@ READERS = (
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
-    """`isinstance`, without importing a library that the user has not."""
+    """`isinstance`, without importing a library that the user has not imported."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 

@@ -36,9 +36,9 @@ _VECTOR = (
 #: Spark's (length, places, values). It is refused, so that no other column is clustered instead.
 _SPARSE_VECTOR = r"^\s*\(\d+, ?\[[\d, ]*\], ?\[.*\]\)"
 _LIKE_A_NUMBER = "|".join([*_NUMBER.values(), _AMOUNT, "^(true|false)$"])
-#: The filled cells that decide whether a column holds numbers.
+#: How many cells are inspected to decide whether a column holds numbers.
 _TELLING_CELLS = 10_000
-#: So few numbers beside a word, as in 2, 3, 4, "more", are categories.
+#: A column with a word and at most this many distinct numbers (2, 3, 4, "more") is categorical.
 _FEW_CATEGORIES = 20
 
 VECTORS = pa.list_(pa.float64())
@@ -88,8 +88,9 @@ class Notation(NamedTuple):
     """How a file writes its numbers."""
 
     mark: str | None = None  # the decimal mark, if the user gave it
-    #: The marks that the file suggests, for a cell such as "1.234" in a column that does not show
-    #: its own. With both, such a cell is refused. With none, a point is decimal.
+    #: The decimal marks that the file as a whole suggests, for an ambiguous cell such as "1.234" in
+    #: a column that does not settle it. With both, the cell is refused. With none, a point is
+    #: decimal.
     usual: str = ""
     na_values: tuple[str, ...] = ()
     usual_gaps: tuple[str, ...] = ("?", *_GAPS)
@@ -156,7 +157,8 @@ class NumberColumn:
             or self.mark not in (None, self.notation.likely_mark)
         ):
             return pa.string()
-        return pa.float64() if self.mark else self._whole  # The first mark needs a closer look.
+        # Integers until a decimal mark has been seen, so that the first one gets checked.
+        return pa.float64() if self.mark else self._whole
 
     def parse(self, cells: Column, first_row: int) -> Column:
         """Numbers or lists of them, with null for missing ones. All are null if it is text."""
@@ -201,7 +203,7 @@ class NumberColumn:
             (words and len(numbers) <= _FEW_CATEGORIES) or _any(_matches(text, r"^0\d+$"))
         ):
             return "text"
-        # One placeholder may fill most of a column of numbers.
+        # Compare distinct values too, since one placeholder word may fill most of a numeric column.
         is_text = sum(words) > sum(numbers) and len(words) >= len(numbers)
         return "text" if is_text and not self.required else "numbers"
 

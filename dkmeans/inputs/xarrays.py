@@ -17,7 +17,7 @@ from dkmeans.inputs.options import Options
 from dkmeans.inputs.rasters import declared_nodata, feature_axis, from_raster
 from dkmeans.messages import Message, Option
 
-#: The names of a dimension that holds features without being asked.
+#: A dimension with one of these names is the default `feature_dim`.
 _FEATURE_DIMS = ("feature", "features", "band", "bands", "channel", "variable")
 
 #: Gives the reader of a variable that is still in its file, or None for any other.

@@ -9,7 +9,7 @@ import pyarrow.csv
 
 from dkmeans.inputs.tables.numbers import is_number
 
-#: A spreadsheet runs a cell that starts so, though not a number or a lone sign.
+#: A spreadsheet runs a cell that matches `_FORMULA`, unless it is a number or a lone sign.
 _FORMULA, _HARMLESS = r"^(\s*[-=+@]|[\t\r])", r"^ *[-+]([\d.,]+([eE][-+]?\d+)?%?)? *$"
 #: Text with any of these goes in quotes. Some spreadsheets split cells at a semicolon or a tab.
 _SPECIAL = '",;\t\r\n'
@@ -21,7 +21,7 @@ def as_text(name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
         spelt = [None if value is None else str(value) for value in values.to_pylist()]
         return pa.chunked_array([spelt], pa.large_string())
     is_pandas = getattr(values.type, "extension_name", "").startswith("pandas.")
-    if is_pandas or pa.types.is_duration(values.type):  # Arrow would write a month as 600.
+    if is_pandas or pa.types.is_duration(values.type):  # Arrow would write a period's ordinal.
         return pa.chunked_array(
             [values.to_pandas().astype("string").to_numpy(object, na_value=None)], pa.large_string()
         )
@@ -33,7 +33,7 @@ def as_text(name: str, values: pa.ChunkedArray) -> pa.ChunkedArray:
             lists = values.cast(kind).cast(pa.large_list(pa.large_string()))
             comma, first, last, nothing = pa.array([",", "[", "]", ""], pa.large_string())
             joined = pc.binary_join(lists, comma)
-            if joined.null_count == lists.null_count:  # Or a list has a null.
+            if joined.null_count == lists.null_count:  # Otherwise some list holds a null.
                 return pc.binary_join_element_wise(first, joined, last, nothing)
         if not pa.types.is_nested(kind):
             return values.cast(pa.large_string())

@@ -133,7 +133,7 @@ def _results(
 
 
 def _labels_at(positions: np.ndarray, labels: np.ndarray, block: Block) -> np.ndarray:
-    """Right for the rows at `positions`, which are the only ones to be written."""
+    """Labels for a block. Only those at `positions` are valid, and only those rows are written."""
     return labels.take(positions.searchsorted(block.positions), mode="clip")
 
 

@@ -24,7 +24,7 @@ from dkmeans.io.csv_cells import as_text, lines
 
 #: Rows in a Parquet row group, and about as many in a Zarr chunk.
 GROUP_ROWS = 2**19
-#: Wide rows make a row group sooner.
+#: A row group also ends at this many bytes.
 _GROUP_BYTES = 2**26
 
 
@@ -55,7 +55,7 @@ class Target(NamedTuple):
     schema: pa.Schema  # Only the model's results are not nullable.
     ids: Sequence[str]
     grid: Grid | None = None
-    here: bool = True  # whether the workers may be unable to see it
+    here: bool = True  # assemble in this process, as workers may not see the file
 
 
 def _any_input(blocks: Blocks) -> None:
@@ -91,7 +91,7 @@ def common_schema(parts: Sequence[LabelPart]) -> pa.Schema:
 def _durable(file: File) -> Iterator[Any]:
     with file.fs.open(file.path, "wb") as stream:
         yield stream
-        if file.is_local:  # A full disk may say so only now.
+        if file.is_local:  # A full disk may be reported only on flush.
             stream.flush()
             os.fsync(stream.fileno())
 
@@ -100,7 +100,7 @@ def _write_parquet(parts: Sequence[LabelPart], target: Target) -> None:
     import pyarrow.parquet as pq
 
     schema, options = target.schema, {}
-    # These go by the names of plain columns.
+    # Per-column options need flat columns, since Parquet names nested ones by their leaves.
     if not any(field.type.num_fields for field in schema):
         # Skip what cannot pay: compression and statistics for distances, dictionaries for ids and floats.
         floats = {field.name for field in schema if pa.types.is_floating(field.type)}

@@ -116,7 +116,7 @@ def check_output(
 def with_carried(
     model: Any, X: Any, id: Any, keep: Any
 ) -> tuple[Any, Literal["all"] | Sequence[Any]]:
-    """`X`, opened for a model so that it carries the ids and the columns to keep, and the latter."""
+    """`X` opened for a model with its ids and kept columns, and the names of the kept columns."""
     wanted: Any = keep if isinstance(keep, str) and keep == "all" else as_names(keep)
     if not isinstance(X, Blocks):
         if id is not None or wanted:

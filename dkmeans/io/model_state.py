@@ -39,7 +39,8 @@ ESTIMATORS: dict[str, Any] = {
     "PCA": PCA,
 }
 _NAMES = {kind: name for name, kind in ESTIMATORS.items()}
-#: A tree with `leaf_nodes_`. Under its own name, release 0.1.0 would open it and give other labels.
+#: The saved type of a `BisectingKMeans` with `leaf_nodes_`. Under the usual name, release 0.1.0
+#: would load it, ignore that attribute and give other labels.
 _RENUMBERED = "RenumberedBisectingKMeans"
 _ROUTED = ("fit", "partial_fit", "score")
 

@@ -31,7 +31,7 @@ from dkmeans.io.csv_cells import as_text, without_formulas
 from dkmeans.io.label_formats import FORMATS, Format, LabelPart, Target, common_schema
 from dkmeans.messages import Message, Option
 
-#: Up to this much, parts come back to the driver, and workers need not see the output's folder.
+#: Within these limits, parts return to the driver, and workers need not see the output's folder.
 RETURNED_ROWS, RETURNED_BYTES, _RETURNED_PIECES = 2**22, 2**28, 16
 _SMALL_PART = 2**20
 #: Each part may become a file, so a task joins the labels of small blocks: about 250,000 rows.
@@ -168,12 +168,12 @@ def _refuse_clashes(output: File, blocks: Blocks, results: list[str]) -> None:
 
 
 def _unused(name: str, taken: set[str]) -> str:
-    """SQL engines ignore letter case, so "Cluster" clashes too."""
+    """Append underscores while `name` is `taken`. SQL ignores case, so "Cluster" clashes too."""
     return _unused(f"{name}_", taken) if name in taken else name
 
 
 def _returned_share(blocks: Blocks) -> tuple[float, float]:
-    """The bytes that a part may bring back to the driver: for each row, and besides."""
+    """The bytes that a part may return to the driver: an amount per row, and a constant."""
     if blocks.n_rows is None:
         few = blocks.n_pieces <= _RETURNED_PIECES
         return few * RETURNED_BYTES / max(RETURNED_ROWS, 1), few * _SMALL_PART
@@ -206,13 +206,13 @@ class _Table(NamedTuple):
             for name, c in columns.items()
         ]
         results = {own: pa.array(block.extras[n]) for n, own in self.own.items() if n not in first}
-        # Formats tell results by their having no nulls, which makes them quicker to write.
+        # Mark results as not nullable. The formats recognise them by that, and write them faster.
         fields += [pa.field(name, values.type, nullable=False) for name, values in results.items()]
         return pa.table(columns | results).cast(pa.schema(fields))
 
 
 class _Encoder(NamedTuple):
-    """A task's work: its parts of the output, and how many cells it marked."""
+    """Encodes a block as parts of the output, and counts the cells escaped as formulas."""
 
     table: _Table
     form: Format
@@ -250,7 +250,8 @@ class _Encoder(NamedTuple):
             return
         places = table[self.by].to_numpy() + 1  # Skipped rows have the cluster -1.
         counts = np.bincount(places)
-        order = places.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")  # By radix.
+        # Narrow integers get a radix sort.
+        order = places.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")
         table, ends = table.drop_columns([self.by]).take(order), counts.cumsum()
         for place in np.flatnonzero(counts):  # The folder's name has the cluster.
             yield int(place) - 1, table.slice(ends[place] - counts[place], counts[place])

@@ -89,7 +89,8 @@ def from_node(node: Node, stored: Callable[[Node], StoredArray], file: File) -> 
     arrays = [stored(node[name]) for name in ("data", "indices", "indptr")]
     n_rows, width = map(int, node.attrs["shape"])
     check_matrix((n_rows, width), arrays[0].dtype)
-    # A value comes with its column and is checked for repeats. A row has a label and a distance.
+    # Size pieces by memory: 4 for each stored value (it has a column index, and is checked for
+    # repeats), and 4 for each row (its label and distance).
     sizes = 4 * arrays[2].read((slice(0, n_rows + 1),)).astype(np.int64) + 4 * np.arange(n_rows + 1)
     cuts = np.searchsorted(sizes, np.arange(0, sizes[-1], paths.PIECE_VALUES))
     edges = np.union1d(cuts, [0, n_rows]).tolist() if n_rows else [0, 0]
@@ -153,7 +154,8 @@ def annotated(
         wanted = None if wanted == [entry] else wanted
     else:
         names = names.tolist()
-    if len(set(names)) == len(names) and names[:1] != ["0"]:  # anndata numbers nameless ones.
+    # anndata names unnamed variables "0", "1", ...
+    if len(set(names)) == len(names) and names[:1] != ["0"]:
         blocks = blocks.renamed(names)
         blocks = blocks if wanted is None else blocks.select(match(wanted, names))
     own = set(map(loose, request.id)) <= set(map(loose, columns))

@@ -105,7 +105,7 @@ def _read(array: StoredArray, box: Box, dtype: np.dtype) -> np.ndarray:
 def lazy(array: Boxes, axis: int | None, n_features: int = 1) -> Any:
     """A Dask array whose chunks suit a raster with its features along `axis`.
 
-    With None, the array is one of `n_features` that will be stacked.
+    With `axis=None`, it is one feature of `n_features`, to be stacked with the others.
     """
     from dask.array import Array
 

@@ -21,7 +21,7 @@ def open_files(files: Sequence[File], options: Options) -> Blocks:
 
 
 def arrow_table(file: File) -> TableFile:
-    # A map is not read until it is looked at.
+    # A memory map loads only the pages that are accessed.
     with reading(file), pa.memory_map(file.path) if file.is_local else arrow_file(file) as source:
         if (mark := source.read(6)).startswith(b"FEA1"):
             raise OSError("it is in version 1 of Feather. Save it again, as version 2")

@@ -1,4 +1,4 @@
-"""Spreadsheets, read with calamine. A sheet then goes the way of a CSV file saved from it."""
+"""Spreadsheets, read with calamine. A sheet is converted to CSV text, and parsed as CSV."""
 
 import csv
 import io
@@ -40,7 +40,7 @@ def _as_text(file: File, name: str | None) -> Iterator[Text]:
 
 
 def _sheet(file: File, name: str | None) -> CalamineSheet:
-    """The named sheet, or else the only visible one that holds numbers, or anything."""
+    """The named sheet, or else the only visible one with numbers, or else the only filled one."""
     with reading(file), file.fs.open(file.path) as stream:
         book = CalamineWorkbook.from_filelike(stream)
         sheets = [

@@ -83,7 +83,10 @@ def open_files(files: Sequence[File], options: Options) -> Blocks:
 
 
 def _is_alpha(image: Any, band: int) -> bool:
-    """GDAL calls any fourth band of bytes alpha, near infrared too. A true one is mostly off or on."""
+    """Whether a band really is alpha: mostly fully transparent or fully opaque.
+
+    GDAL marks any fourth band of bytes as alpha, even near infrared.
+    """
     if image.colorinterp[band - 1] != ColorInterp.alpha:
         return False
     lines = np.unique(np.linspace(0, image.height - 1, _TELLING_LINES, dtype=int))

@@ -138,7 +138,8 @@ def stored_array(file: File, options: Options, dataset: h5py.Dataset) -> StoredA
         dataset.dtype
     )
     offset = dataset.id.get_offset() if is_plain and on_disk and not dataset.external else None
-    # h5py reads on one thread at a time. Plain bytes can go without it, unless they are in a linked file.
+    # h5py reads on one thread at a time, so read contiguous raw data directly, unless it is in a
+    # linked file.
     if offset and not dataset.file.userblock_size and _same_file(dataset, file):
         return packing.applied_to(NpyArray(file, shape, dataset.dtype, offset=offset))
     dtype, live = dataset.dtype.newbyteorder("="), None if on_disk else dataset

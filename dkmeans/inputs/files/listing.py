@@ -1,4 +1,4 @@
-"""From paths, folders and globs to one reader and its files, none of them lost and none dead."""
+"""Expand paths, folders and globs to one reader and all of its live data files."""
 
 import os
 import posixpath
@@ -30,7 +30,8 @@ def find(
             )
         )
     named = None if format is None else of_files()[format]
-    of_file = named if named and named.suffixes else None  # A store is known by what is in it.
+    # Stores have no suffix: marker files identify them.
+    of_file = named if named and named.suffixes else None
     found = [pair for url in urls for pair in _expand(locate(url, storage_options), of_file)]
     found = recognition.by_their_tables(found)
     reader, first = found[0]

@@ -20,7 +20,7 @@ from dkmeans.inputs.files.retries import passing_cause, retried
 #: A piece of a file holds at most this many values, and `PIECE_BYTES`, where the format allows.
 PIECE_VALUES = 2**23
 
-#: What a listing may call the mark of a file's contents, most telling first.
+#: The keys under which fsspec gives a file's version, most reliable first.
 _STAMPS = ("ETag", "etag", "mtime", "updated", "Last-Modified", "created")
 
 #: s3fs's options, as deltalake and Lance spell them.
@@ -44,7 +44,7 @@ class File(NamedTuple):
     path: str  # absolute, so that workers find it
     size: int = 0
     version: str = ""  # the time of its last change, or its ETag
-    node: tuple[int, float] = (0, 0.0)  # on a disk: its inode, and when that last changed
+    node: tuple[int, float] = (0, 0.0)  # for a local file: its inode number and ctime
 
     def __str__(self) -> str:
         return self.path if self.is_local else str(self.fs.unstrip_protocol(self.bare_path))
@@ -95,7 +95,7 @@ class File(NamedTuple):
                 return False
         self.fs.invalidate_cache(self.path)
         now = File.listed(self.fs, self.fs.info(self.path))
-        # Inodes differ between some mounts, and their time moves with a mere change of owner.
+        # Require both to differ: inode numbers vary between some mounts, and chown changes ctime.
         replaced = self.node[0] != now.node[0] and self.node[1] != now.node[1]
         return replaced or now.size != self.size or self.version not in ("", now.version)
 
@@ -138,7 +138,7 @@ def rows_per_piece(n_features: int, itemsize: int) -> int:
 
 
 def even_ranges(n_rows: int, most: int, unit: int = 1) -> list[tuple[int, int]]:
-    """Cut rows at multiples of `unit` into like ranges: of `most` rows at most, or of one unit."""
+    """Cut rows into nearly equal ranges of whole `unit`s, each at most `most` rows or one unit."""
     n_units = -(-n_rows // unit)
     n_ranges = max(-(-n_units // max(most // unit, 1)), 1)
     edges = [min(n_units * i // n_ranges * unit, n_rows) for i in range(n_ranges + 1)]

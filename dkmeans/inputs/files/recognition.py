@@ -13,14 +13,14 @@ from dkmeans.inputs.files.paths import File, each_file, reading
 from dkmeans.inputs.readers import READERS, Reader, for_suffix, of_files
 from dkmeans.messages import Message, Option
 
-#: These suffixes are as often notes beside the data.
+#: Files with these suffixes are as likely to be notes as data.
 _MAYBE_NOTES = (".txt", ".json")
 _NOTES = re.compile(r"readme|licen[cs]e|notes?\b|changelog|manifest", re.IGNORECASE)
 _LEFTOVER = re.compile(r"(\.(bak|old|orig|tmp|part|partial|inprogress)|~)$", re.IGNORECASE)
 #: Archives, and formats of rows that have no reader.
 _UNREAD = re.compile(r"\.(orc|avro|npz|zip|7z|tgz|tar(\.\w+)?)$", re.IGNORECASE)
 _WORD, _NUMBER = re.compile(rb"\b(?!null|none)[a-z]{4}"), re.compile(rb"\s*-?[\d.]+\s*")
-#: Enough of a file to hold its mark, or its first line.
+#: Enough of a file to hold its magic bytes, or its first line.
 _HEAD_BYTES = 2**12
 
 
@@ -57,7 +57,7 @@ def tables_around(files: Sequence[File]) -> list[Found | None]:
     def above(file: File) -> list[File]:
         ends = [found.start() for found in re.finditer("/", file.path) if found.start()]
         folders = [File(file.fs, file.path[:end]) for end in reversed(ends)]
-        # A store charges for each look, and a partition is not a table.
+        # Each request to an object store costs, so skip partition folders: they are not tables.
         return [f for f in folders if file.is_local or not ("=" in f.name or file.is_web)]
 
     parents = [File(file.fs, file.path.rpartition("/")[0] + "/") for file in files]
@@ -137,7 +137,7 @@ def data_among(files: Sequence[File], named: Reader | None) -> list[Found]:
 
 
 def _as_saved(files: Sequence[File], state: File) -> Sequence[File]:
-    """Hugging Face names the shards of a saved data set, and leaves those of an earlier save there."""
+    """Only the shards that Hugging Face's `state` lists, as those of an earlier save may remain."""
     if b'"_data_files"' not in _head(state):
         return files
     folder = state.path.removesuffix(state.name)

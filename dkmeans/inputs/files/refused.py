@@ -1,4 +1,4 @@
-"""Tables that are recognised only so that their dead rows are never read."""
+"""Table formats without a reader. They are refused, since their files keep deleted rows."""
 
 from collections.abc import Sequence
 from typing import NoReturn

@@ -1,4 +1,4 @@
-"""Faults of a store that pass: telling them from lasting ones, and trying again."""
+"""Transient errors of a store: telling them from permanent ones, and retrying."""
 
 import errno
 import random
@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 DELAYS = (0.1, 0.4, 1.0, 2.0)
 #: HTTP's codes for a timeout, too many requests, and a server that is in trouble.
 PASSING_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
-#: What network disks report, and what s3fs makes of those codes.
+#: What network disks report, and the errno values to which s3fs maps those HTTP codes.
 _ERRNOS = {"EIO", "EAGAIN", "EBUSY", "ESTALE", "EREMOTEIO", "ENETUNREACH", "EHOSTUNREACH"}
 #: The broken connections of aiohttp and botocore, which need not be installed.
 _CLASSES = {"ClientConnectionError", "ClientPayloadError", "HTTPClientError", "ConnectionError"}
@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 class StoreUnavailable(OSError):
-    """A passing fault that has outlasted every try."""
+    """A transient error that persisted through every retry."""
 
     @classmethod
     def of(cls, where: object, cause: object) -> "StoreUnavailable":
@@ -35,7 +35,7 @@ def delays() -> Iterator[float]:
 
 
 def passing_cause(error: BaseException | None) -> BaseException | None:
-    """The passing fault behind an error, if there is one. fsspec may call it a missing file."""
+    """The transient cause of an error, if any. fsspec may report one as a missing file."""
     while error is not None:
         statuses = (getattr(error, name, None) for name in ("status", "status_code", "code"))
         if (
@@ -50,7 +50,7 @@ def passing_cause(error: BaseException | None) -> BaseException | None:
 
 
 def retried(where: object, read: Callable[..., Result], *arguments: Any) -> Result:
-    """`read(*arguments)`, tried again after each passing fault."""
+    """`read(*arguments)`, retried after each transient error."""
     waits = delays()
     while True:
         try:

@@ -13,7 +13,7 @@ _LONGEST_WAIT = 30
 
 
 class RetryingHTTPFileSystem(HTTPFileSystem):
-    """Tries each request again after a passing fault."""
+    """Retries each request after a transient error."""
 
     client_kwargs: dict[str, Any]
 

@@ -65,7 +65,7 @@ def _opened_in(pid: int, file: File, token: str) -> Any:
     if file.is_local and is_exact and is_native and _raw_dtype(array) is None and _may_use_zarrs():
         from dkmeans.engine.internals import decode_with_zarrs
 
-        # It passes on codecs that it lacks.
+        # zarrs leaves codecs that it does not support to Zarr.
         with (
             _muting,
             warnings.catch_warnings(action="ignore"),
@@ -75,7 +75,7 @@ def _opened_in(pid: int, file: File, token: str) -> Any:
 
 
 def _may_use_zarrs() -> bool:
-    """Its threads are started once, and a forked child would wait for ever on its parent's."""
+    """False in a forked child, which would wait for ever on the parent's zarrs threads."""
     return _zarrs_home.setdefault("pid", os.getpid()) == os.getpid()
 
 
@@ -233,7 +233,7 @@ def open_array(store: File, options: Options) -> StoredArray:
     packing, fill = _packing(array), _fill(array)
     gaps = (*packing.gaps, options.nodata, declared_nodata(array.attrs))
     may_lack = options.absent_chunks or fill != fill or fill in gaps
-    if not files:  # Each read looks for the files of its blank chunks.
+    if not files:  # No listing, so each read checks that chunks of only fill values have files.
         return packing.applied_to(opened._replace(absent=None if may_lack else frozenset()))
     chunks = opened._chunks(tuple(slice(0, size) for size in array.shape))
     absent = {index: file for index, file, _ in chunks if file.path not in files}

@@ -23,7 +23,7 @@ from dkmeans.inputs.tables.schemas import Columns, batches_of, settle
 from dkmeans.inputs.tables.table_files import Fragment, InMemory, TableFile
 from dkmeans.inputs.tables.text_vectors import with_vectors_parsed
 
-#: Enough rows to tell how wide the rest are.
+#: Rows sampled to estimate the bytes per row.
 _TELLING_ROWS = 256
 
 
@@ -34,7 +34,7 @@ def open_table(
 
     With `in_memory`, there is one file, and results are NumPy arrays rather than lazy ones.
     """
-    # Writers often give an empty file a schema of their own invention.
+    # Ignore empty files, for which writers often guess a schema.
     table_files = [
         table_file for table_file in table_files if sum(table_file.group_rows)
     ] or table_files[:1]
@@ -110,7 +110,7 @@ def _workable(kind: pa.DataType) -> pa.DataType:
 
 
 def _rows_that_fit(table_file: TableFile, kept: Decoder) -> int:
-    """How many rows of kept columns fill a piece, going by the first. Text may dwarf the features."""
+    """How many rows of kept columns fill a piece, judged by the first rows. Text can be large."""
     tables = next(table_file.fragments(1, {})).tables(kept.columns, _TELLING_ROWS)
     top = next(tables, pa.table({}))[:_TELLING_ROWS]
     return max(PIECE_BYTES * len(top) // (top.nbytes or 1), _TELLING_ROWS)

@@ -63,7 +63,7 @@ class Matrix(NamedTuple):
             if len(self.columns) == len(self.vectors) == 1:
                 chunks = (chunk for table in tables for chunk in table.column(0).chunks)
                 return self._one_column(chunks, n_rows)
-            # The result lies in memory as most of the table does.
+            # Match Arrow's layout: C order if vectors hold most values, or else column order.
             order: Any = "C" if max(self.vectors.values(), default=0) > len(self.columns) else "F"
             rows, top = np.empty((n_rows, self.width), self.dtype, order), 0
             for table in tables:
@@ -141,7 +141,7 @@ class Categories(Carried):
 
 
 def as_frame(table: pa.Table) -> "pd.DataFrame":
-    """By itself, Arrow would give floats for whole numbers with gaps, merging those above 2**53."""
+    """A pandas frame. Integers with nulls stay exact, where Arrow would make them floats."""
     import pandas as pd
 
     table = typed(table)

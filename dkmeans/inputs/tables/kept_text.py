@@ -1,6 +1,6 @@
-"""Columns that are kept from a text table. They stay as written, and know which hold numbers.
+"""Kept columns of a text table: stored as text, with the inferred types in the metadata.
 
-So a CSV output has the very same cells, and every other use gets numbers.
+A CSV output therefore copies the cells exactly, and every other use gets numbers.
 """
 
 import json
@@ -9,12 +9,15 @@ from contextlib import suppress
 
 import pyarrow as pa
 
-#: The key of a schema's metadata that has the type of each such column.
+#: The key of the schema's metadata under which the inferred types are stored.
 _KEY = b"dkmeans.written"
 
 
 def patterns(mark: str) -> dict[str, str]:
-    """What each type holds without loss, narrowest first. "007" and "1,000.5" are none of them."""
+    """A pattern for the cells that each type holds without loss, narrowest type first.
+
+    "007" and "1,000.5" match none.
+    """
     return {
         "bool": "(?i)^(true|false)$",
         "int64": r"^(0|-?[1-9]\d{0,17}|-?[1-8]\d{18})$",
@@ -30,7 +33,7 @@ def kinds_for(cells: pa.ChunkedArray, mark: str | None, kinds: list[str] | None)
     allowed["float64"] = allowed["float64" if mark else "int64"]
     kinds = list(allowed) if kinds is None else kinds
     with suppress(pa.ArrowInvalid):  # The usual case: they fit 32 bits, and print as written.
-        cells[:1].cast(pa.int32())  # A failure is slow on many cells.
+        cells[:1].cast(pa.int32())  # Try one cell first, since a failing cast of many is slow.
         if "int64" in kinds and cells.cast(pa.int32()).cast(cells.type).equals(cells):
             return [kind for kind in kinds if kind != "bool"]
     for some in cells[:1], cells:  # The first cell rules most out.

@@ -148,7 +148,7 @@ def vectors(values: pa.Array, width: int, dtype: np.dtype) -> np.ndarray:
         return np.full((len(values), width), np.nan, dtype)
     kind = values.type
     is_plain = isinstance(kind, pa.FixedSizeListType) and pa.types.is_floating(kind.value_type)
-    # Spares tiny batches a search.
+    # Fast path: fixed-size lists of floats need no check of each length.
     if is_plain and kind.list_size == width and not values.null_count:
         cells = values.values.slice(values.offset * width, len(values) * width)
         return numbers(cells, dtype).reshape(-1, width)

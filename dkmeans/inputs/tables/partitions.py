@@ -15,7 +15,7 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def partition_values(file: File | str) -> dict[str, str | None]:
-    """What the folders above a file say of its rows."""
+    """The partition keys and values in a file's path."""
     folders = file.bare_path.split("/")[:-1] if isinstance(file, File) else []
     pairs = (folder.split("=", 1) for folder in folders if "=" in folder[1:])
     return {unquote(name): None if value == _NULL else unquote(value) for name, value in pairs}
@@ -24,7 +24,10 @@ def partition_values(file: File | str) -> dict[str, str | None]:
 def with_partition_columns(
     table_files: Sequence[TableFile], request: Request
 ) -> Sequence[TableFile]:
-    """They are features only if the user names them. A file's own column wins over a folder's."""
+    """Add the partition columns. They are features only if the user names them.
+
+    A file's own column wins over a folder's.
+    """
     found = [
         {} if table_file.partitioned else partition_values(table_file.where)
         for table_file in table_files
@@ -44,7 +47,7 @@ def with_partition_columns(
 
 
 def _with_constants(table_file: TableFile, constants: Mapping[str, pa.Scalar]) -> TableFile:
-    """Add those of some columns of one value that the file lacks."""
+    """Add each of `constants` as a column, unless the file has a column of that name."""
     own = set(map(loose, table_file.schema.names)) if constants else ()
     if not (new := {name: value for name, value in constants.items() if loose(name) not in own}):
         return table_file

@@ -30,7 +30,7 @@ def open_stream(
     used, doubtful = choice.used, []
     searched = request.columns is None and request.numeric
     if searched and not is_vector(schema.field(choice.features[0]).type):
-        # Text may be numbers with a stray value, which must not be left out in silence.
+        # Read text columns too: one may be numbers with a stray word, which must be reported.
         doubtful = [n for n in choice.left_out if n not in used and is_text(schema.field(n).type)]
     tables = _joined(run(used + doubtful))
     if (first := next(tables, None)) is None:

@@ -11,8 +11,8 @@ from dkmeans.inputs.files.paths import File, Probe, changed
 #: A format that can start at any row is cut into groups of this many.
 GROUP_ROWS = 2**10
 
-#: Gives some columns of a run of groups, in batches of about that many rows, or with None in
-#: whatever batches are quickest. It travels to the workers with every task, so it must be small.
+#: `scan(groups, columns, n_rows)` yields batches of about `n_rows`, or of any size for None. It is
+#: sent to the workers with every task, so it must be small.
 Scan = Callable[[range, Sequence[str], int | None], Iterable[pa.Table | pa.RecordBatch]]
 
 

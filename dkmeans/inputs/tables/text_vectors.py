@@ -12,7 +12,7 @@ from dkmeans.inputs.options import Request
 from dkmeans.inputs.tables.numbers import is_text, is_vector
 from dkmeans.inputs.tables.table_files import InMemory, Scan, TableFile
 
-#: The cells that show whether a column holds vectors.
+#: How many cells are inspected to decide whether a column holds vectors.
 _TELLING_CELLS = 100
 #: Rows to read at once in the search for them.
 _SEARCH_ROWS = 2**11

@@ -14,7 +14,7 @@ from dkmeans.inputs.files.csv.layout import Layout, squeezed
 from dkmeans.inputs.written_numbers import VECTORS, as_vectors, is_blank
 from dkmeans.messages import Message, Option
 
-#: Each column of a window has a fixed cost, so a wide table's windows grow by this for each.
+#: Each column of a window has a fixed cost, so a window gets at least this many bytes per column.
 _COLUMN_BYTES = 2**11
 
 Types = Mapping[str, pa.DataType]
@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     table: pa.Table
     empty_rows: list[int]  # in which every cell is empty, also in the columns not asked for
     unfinished: str  # a row whose quoted cell goes on in the next window
-    called_total: bool = False  # It ends the file, with one filled row that has such a word.
+    called_total: bool = False  # It is the file's last row, and a cell says "Total" or "Sum".
 
 
 class Cells:
@@ -36,7 +36,7 @@ class Cells:
         self._not_blank, self._totals = re.compile(rf"[^\s{self._separator}]"), ""
 
     def batches(self, types: Callable[[], Types]) -> Generator[Batch, None, None]:
-        """Columns have the `types` of the moment if all their cells allow it. Otherwise they are text."""
+        """Batches in the types that `types()` returns, or as text if a cell does not convert."""
         unfinished = ""
         ahead = texts.parsed_ahead(lambda window: self._batch(window, types()), self._windows())
         with closing(ahead):
@@ -57,7 +57,7 @@ class Cells:
             )
 
     def _windows(self) -> Iterator[str]:
-        """A last row that is called a total is held back, in `_totals`."""
+        """The text in windows of whole lines. A last row labelled as a total goes to `_totals`."""
         separator, quote = self._separator, self._quote
         total = rf"(?i)(^|{separator})[ {quote}]*((grand )?totals?|sum):?[ {quote}]*({separator}|$)"
         size = max(texts.WINDOW_BYTES, _COLUMN_BYTES * len(self.layout.names))
@@ -88,7 +88,8 @@ class Cells:
         if self.layout.dialect.separator == " ":
             window = squeezed(window, self.layout.dialect.quote)
         with suppress(pa.ArrowInvalid):
-            # The first column is seldom empty, so it spares most windows a second look.
+            # Read the first column too: it is seldom empty, so it usually proves that no row is,
+            # and spares a second parse.
             batch, skipped = self._parse(window, {names[0]: pa.string(), **types})
             if not skipped and not batch.empty_rows:
                 return batch
@@ -108,8 +109,8 @@ class Cells:
     def _parse(self, window: str, types: Types) -> tuple[Batch, bool]:
         """The rows that end in a window, and whether it has empty rows of another width."""
         (separator, quote, escape), names = self.layout.dialect, self.layout.names
-        # This line is too wide for the table, and closes an open quote. So Arrow hands it back,
-        # together with any row that the window cuts short.
+        # A sentinel line, which is too wide for the table and closes any open quote. Arrow passes
+        # it to `on_other_width`, together with any row that the window cuts short.
         ending = f"\n\x03{quote}{separator * len(names)}"
         content, unfinished, ragged, skipped = (window + ending).encode(), [], [], []
 

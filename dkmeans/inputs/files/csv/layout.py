@@ -14,7 +14,7 @@ from dkmeans.inputs.options import CsvOptions
 from dkmeans.inputs.written_numbers import Notation, as_arrow, decimal_marks
 from dkmeans.messages import Message, Option
 
-#: A comma comes late, since it also stands in text and in numbers. A space does so even more.
+#: In order of preference. Commas and spaces come last, since they also occur inside cells.
 _SEPARATORS = "\t;|, "
 #: Enough cells to tell names from numbers, however wide the table.
 _SAMPLE_CELLS = 5000
@@ -185,7 +185,8 @@ def _is_header(top: list[str], below: list[list[str]], file: File, notation: Not
         if kinds[place] or column.count(True) > column.count(False):
             heads[kinds[place]].append(cell.strip())
     numbers, words = heads[True], heads[False]
-    if not numbers:  # Names are not all gaps, though pandas writes none above its index.
+    # A row of only missing values is data, unless its first cell is empty, as above a pandas index.
+    if not numbers:
         return bool(words) or not heads[None] or not top[0].strip()
     if len(words) > len(numbers):
         return True

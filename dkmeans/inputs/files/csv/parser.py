@@ -103,7 +103,7 @@ class _Parser:
                 found = {name: by_name[spelt] for name, spelt in own.items() if spelt in by_name}
                 if called_total and row > 1 and _is_total(file, columns, found, row):
                     continue
-                # What Arrow has converted already is not worth a thread.
+                # Only columns that Arrow left as text are slow enough to need a thread.
                 slow = [name for name in columns if found[name].type == pa.string()]
                 pending = {n: pool.submit(columns[n].parse, found[n], row) for n in slow}
                 parsed = {f"text {n}": without(found[n], blank) for n in self.exact}
@@ -120,7 +120,7 @@ class _Parser:
 
     def _narrow(self, notation: Notation, found: Mapping[str, Column], name: str) -> None:
         mark = getattr(self.columns.get(name), "mark", None) or notation.mark
-        # Where the file leaves it open, "1.234" may be in the thousands.
+        # Unless the decimal mark is known, "1.234" may mean 1234.
         mark = mark or (notation.likely_mark if len(notation.usual) < 2 else None)
         if len(cells := without(found[name], as_arrow(notation.usual_gaps)).drop_null()):
             self.kept_kinds[name] = kept_text.kinds_for(cells, mark, self.kept_kinds.get(name))
@@ -165,7 +165,7 @@ class _Parser:
 def _is_total(
     file: File, columns: Mapping[str, NumberColumn], cells: Mapping[str, Column], n_rows: int
 ) -> bool:
-    """Whether most numbers of the last row are sums of those above. Means count for neither side."""
+    """Whether most numbers of the last row are column sums. Column means are ignored."""
     n_sums = n_others = 0
     for name, column in columns.items():
         with suppress(ValueError):  # The word "Total" may stand among numbers.

@@ -22,7 +22,7 @@ ROW_BYTES = 2**21
 WINDOW_BYTES = 2**20
 #: All the windows in work at once hold about this much at most.
 BYTES_AHEAD = 2**27
-#: The layout is judged by this many lines, or by fewer once they are this long together.
+#: The layout is detected from the first `_TOP_LINES`, or fewer once they reach `_TOP_BYTES`.
 _TOP_LINES, _FEWEST_TOP_LINES, _TOP_BYTES = 200, 10, 2**16
 
 Parsed = TypeVar("Parsed")
@@ -44,7 +44,7 @@ class Text:
             yield cls(file, text)
 
     def read(self, size: int) -> str:
-        """So many characters, and the rest of their last line."""
+        """`size` characters, and the rest of the last line."""
         with self._reading():
             most, rest = self.stream.read(size), self._line()
         progress.advance(len(most) + len(rest))
@@ -86,7 +86,7 @@ class Text:
 
 
 def parsing(files: Sequence[File]) -> AbstractContextManager[object]:
-    """The phase in which `Text` reads these files. Only plain ones tell how much text they hold."""
+    """The progress phase for parsing. Its total is known only for uncompressed text files."""
     is_plain = all(
         (reader := for_suffix(f.name)) and reader.is_text and not infer_compression(f.name)
         for f in files
