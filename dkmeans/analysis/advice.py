@@ -14,10 +14,10 @@ from dkmeans.messages import Message, Option
 
 #: An exponential distribution has a skewness of 2. Spending and delays often have far more.
 _SKEWED = 2.0
-#: Once one column is that skewed, these are named too, so that like columns are treated alike.
+#: Once one column exceeds `_SKEWED`, those above this are named too, to treat similar ones alike.
 _ALSO_SKEWED = 1.5
 _MOST_NAMED = 10
-#: A remote row is this many times as far out as the rows just inside the farthest few.
+#: A row is remote beyond this multiple of the distance of the sqrt(n)-th farthest of n rows.
 REMOTE = 2.0
 
 

@@ -101,7 +101,7 @@ def column_names(blocks: Blocks, taken: Sequence[str] = ()) -> list[Any]:
 
 
 def some(summary: Any) -> Any:
-    """`summary`, unless it is the None of an input without assigned rows."""
+    """Return `summary`, or raise if it is None because no row has a cluster."""
     if summary is None:
         raise ValueError(
             "The model skips every row of X. Look for a column that is always missing."

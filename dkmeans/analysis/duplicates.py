@@ -129,7 +129,7 @@ class _Task:
 
 
 def _named(blocks: Blocks, found: Duplicates, verbose: bool) -> Block:
-    """The rows that `found` speaks of, with their ids if they have any."""
+    """The duplicates and originals in `found`, with their ids if the input has any."""
     positions = np.union1d(found.positions, found.originals)
     if not blocks.has("id"):
         return Block(np.empty((len(positions), 0)), 0, {}, positions)

@@ -174,7 +174,8 @@ class _Profiles(NamedTuple):
     values: pd.DataFrame
     contrasts: np.ndarray  # from all rows, in standard deviations
     moments: dict[Any, tuple[float, float]]
-    telling: dict[int, pd.DataFrame]  # for a column of categories, each cluster's most unusual one
+    # per categorical column: each cluster's most over-represented value
+    telling: dict[int, pd.DataFrame]
 
     @classmethod
     def of(
@@ -250,7 +251,7 @@ def _text(value: Any) -> str:
 def _common_and_telling(
     counts: CategoryCounts, clusters: pd.Index
 ) -> tuple[pd.Series, pd.DataFrame]:
-    """Each cluster's most common value, and the one that it has most above the usual."""
+    """Each cluster's most common value, and its most over-represented one."""
     cells = counts.table()
     deviations = np.sqrt(np.maximum(cells["overall"] * (1 - cells["overall"]), 1e-12))
     cells["contrast"] = (cells["share"] - cells["overall"]) / deviations

@@ -94,7 +94,7 @@ def _check_size(n: int, n_rows: int | None, which: str) -> None:
 
 
 def _numbering(blocks: Blocks) -> Origins | None:
-    """What turns positions into row numbers, where they would depend on the chunks."""
+    """A map from positions to row numbers, or None if lengths are known and the two are equal."""
     if blocks.lengths is not None:
         return None
     return Origins(None, np.array(blocks.starts), np.cumsum([0, *count_rows(blocks)[:-1]]))

@@ -9,8 +9,8 @@ from dkmeans.algorithms.assignment import Assigner, Euclidean
 from dkmeans.engine.block import Block
 from dkmeans.estimators.merged import Regrouped
 
-#: A tiny cluster has at most this share of the average cluster's rows, and at most their square
-#: root. The second limit spares a niche in large data, which is small only beside the others.
+#: A tiny cluster has at most this share of the mean cluster size, and at most the square root of
+#: that size. The second limit keeps a real but small group in large data from counting as tiny.
 _TINY_SHARE = 0.2
 #: The number of rows to assume where neither the model nor the input tells.
 _USUAL_ROWS = 10_000

@@ -196,7 +196,7 @@ class Clusterer(ClusterMixin, Labeller):
 
 
 def result_dtype(dtype: Any) -> np.dtype:
-    """float32 for floats that narrow, and otherwise float64."""
+    """float32 for float16 and float32, and otherwise float64."""
     return working_dtype(dtype) if np.dtype(dtype).kind == "f" else np.dtype(np.float64)
 
 
@@ -272,7 +272,7 @@ class CenterClusterer(Transforms, ClassNamePrefixFeaturesOutMixin, TransformerMi
         return distances, np.fmax(both[..., :n], -1).astype(np.int32)
 
     def _checked_ranks(self, name: str, n: int) -> int:
-        """Refuse to rank more centres than there are, and return their number."""
+        """Refuse an `n` above the number of centres, and return the number of centres."""
         check_integer(name, n)
         if n > (k := len(self.cluster_centers_)):
             raise ValueError(

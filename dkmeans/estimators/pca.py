@@ -170,7 +170,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, Transformer):
         if count is None and self.n_components is not None:
             enough = np.cumsum(np.maximum(axes.squares, 0)) > self.n_components * total
             count = int(enough.argmax()) + 1 if enough.any() else max(min(len(enough), most), 1)
-        # Weights repeat rows, but the axes that repeats add are empty, and costly in wide data.
+        # Weights raise the row count but not the rank. Empty axes are costly in wide data.
         count = count or (most if most <= 1024 else min(most, moments.n_rows))
         _, squares, self.components_ = axes.leading(count)
         self.n_components_, self.n_samples_ = len(squares), round(n_samples)

@@ -225,7 +225,7 @@ def _listed(columns: Any) -> list[Any]:
 
 
 def _complete_rows(block: Block) -> Block:
-    """The engine looks for gaps only among numbers."""
+    """Drop rows with any missing value. The engine's own check covers only numeric blocks."""
     return block.take(np.flatnonzero(~np.asarray(pd.isna(block.X)).any(axis=1)))
 
 

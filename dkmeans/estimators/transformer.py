@@ -56,7 +56,7 @@ class Transformer(Transforms, TransformerMixin, Estimator):
         raise NotImplementedError
 
     def _suited(self, blocks: Blocks, function: RowFunction) -> RowFunction:
-        """`function`, with the kind of result that it gives for these rows."""
+        """`function`, with the result dtype that suits these rows."""
         return function._replace(dtype=result_dtype(blocks.dtype))
 
     def _map(self, blocks: Blocks, function: RowFunction) -> Any:

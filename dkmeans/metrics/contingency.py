@@ -71,7 +71,7 @@ def read_table(labels_true: Any, labels_pred: Any, sample_weight: Any) -> Table:
         (name, labels if is_dask_collection(labels) else np.asarray(labels))
         for name, labels in (("labels_true", labels_true), ("labels_pred", labels_pred))
     ]
-    # A lazy labelling leads, so that it is never loaded whole.
+    # Take the pieces from a lazy labelling, so that it is never loaded whole.
     first, (name, second) = sorted(given, key=lambda pair: not is_dask_collection(pair[1]))
     lengths: list[Any] = [getattr(labels, "shape", ())[:1] for _, labels in given]
     if all(n and isinstance(n[0], int) for n in lengths) and lengths[0] != lengths[1]:

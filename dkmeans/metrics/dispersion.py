@@ -16,7 +16,7 @@ from dkmeans.metrics.labelled import label_codes, labelled_blocks
 from dkmeans.metrics.widths import ratio
 
 _METRICS = ("euclidean", "cosine")
-#: The clusters that are compared first. One farther away matters only if it is wide.
+#: How many nearest clusters are compared first. A farther one matters only if its radius is large.
 _NEIGHBOURS = 16
 
 
@@ -89,11 +89,11 @@ def davies_bouldin(moments: ClusterMoments, sums: np.ndarray) -> float:
 
 
 def _worst_overlaps(means: np.ndarray, radii: np.ndarray) -> np.ndarray:
-    """For each cluster: the most, over all others, of their two radii over their distance."""
+    """For each cluster i, the maximum over j of (radius i + radius j) / distance of their means."""
     near, squares = Centers(means).ranked(means, min(_NEIGHBOURS, len(means)))
     gaps = np.sqrt(squares)
     worst = ratio(radii[:, None] + radii[near], gaps).max(axis=1)
-    # Only a radius above `needed` could beat that from beyond the last neighbour.
+    # Beyond the last neighbour, only a cluster with a radius above `needed` could exceed `worst`.
     needed, widest = worst * gaps[:, -1] - radii, np.argsort(-radii, kind="stable")
     counts = np.searchsorted(-radii[widest], -needed)
     order = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]

@@ -28,14 +28,14 @@ from dkmeans.metrics.widths import (
 
 _N_GROUPS = 16
 _FEWEST_PROBES = 16  # of a cluster
-#: Above this many clusters, the fewest probes of each add up to several times the usual sample.
+#: Above this many clusters, `_FEWEST_PROBES` from each would be several times the usual sample.
 _MOST_STRATA = 2000
 _FEWEST_PLAIN = 100  # so that the normal interval of a plain sample holds
 _MEMBERS_PER_PROBE, _FEWEST_MEMBERS = 4, 8000
 
 
 class Strata(NamedTuple):
-    """Each cluster's chance for a row of its mean weight to be drawn. Probes are members too."""
+    """For each cluster, the chance of drawing a row of mean weight. Every probe is also a member."""
 
     probe_rates: np.ndarray
     member_rates: np.ndarray
@@ -96,7 +96,8 @@ def estimate(
     drawn = np.flatnonzero(strata.draws(block, codes, uniforms))
     chances = strata.chances(strata.probe_rates, codes, block.weights)
     is_probe = uniforms < chances
-    # Dealing groups out in this order balances them in each cluster, among probes and members alike.
+    # Assigning jackknife groups in this order balances them in each cluster, among probes and
+    # members alike.
     drawn = drawn[np.lexsort((is_probe[drawn], codes[drawn]))]
     rows = Probes(block.X, codes, row_weights(block)).take(drawn)
     groups = np.arange(len(drawn)) % _N_GROUPS
@@ -124,7 +125,8 @@ def estimate(
     shares, changes = moments.weights / moments.weights.sum(), means[:, 1:] - means[:, :1]
     biases = (_N_GROUPS - 1) * changes.mean(axis=1)
     reach = stdtrit(_N_GROUPS - 1, 0.975) * np.sqrt((_N_GROUPS - 1) * np.var(shares @ changes))
-    # Where clusters are equally near, the bias shrinks only as a root, and the jackknife finds half.
+    # Where clusters are equally near, the bias falls as 1 / sqrt(n), and the jackknife finds only
+    # half of it. Widen the interval by the other half.
     unseen = max(-float(shares @ biases), 0.0)
     per_cluster = np.clip(means[:, 0] - biases, -1, 1)
     return Estimate(per_cluster, reach, reach + unseen, probes.codes, found[:, 0], weights[:, 0])
@@ -154,7 +156,7 @@ class _Replicates:
         self.damping = np.sqrt(ratio(undrawn, np.bincount(rows.codes, squares, n_clusters)))
 
     def widths_of(self, chosen: np.ndarray) -> np.ndarray:
-        """A row for each of the `chosen` members. One column if no member was left to chance."""
+        """A row of widths for each of the `chosen` members, in one column if no draw was random."""
         n_threads = thread_count()
         size = min(max(2**19 // len(self.totals), 256), 1024)
         n_batches = n_threads * -(-len(chosen) // (size * n_threads))

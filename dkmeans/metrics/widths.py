@@ -23,7 +23,7 @@ from dkmeans.kernels.scores.distance_sums import distance_sums
 from dkmeans.metrics.cluster_moments import ClusterMoments
 from dkmeans.metrics.labelled import label_codes, row_weights
 
-#: The most values, features and distances to clusters together, in the rows scored at one time.
+#: The most values in one batch of scored rows: their features plus their distances to clusters.
 _BATCH_VALUES = 2**22
 
 

@@ -22,20 +22,22 @@ _BY_COMPONENT = ("covariances_", "precisions_", "precisions_cholesky_")  # unles
 
 
 def successors(overlap: Any, shares: np.ndarray, homes: np.ndarray | None) -> np.ndarray:
-    """The new cluster that takes each old number, so that most rows keep theirs.
+    """For each old cluster, the new one that takes its number, so that most rows keep theirs.
 
-    `shares` are the old clusters' in their own fit, and `homes` the new ones in which their centres lie.
+    `shares` has each old cluster's share of its own fit, and `homes` the new cluster in which its
+    centre lies.
     """
     k = len(shares)
     votes = csr_array(overlap[:k] / max(overlap.sum(), 1e-300))
     if homes is not None:
-        # The old model had to put a new crowd of rows somewhere. However large the crowd, it must
-        # not take that number from the cluster that stayed where it was.
+        # The old model assigns a new group of rows to some old cluster. Cap each vote at that
+        # cluster's old share, so that a large new group cannot take the number from the cluster
+        # that stayed in place.
         totals = np.maximum(votes.sum(axis=0), 1e-300)
         loyalty = shares * votes[np.arange(k), homes] / totals[homes]
         votes.data = np.minimum(votes.data, np.repeat(shares, np.diff(votes.indptr)))
         votes = votes + csr_array((loyalty, (np.arange(k), homes)), (k, k))
-    # Leaving an old cluster unmatched costs 3. No cost is 0, which SciPy takes for no edge.
+    # Costs are 3 less the vote, or 3 if unmatched. None may be 0, which SciPy takes for no edge.
     votes.data = 3 - votes.data
     _, order = min_weight_full_bipartite_matching(hstack([votes, 3 * identity(k)], "csr"))
     order[order >= k] = np.setdiff1d(np.arange(k), order)

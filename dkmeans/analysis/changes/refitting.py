@@ -27,13 +27,13 @@ from dkmeans.estimators.preparer import Preparer
 from dkmeans.estimators.transformer import transformed
 from dkmeans.inputs.dispatch import as_blocks
 
-#: Going on from the old centres may cost this share more inertia than a fresh fit.
+#: A fit from the old centres may exceed a fresh fit's inertia by this share.
 _TOLERANCE = 0.004
 #: Once a fit lets this share of the rows keep their numbers, no other is tried.
 _ENOUGH = 0.95
 #: The parameters that belonged to the old fit alone.
 _OF_ONE_FIT = ("checkpoint", "weights_init", "means_init", "precisions_init")
-#: What the old model knew of its input, and an array does not say again.
+#: Attributes about the input, copied from the old model where the new fit does not set them.
 _OF_THE_INPUT = {"feature_names_in_", "id_names_", "read_options_"}
 _MOST_NAMED = 20
 
@@ -158,7 +158,7 @@ def _fit_transformers(steps: list[Any], old_steps: list[Any], rows: Blocks) -> B
 
 
 def _candidates(centers: np.ndarray | None, fresh: Any, rows: Blocks) -> Iterator[Any]:
-    """Fits that are good enough: from `centers` to the end, or only as far as needed, or afresh."""
+    """Yield acceptable fits: from `centers`, from them but stopped early, and last `fresh`."""
     params = fresh.get_params(deep=False)
     start = "means_init" if "means_init" in params else "init"
     if start not in params or hasattr(fresh, "splits_"):
@@ -182,5 +182,5 @@ def _candidates(centers: np.ndarray | None, fresh: Any, rows: Blocks) -> Iterato
 def _is_good(warm: Any, fresh: Any) -> bool:
     if hasattr(fresh, "inertia_"):
         return bool(warm.inertia_ <= fresh.inertia_ * (1 + _TOLERANCE))
-    # What variances that much larger would cost each row of a mixture.
+    # The log-likelihood that a row would lose if all variances grew by `_TOLERANCE`.
     return bool(warm.lower_bound_ >= fresh.lower_bound_ - _TOLERANCE * fresh.n_features_in_ / 2)

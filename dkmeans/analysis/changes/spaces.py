@@ -20,7 +20,7 @@ def carried_over(old: Any, new: Any) -> np.ndarray | None:
     (*back, last), (*forth, _) = steps_of(old), steps_of(new)
     centers = centers_of(old)
     directions = getattr(last, "metric", None) == "cosine" and bool(back or forth)
-    if directions:  # A direction is a difference from the origin, which moves too.
+    if directions:  # Cosine centres are directions from the origin, so transform the origin too.
         centers = np.vstack([centers, np.zeros(centers.shape[1])])
     first_old, first_new = steps_of(old)[0], steps_of(new)[0]
     prepared = isinstance(first_old, Preparer) and isinstance(first_new, Preparer)
@@ -46,7 +46,8 @@ def carried_over(old: Any, new: Any) -> np.ndarray | None:
 def _has_inverse(step: Any) -> bool:
     if isinstance(step, Preparer):
         return not step.is_categorical_.any()
-    # Other libraries' encoders and imputers have one too, which would round or refuse a mean.
+    # Other libraries' encoders and imputers have `inverse_transform` too, but would round or refuse
+    # a mean.
     scales = isinstance(step, Estimator) or hasattr(step, "scale_") or hasattr(step, "components_")
     return scales and hasattr(step, "inverse_transform")
 
@@ -59,7 +60,10 @@ def _in_columns(old: Any, new: Any, rows: np.ndarray) -> np.ndarray | None:
 
 
 def _between_preparers(old: Preparer, new: Preparer, rows: np.ndarray) -> np.ndarray | None:
-    """A share of a category is no category, so these rows cannot go by way of the input's units."""
+    """Map centres directly from one `Preparer`'s output to another's.
+
+    Their one-hot columns hold fractions, which have no inverse in the input's units.
+    """
     marks = "feature_names_in_", "is_logged_", "is_one_hot_", "is_categorical_"
     if not all(np.array_equal(getattr(old, mark, 0), getattr(new, mark, 0)) for mark in marks):
         return None

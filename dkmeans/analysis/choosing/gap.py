@@ -30,13 +30,13 @@ class Reference(NamedTuple):
 class _Box(NamedTuple):
     low: np.ndarray
     high: np.ndarray
-    rest: float  # the variance along the lesser axes, which k-means leaves as it is
-    pole: np.ndarray | None  # for unit rows: the coordinates of their mean
-    height: float = 0.0  # and the square of what those leave out of it
+    rest: float  # the variance along the minor axes, which k-means does not reduce
+    pole: np.ndarray | None  # for unit rows: their mean, in the coordinates of the box
+    height: float = 0.0  # the squared length of the part of that mean outside the box's axes
 
     @property
     def floor(self) -> float:
-        """What the lesser axes add to the inertia of each row drawn."""
+        """The inertia per drawn row that comes from the minor axes."""
         if self.pole is None:
             return self.rest
         squares = (self.pole + (self.low + self.high) / 2) ** 2 + (self.high - self.low) ** 2 / 12
@@ -62,7 +62,8 @@ def _box(rows: Rows, spherical: bool, rng: np.random.Generator) -> _Box:
         if sides[1][0] > 0 and np.prod(sides[0] / sides[1]) <= 1:
             return _Box(plain.min(axis=0), plain.max(axis=0), 0.0, axes.mean if spherical else None)
     rest = max(axes.variance - axes.variances.sum(), 0.0)
-    if rest > 1e-9 * axes.variance:  # A box around those axes would be as much wider than the data.
+    # Scale the minor axes' variance by the ratio of the box's variance to the data's.
+    if rest > 1e-9 * axes.variance:
         rest *= np.median((high - low) ** 2 / 12 / axes.variances)
     pole = axes.directions @ axes.mean
     height = max(axes.mean @ axes.mean - pole @ pole, 0.0)
@@ -86,8 +87,8 @@ def reference_inertia(
         logs, own = np.log(inertias / size + box.floor), np.arange(n_fitted)
         optimism = (logs[(own + 1) % n_fitted, own] - logs[own, own]).mean(axis=0)
         logs[own, own] = logs[(own + 1) % n_fitted, own]
-        # Centres fit their own rows too well by as much as they fit new rows too badly, and both
-        # errors fall as one over the number of rows.
+        # Inertia is too low on the fitted rows by as much as it is too high on new rows, and both
+        # biases fall as 1 / n.
         expected = logs.mean(axis=(0, 1)) - optimism * (1 + size / n_rows) / 2
         variances = logs.var(axis=1, ddof=1).mean(axis=0)
         return Reference(expected, np.sqrt(variances * (1 + 1 / _N_SETS)))

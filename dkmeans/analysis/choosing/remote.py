@@ -1,4 +1,4 @@
-"""Keep a few remote rows from deciding k: each would take a cluster, and bend every criterion."""
+"""Keep a few remote rows from deciding k: each would take a cluster and distort the scores."""
 
 import math
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ def without_positions(positions: np.ndarray, block: Block) -> Block:
 
 
 def with_rows(remote: Block, fit: Fit, moments: ClusterMoments) -> Fitted:
-    """The fit's sizes and inertia with the `remote` rows too, and so with the largest cluster first."""
+    """Add the `remote` rows to a fit's sizes and inertia, and sort its clusters by size again."""
     totals = Centers(fit.centers).totals(remote.X, remote.weights)
     weights, used = fit.weights + totals.weights, len(moments.labels)
     order = np.r_[largest_first(weights[:used]), used : len(weights)].astype(int)

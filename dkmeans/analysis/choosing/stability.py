@@ -9,7 +9,7 @@ from dkmeans.algorithms.sampling import Sample
 from dkmeans.engine.rows import Rows, take
 from dkmeans.kernels.nearest.centers import Centers
 
-#: The resamples share this many rows, so small data gets more of them, within the limits.
+#: All resamples together have about `_ALL_ROWS`, so small data gets more resamples.
 _ALL_ROWS, _FEWEST_RESAMPLES, _MOST_RESAMPLES = 3000, 3, 8
 #: A resample has at most this many rows, or this many for each cluster.
 _ROWS, _ROWS_PER_CLUSTER = 1000, 40
@@ -42,7 +42,7 @@ def stability(
 
 
 def _adjusted_rand(first: np.ndarray, second: np.ndarray) -> float:
-    """As the public score, whose streaming and exact fractions would take as long as the fits."""
+    """The adjusted Rand index, in memory. The public score would take as long as the fits."""
     cells = np.unique(first.astype(np.int64) * (second.max() + 1) + second, return_counts=True)[1]
     both, one, other = (
         float(n @ (n - 1)) for n in (cells, np.bincount(first), np.bincount(second))

@@ -21,8 +21,8 @@ from dkmeans.engine.runner import Labelled, Runner
 from dkmeans.metrics.cluster_moments import ClusterMoments
 from dkmeans.metrics.scoring import Clustering, Scores, score_all
 
-#: Two reads search and one scores. That leaves five of eight for Lloyd: its steps, the pass that
-#: measures the last of them, and one for an emptied cluster or a tie.
+#: Of eight reads, the search takes two and the scores one. Lloyd has five: these steps, a pass that
+#: measures the last one, and one for an emptied cluster or a tie.
 _MOST_STEPS = 3
 #: Trials for each k. A poor fit would show as a kink in every curve.
 _MOST_RUNS = 3
@@ -42,7 +42,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class _LloydWithMoments:
-    """The totals of the last pass already hold what the scores would need a read for."""
+    """Lloyd's algorithm, taking the cluster moments from its last pass to save the scores a read."""
 
     lloyd: Lloyd
 

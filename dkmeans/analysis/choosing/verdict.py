@@ -15,8 +15,8 @@ NAMES = {
     "gap": "the gap statistic",
     "elbow": "the elbow",
 }
-#: Standard errors by which the gap must rise above that of one cluster. The highest of many noisy
-#: gaps is often three or four above it by chance. Less will do at a sharp elbow.
+#: Standard errors by which some gap must exceed that of k = 1: in general, and at a sharp elbow.
+#: The highest of many noisy gaps often exceeds it by three or four by chance.
 _CLEAR_RISE, _SUPPORTED_RISE = 5.5, 3.5
 #: Uniform noise reaches about 2.2, where k cuts its box into equal cubes.
 _SHARP_ELBOW = 2.5
@@ -93,7 +93,7 @@ def _by_criteria(
 
 
 def _merits(table: pd.DataFrame) -> pd.DataFrame:
-    """Each criterion that has a value, turned so that its pick is its first maximum."""
+    """The criteria that have values, signed so that each one's pick is its first maximum."""
     merits = table[list(NAMES)].assign(davies_bouldin=-table["davies_bouldin"])
     # scikit-learn's Calinski-Harabasz is 1 for a perfect fit.
     merits.loc[(table["inertia"] == 0) & table["silhouette"].notna(), "calinski_harabasz"] = np.inf
