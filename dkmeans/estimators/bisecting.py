@@ -36,7 +36,7 @@ class BisectingKMeans(CenterClusterer):
     init : {"k-means++", "random"}, default="k-means++"
         How to seed each split.
     n_init : int or "auto", default="auto"
-        Seedings to try for each split. "auto" is 4 near the root, and 1 below.
+        Seedings to try for each split. "auto" is 3 near the root, and 1 below.
     max_iter : int, default=300
         The most Lloyd steps for each split.
     tol : float or "auto", default="auto"
