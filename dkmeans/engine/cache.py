@@ -17,8 +17,8 @@ from dask.utils import parse_bytes
 from dkmeans.engine import memory
 from dkmeans.engine.block import Block
 
-#: By default the cache takes at most this share of the limit. It always leaves the second free,
-#: which on a Dask worker lies between the marks at which it spills and pauses.
+#: By default the cache takes at most `SHARE` of the memory limit. It always leaves `_MARGIN` of it
+#: free, which on a Dask worker is the gap between the spill and pause thresholds.
 SHARE, _MARGIN = 0.25, 0.1
 #: Seconds for which a look at the free memory holds, since a look costs as much as a small block.
 _FRESH = 0.05

@@ -27,7 +27,8 @@ _SPLIT_ROWS = 2**15
 _CHUNK_BYTES = 2**26
 #: Where lengths are unknown, results of fewer columns than this keep the input's chunks.
 _WIDE = 256
-#: So few tasks each carry the model. Sharing one copy would cost a step of the scheduler.
+#: Up to this many tasks, each carries its own copy of the model, since a shared key would cost a
+#: round trip to the scheduler.
 _FEW_TASKS = 4
 
 

@@ -78,8 +78,8 @@ def _with_deep_stack(call: Callable[[], Any]) -> Any:
     return call()
 
 
-# CPython maps 16 kB of memory for each call that passes the end of its stack, and unmaps it on return.
-# The compiler recurses deeply enough to spend seconds so. One huge frame makes the stack long.
+# CPython maps a 16 kB chunk for each call that overflows its frame stack, and unmaps it on return.
+# Numba's deep recursion loses seconds to that. One huge frame allocates a long stack once.
 _with_deep_stack.__code__ = _with_deep_stack.__code__.replace(co_stacksize=2**15)
 
 

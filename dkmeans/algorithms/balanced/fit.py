@@ -33,7 +33,7 @@ from dkmeans.kernels.steps import renumber
 from dkmeans.messages import Message, Option
 
 #: With tol="auto", the least share of the inertia that a step must save: on a sample, and on all
-#: rows, where a step costs a read. At most so many of the last are taken.
+#: rows, where a step costs a read. At most `_MOST_MOVES` steps are taken on all rows.
 _SAMPLE_GAIN, _READ_GAIN, _MOST_MOVES = 1.5e-4, 1e-3, 2
 #: Below this many rows a step costs less, and so may gain less, in proportion.
 _CHEAP_ROWS = 2**16
@@ -41,8 +41,8 @@ _CHEAP_ROWS = 2**16
 _CHECKED_ROWS = 2**13
 #: What the arcs, heaps and plans of one sampled row take.
 _PLAN_BYTES = 600
-#: Random rows follow the density, as equal clusters must. They give this many more starts, as long
-#: as the centres have at most so many values: more centres vary less between runs, and cost more.
+#: Extra starts from random rows, which follow the density as equal clusters must. They are used
+#: only if k x d is at most `_FEW_VALUES`: with more centres, runs vary less and cost more.
 _RANDOM_STARTS, _FEW_VALUES = 3, 2**11
 
 

@@ -78,7 +78,8 @@ class Planner:
             return self.over(table_arcs(clusters, costs), centers, prices, bounds)
         far = np.flatnonzero(np.logical_and.reduce([some != labels for some in clusters.T]))
         clusters[far, -1], costs[far, -1] = labels[far], self.costs(far, labels[far], centers)
-        # Among many clusters, finding the clipped part again would take longer than the search.
+        # Where searches are costly, start from the unclipped prices: recovering them would take
+        # longer than the search.
         return self.over(table_arcs(clusters, costs), centers, guess if costly else prices)
 
     def best(self, plan: Plan, centers: np.ndarray, scale: float) -> Plan:

@@ -26,8 +26,8 @@ from dkmeans.kernels.overflow import check_overflow
 
 #: Prices are nudged by this share of the mean cost: far above rounding, and far below any loss.
 _NUDGE = 1e-9
-#: Cells move with only two choices. Where that costs this share of the inertia, read again at the
-#: new prices, but at most so many times.
+#: A cell can move only to its best or second-best cluster. If that limit costs more than this share
+#: of the inertia, read again at the new prices, at most `_MOST_CORRECTIONS` times.
 _WORTH_READ, _MOST_CORRECTIONS = 1e-3, 1
 #: Centres count as one if their squared distance is below this share of the mean cost.
 _BLUR = 1e-4
@@ -140,7 +140,7 @@ def _rows_near_cuts(rule: Settled, block: Block) -> tuple[np.ndarray, list[tuple
 
 
 def _cut_exactly(runner: Runner, rule: Settled, planned: np.ndarray) -> None:
-    """Draws part a cell only roughly. Make exceptions of enough rows near each cut. One read."""
+    """Random draws split a cell only roughly, so assign the rows near each cut singly. One read."""
     sizes, found = runner.reduce(partial(_rows_near_cuts, rule), "Settling")
     positions, weights, choices = (np.concatenate(field) for field in zip(*found, strict=True))
     arcs = table_arcs(choices, (choices != choices[:, :1]).astype(np.float64))

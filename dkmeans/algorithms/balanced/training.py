@@ -75,7 +75,8 @@ class Training:
                 runs = [training._descend(planner, run) for run in firsts]
                 runs.sort(key=lambda run: run.history[-1])
                 best = runs[0]
-                # The plans for cells add arcs to a large sample's for far less.
+                # Skip this for a large incomplete sample: the plans over cells add the missing arcs
+                # far more cheaply.
                 if part is sample and (sample.complete or len(sizes) == 1):
                     best = self._finish(planner, best)
             guesses = [(run.centers, run.plan.prices) for run in runs[: -(-len(runs) // _GROWTH)]]

@@ -17,10 +17,11 @@ from dkmeans.kernels.sketches import WORDS, Queue, band_entries, fill_queue, sca
 
 #: Pairs wait until there are this many, so that the rows are fetched in few sweeps.
 _MOST_PAIRS = 2**19
-#: A row lists this many pairs, has them measured, and only then lists so many times more. Each of
-#: a million equal rows thus looks at a few others, and not at all of them.
+#: A row lists `_FIRST_CAP` candidate pairs, which are measured before it lists `_GROWTH` times as
+#: many. Each of a million equal rows is thus compared with only a few others.
 _FIRST_CAP = _GROWTH = 8
-#: Such crowds are settled in the first band. In the others, stopping so early only costs sweeps.
+#: The cap in later bands. The first band settles large sets of equal rows, and after that a low cap
+#: only adds sweeps.
 _LATER_CAP = 128
 #: A cosine's rounding error, which must not part a row from a multiple of itself.
 _ROUNDING = 1e-13

@@ -141,7 +141,7 @@ class Refinement:
 
 
 def _elect(state: Medoids, review: _Review) -> tuple[Medoids, float]:
-    """Give each cluster its best nominee. Returns the gain, or a hope of it if none were judged."""
+    """Give each cluster its best nominee. Returns the gain, estimated if none were measured."""
     if state.nominees is None or review.nominee_costs is None:
         return state, state.inertia - (review.middle_cost or 0.0)
     rows, positions, costs = state.rows.copy(), state.positions.copy(), review.costs.copy()

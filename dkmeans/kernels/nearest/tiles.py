@@ -116,7 +116,8 @@ def _sweep(
                 if len(store):
                     bounds.copy_row_stats(work.stats, words[-bounds.N_ROW_STATS :])
                 upcoming = raw[(start + done + TILE) * row_words :][: TILE * row_words]
-            # Each row keeps a panel open, so thinning out pays only on a far longer list.
+            # `thin_out` keeps at least one panel of centres for each row of the tile, so it pays
+            # only on a list much longer than TILE panels.
             if (
                 screen.bits == 32
                 and len(listed) >= TILE * PANEL * (n_features + 5) // 3

@@ -22,7 +22,8 @@ _FIRST_STEPS = 3
 _FIRST_MISSES, _LAST_MISSES, _N_PROBES = 0.05, 0.005, 1024
 #: The most groups that a row may search, and the share of all centres at which a full scan is as quick.
 _MOST_PROBED, _LONGEST_LIST = 64, 0.6
-#: A group goes to split one that is this many times its size, and more than the mean larger still.
+#: The smallest groups' means move to split any group that is larger than this many times their size
+#: plus the mean size.
 _UNEVEN = 4
 
 

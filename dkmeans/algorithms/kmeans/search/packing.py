@@ -33,7 +33,8 @@ _N_PROBES, _MOST_STAND_INS = 64, 2048
 _MOST_DENSIFIED = 2**18
 #: A row is outstanding if it adds this many times the median to the variance.
 _OUTSTANDING = 32
-#: A larger pool is not copied for their sake. It has so many clusters that one matters little.
+#: `spread_over` does not copy a pool above this size, which has so many clusters that one misplaced
+#: centre matters little.
 _MOST_COPIED_BYTES = 2**29
 _NO_INDICES, _NO_POINTERS = (frozen(np.empty(0), kind) for kind in (np.uint32, np.int64))
 _NO_STEPS = frozen(np.empty(0), np.float32)
