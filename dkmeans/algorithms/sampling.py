@@ -90,7 +90,9 @@ class Draw(NamedTuple):
         return _cutoff(np.concatenate([run.keys for run in self.runs]), self.size, self.cutoff)
 
     def trimmed(self) -> Draw:
-        cutoff = self.final_cutoff()
+        return self._below(self.final_cutoff())
+
+    def _below(self, cutoff: float) -> Draw:
         runs = [run.below(cutoff) for run in self.runs]
         return Draw(self.size, cutoff, [run for run in runs if len(run.keys)] or runs[:1])
 
@@ -109,7 +111,7 @@ class Draw(NamedTuple):
         ):
             fields = _moved_together(runs, cutoff, size)
         else:
-            fields = [stack(field) for field in zip(*self.trimmed().runs, strict=True)]
+            fields = [stack(field) for field in zip(*self._below(cutoff).runs, strict=True)]
         rows, weights, positions, _, importances = fields
         if cutoff < math.inf:
             weights = weights / np.minimum(importances * cutoff, 1)

@@ -1,6 +1,6 @@
 """What the summaries of a fitted model's rows have in common."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign
 from dkmeans.estimators.pipelines import steps_of, takes_only_numbers
-from dkmeans.inputs.columns import fitted_columns, match
+from dkmeans.inputs.columns import fitted_columns, match, unused
 from dkmeans.inputs.options import as_names
 from dkmeans.inputs.readers import is_instance
 from dkmeans.inputs.reading import read
@@ -80,13 +80,6 @@ class Indexing(NamedTuple):
 
 def _index_of(partition: pd.DataFrame) -> pd.Series:
     return partition.index.to_series()
-
-
-def unused(name: Any, taken: Collection[Any]) -> Any:
-    """`name`, with underscores after it if it is taken."""
-    while name in taken:
-        name = f"{name}_"
-    return name
 
 
 def column_names(blocks: Blocks, taken: Sequence[str] = ()) -> list[Any]:

@@ -15,7 +15,6 @@ from dkmeans.analysis.assigned import (
     carried,
     column_names,
     some,
-    unused,
     with_columns,
 )
 from dkmeans.analysis.tiny import remoteness
@@ -24,6 +23,7 @@ from dkmeans.engine.runner import Runner
 from dkmeans.estimators.base import Assign
 from dkmeans.estimators.params import check_integer
 from dkmeans.estimators.pipelines import assigner
+from dkmeans.inputs.columns import unused
 
 
 def nearest_rows(

@@ -11,7 +11,7 @@ import pandas as pd
 
 from dkmeans.algorithms.even_sampling import EvenDraw
 from dkmeans.algorithms.sampling import new_seed, row_uniforms
-from dkmeans.analysis.assigned import Indexing, assigned, carried, some, unused, with_columns
+from dkmeans.analysis.assigned import Indexing, assigned, carried, some, with_columns
 from dkmeans.engine import progress
 from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks, no_columns
@@ -19,6 +19,7 @@ from dkmeans.engine.runner import Runner, count_rows
 from dkmeans.estimators.base import Assign
 from dkmeans.estimators.params import check_integer, draw_seed
 from dkmeans.estimators.pipelines import assigner, centers_of
+from dkmeans.inputs.columns import unused
 from dkmeans.inputs.origins import Origins
 from dkmeans.messages import Message, Option
 

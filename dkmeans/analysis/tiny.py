@@ -8,6 +8,7 @@ import numpy as np
 from dkmeans.algorithms.assignment import Assigner, Euclidean
 from dkmeans.engine.block import Block
 from dkmeans.estimators.merged import Regrouped
+from dkmeans.estimators.pipelines import sizes_of
 
 #: A tiny cluster has at most this share of the mean cluster size, and at most the square root of
 #: that size. The second limit keeps a real but small group in large data from counting as tiny.
@@ -25,8 +26,7 @@ def is_tiny(sizes: np.ndarray, n_rows: int | None) -> np.ndarray:
 
 def tiny_clusters(clusterer: Any, n_rows: int | None) -> np.ndarray:
     """Whether each cluster was tiny in the fit. `n_rows` is that of the input at hand."""
-    is_mixture = hasattr(clusterer, "means_")
-    return is_tiny(clusterer.weights_ if is_mixture else clusterer.cluster_sizes_, n_rows)
+    return is_tiny(sizes_of(clusterer), n_rows)
 
 
 def remoteness(clusterer: Any, n_rows: int | None) -> Assigner:

@@ -13,9 +13,6 @@ from dkmeans.cli import options as shared
 from dkmeans.cli.running import Options, Result, on_cluster, runs
 from dkmeans.cli.text import listed, log
 
-_model_and_input = shared.together(shared.saved_model, shared.inputs)
-_reading = shared.together(shared.columns, shared.missing, shared.running, shared.formats)
-
 
 def read_for(options: Options, model: Any, *others: Any, whole: bool = False) -> Any:
     """The input, with the columns that the models were fitted on. A `whole` table carries all."""
@@ -57,8 +54,8 @@ def read_for(options: Options, model: Any, *others: Any, whole: bool = False) ->
 
 
 @click.command(short_help="Label rows with a saved model.")
-@shared.together(_model_and_input, shared.labels(required=True), shared.id, shared.overwrite)
-@_reading
+@shared.together(shared.model_and_input, shared.labels(required=True), shared.id, shared.overwrite)
+@shared.reading
 @runs
 def label(options: Options) -> Result:
     """Write each row's cluster and distance, by a saved model.
@@ -75,7 +72,9 @@ def label(options: Options) -> Result:
 
 
 @click.command(short_help="Score a saved model on some rows.")
-@shared.together(_model_and_input, shared.weight, shared.sample_size, shared.seed, _reading)
+@shared.together(
+    shared.model_and_input, shared.weight, shared.sample_size, shared.seed, shared.reading
+)
 @runs
 def score(options: Options) -> Result:
     """Print the sizes, inertia, silhouette and other scores of a saved model on INPUT.
@@ -90,14 +89,14 @@ def score(options: Options) -> Result:
 
 
 @click.command(short_help="Profile the clusters of a saved model.")
-@shared.together(_model_and_input, shared.id, shared.weight, profiles.by)
+@shared.together(shared.model_and_input, shared.id, shared.weight, profiles.by)
 @click.option(
     "--typical", type=click.IntRange(1), metavar="N", help="List the N rows nearest to each centre."
 )
 @click.option(
     "--outliers", type=click.IntRange(1), metavar="N", help="List the N rows farthest from theirs."
 )
-@shared.together(shared.report, shared.overwrite, _reading)
+@shared.together(shared.report, shared.overwrite, shared.reading)
 @runs
 def describe(options: Options) -> Result:
     """Print what sets each cluster apart on INPUT, and its means in the input's own units."""

@@ -11,12 +11,10 @@ from dkmeans.cli.apply import read_for
 from dkmeans.cli.running import Options, Result, on_cluster, runs
 from dkmeans.cli.text import MOST_CLUSTERS, table
 
-_reading = shared.together(shared.columns, shared.missing, shared.running, shared.formats)
-
 
 @click.command(short_help="Fit a saved model again, keeping its clusters' numbers.")
 @shared.together(shared.saved_model, shared.inputs, shared.id, shared.weight)
-@shared.together(shared.outputs, profiles.by, _reading)
+@shared.together(shared.outputs, profiles.by, shared.reading)
 @runs
 def refit(options: Options) -> Result:
     """Fit a saved model's steps to INPUT, and print what changed.
@@ -41,7 +39,7 @@ def refit(options: Options) -> Result:
 @click.command(short_help="Show what changed from one saved model to another.")
 @click.argument("saved", metavar="OLD")
 @click.argument("new", metavar="NEW")
-@shared.together(shared.inputs, shared.weight, _reading)
+@shared.together(shared.inputs, shared.weight, shared.reading)
 @runs
 def compare(options: Options) -> Result:
     """Print each cluster's share then and now, the rows of INPUT that stayed, and how far it moved."""

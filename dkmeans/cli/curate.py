@@ -11,7 +11,6 @@ from dkmeans.cli.apply import read_for
 from dkmeans.cli.running import Options, Result, on_cluster, runs
 from dkmeans.cli.text import MOST_CLUSTERS, facts, log, table
 
-_model_and_input = shared.together(shared.saved_model, shared.inputs)
 _out = shared.together(
     click.option(
         "-o",
@@ -24,7 +23,6 @@ _out = shared.together(
     shared.overwrite,
     shared.escape_formulas,
 )
-_reading = shared.together(shared.columns, shared.missing, shared.running, shared.formats)
 
 
 def _writing(options: Options) -> dict[str, Any]:
@@ -36,7 +34,7 @@ def _writing(options: Options) -> dict[str, Any]:
 
 
 @click.command(short_help="Write the rows that repeat no earlier one.")
-@_model_and_input
+@shared.model_and_input
 @click.option(
     "--min-similarity",
     type=click.FloatRange(0, 1, min_open=True),
@@ -44,7 +42,7 @@ def _writing(options: Options) -> dict[str, Any]:
     metavar="S",
     help="The cosine from which a row is a duplicate.  [default: 0.95]",
 )
-@shared.together(_out, _reading)
+@shared.together(_out, shared.reading)
 @runs
 def dedup(options: Options) -> Result:
     """Write each row that has no earlier row at a cosine of --min-similarity or more.
@@ -74,11 +72,11 @@ def dedup(options: Options) -> Result:
 
 
 @click.command(short_help="Write equally many rows from each cluster.")
-@_model_and_input
+@shared.model_and_input
 @click.option(
     "-n", "--n", type=click.IntRange(1), required=True, metavar="N", help="How many rows."
 )
-@shared.together(shared.seed, _out, _reading)
+@shared.together(shared.seed, _out, shared.reading)
 @runs
 def sample(options: Options) -> Result:
     """Write N random rows with their clusters: equally many from each, and small clusters whole."""

@@ -121,8 +121,9 @@ def steps_of(model: Any) -> list[Any]:
 
 
 def is_numeric(model: Any) -> bool:
-    """Whether the model's input holds only numbers."""
-    return bool(steps_of(model)[0]._numeric)
+    from dkmeans.estimators.pipelines import takes_only_numbers
+
+    return takes_only_numbers(model)
 
 
 def load(options: Options, path: str | None = None) -> Any:
@@ -162,5 +163,7 @@ def input_centers(model: Any, means: Any) -> Any:
     return centers
 
 
-def fitted_centers(clusterer: Any) -> Any:
-    return clusterer.means_ if hasattr(clusterer, "means_") else clusterer.cluster_centers_
+def fitted_centers(model: Any) -> Any:
+    from dkmeans.estimators.pipelines import centers_of
+
+    return centers_of(model)

@@ -233,3 +233,7 @@ formats = together(
         "--absent-chunks", is_flag=True, help="Zarr: read chunks without a file as fill values."
     ),
 )
+
+#: For the commands that apply a saved model.
+model_and_input = together(saved_model, inputs)
+reading = together(columns, missing, running, formats)

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 #: The size of a piece that a reader of files makes, and a guess at one of unknown length.
 PIECE_BYTES = 2**25
+#: A guess at the values stored in a sparse row, as in a short document.
+SPARSE_ROW = 128
 
 _names = count()
 _PLAIN = Recipe()
@@ -127,7 +129,7 @@ class Blocks:
     @property
     def row_size(self) -> int:
         """The values stored in a row: a guess, for sparse rows."""
-        return min(self.n_features, 128) if self.sparse else self.n_features
+        return min(self.n_features, SPARSE_ROW) if self.sparse else self.n_features
 
     @property
     def piece_bytes(self) -> int:

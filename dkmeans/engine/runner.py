@@ -270,8 +270,7 @@ class Runner:
             return [1] * len(sizes) if blocks.dtype == object and sum(sizes) < 2**21 else sizes
         if blocks.lengths is None:
             return None
-        width = min(blocks.n_features, 100) if blocks.sparse else blocks.n_features
-        return [piece_size(length, length * width) for length in blocks.lengths]
+        return [piece_size(length, length * blocks.row_size) for length in blocks.lengths]
 
     def _record(self, receipts: list[Receipt]) -> None:
         self._homes = {r.part: r.cached_at for r in receipts if r.cached_at is not None}

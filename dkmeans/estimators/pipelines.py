@@ -116,10 +116,15 @@ def columns_of(*models: Any) -> list[Any] | None:
     return list(dict.fromkeys(names)) or None
 
 
+def sizes_of(model: Any) -> np.ndarray:
+    """The rows or the weight of each cluster in the fit. A mixture has only shares."""
+    last = steps_of(model)[-1]
+    return np.asarray(last.weights_ if hasattr(last, "means_") else last.cluster_sizes_)
+
+
 def training_shares(model: Any) -> np.ndarray:
     """Each cluster's share of the rows that the model was fitted on, or of their weight."""
-    last = steps_of(model)[-1]
-    sizes = last.weights_ if hasattr(last, "means_") else last.cluster_sizes_
+    sizes = sizes_of(model)
     return np.asarray(sizes / sizes.sum())
 
 

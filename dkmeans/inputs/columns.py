@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from dkmeans.engine.blocks import lacking
@@ -131,3 +131,10 @@ def choose(
         )
     chosen = set(features)
     return Choice(features, id, weight, kept, tuple(name for name in names if name not in chosen))
+
+
+def unused(name: Any, taken: Collection[Any]) -> Any:
+    """`name`, with underscores after it if it is taken."""
+    while name in taken:
+        name = f"{name}_"
+    return name

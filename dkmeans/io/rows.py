@@ -22,7 +22,7 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.recipe import Columns
 from dkmeans.engine.runner import Runner, run_all
-from dkmeans.inputs.columns import loose, match
+from dkmeans.inputs.columns import loose, match, unused
 from dkmeans.inputs.files import ZARR_METADATA
 from dkmeans.inputs.files.paths import File, locate, writing
 from dkmeans.inputs.origins import Origins
@@ -104,8 +104,8 @@ def write_rows(
         None if keep == "all" else Origins.of(blocks, reordered=output.by_cluster or bool(where))
     )
     ids = list(map(str, getattr(blocks, "id_names", ())))
-    taken = set(map(loose, ids + kept))
-    own = {name: _unused(name, taken) for name in (*(origins.names if origins else ()), *blanks)}
+    taken = set(map(loose, ids + kept))  # SQL engines ignore letter case.
+    own = {name: unused(name, taken) for name in (*(origins.names if origins else ()), *blanks)}
     with staging(place) as folder:
         table = _Table(kept, own, origins, where, form.is_text)
         by = own["cluster"] if output.by_cluster else None
@@ -165,11 +165,6 @@ def _refuse_clashes(output: File, blocks: Blocks, results: list[str]) -> None:
     for file in inputs if output.fs.exists(output.path) else ():
         if spelt(file).startswith(inside):
             raise ValueError(f"{output} is the input, and would be lost. Choose another name.")
-
-
-def _unused(name: str, taken: set[str]) -> str:
-    """Append underscores while `name` is `taken`. SQL ignores case, so "Cluster" clashes too."""
-    return _unused(f"{name}_", taken) if name in taken else name
 
 
 def _returned_share(blocks: Blocks) -> tuple[float, float]:

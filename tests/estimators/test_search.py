@@ -15,7 +15,7 @@ from sklearn.datasets import load_sample_image
 from dkmeans import KMeans
 from dkmeans.algorithms.kmeans.search import batches, stages, training
 from dkmeans.algorithms.kmeans.search.batches import Batch, PackedSearch, labels_of
-from dkmeans.algorithms.kmeans.search.groups import Groups
+from dkmeans.algorithms.kmeans.search.groups import RunningGroups
 from dkmeans.algorithms.kmeans.search.packing import Packing, Pool
 from dkmeans.algorithms.sampling import Sample
 from dkmeans.engine.executors.resident import Resident
@@ -72,7 +72,7 @@ def test_shortlists_widen_until_they_miss_little(n_dimensions):
     pool, search = packed_search(X[2000:], X[:2000], int8=True)
     picks = np.arange(4000, dtype=np.int32)
 
-    short = Groups(X[:2000], True, 0).shortlisted(search, (pool.rows, picks), 0.8)
+    short = RunningGroups(X[:2000], True, 0).shortlisted(search, (pool.rows, picks), 0.8)
 
     agree = labels_of(short(pool.rows, picks)) == labels_of(search(pool.rows, picks))
     assert agree[:, 0].mean() > 0.975

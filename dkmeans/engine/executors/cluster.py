@@ -54,6 +54,7 @@ class Cluster:
         self.held: dict[Key, Any] = {}  # The values stay on the workers.
         self._cleanup = ExitStack()
         self._watchdog = Watchdog(client)
+        self._has_left_work = False  # whether workers may have cached blocks or running tasks
         self._sizes: dict[str, int] = {}  # of the last summary of each kind of pass
 
     def open(self, needs: memory.Needs) -> None:
@@ -124,6 +125,7 @@ class Cluster:
         tick: Tick | None,
         only_cached: bool,
     ) -> Any:
+        self._has_left_work = True
         leaf = partial(run_on_worker, dkmeans.__version__, self.name, self._needs, self.room)
         graph = pass_graph(job, parts, leaf)
         wishes = {
@@ -145,6 +147,7 @@ class Cluster:
             except CacheMiss:
                 run.tick(-run.n_done)
                 raise
+        self._has_left_work = job.owner is not None
         if self.room < _AMPLE + _MERGE_COPIES * self._needs.model:
             self._sizes[job.task] = sizeof(result[0])
         return result
@@ -177,7 +180,7 @@ class Cluster:
 
     def _release_workers(self) -> None:
         cache.release(self.name)
-        if self._client.status == "running":
+        if self._client.status == "running" and self._has_left_work:
             with suppress(OSError):  # Workers that miss this notice that the lease is gone.
                 self._client.run(cache.release, self.name, on_error="ignore", callback_timeout=5)
 

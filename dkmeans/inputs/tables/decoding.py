@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from dkmeans.engine.blocks import SPARSE_ROW
 from dkmeans.engine.rows import Rows, stack
 from dkmeans.inputs.files.paths import rows_per_piece
 from dkmeans.inputs.files.retries import retried
@@ -25,8 +26,6 @@ from dkmeans.inputs.tables.table_files import Fragment
 if TYPE_CHECKING:
     import pandas as pd
 
-#: A guess at the values stored in a sparse row, which sizes pieces.
-_SPARSE_ROW = 128
 #: Sparse vectors this long stay sparse. Shorter ones become dense, which every estimator takes.
 _SPARSE_WIDTH = 2**12
 
@@ -55,7 +54,7 @@ class Matrix(NamedTuple):
 
     @property
     def row_size(self) -> int:
-        return _SPARSE_ROW if self.sparse else self.width
+        return SPARSE_ROW if self.sparse else self.width
 
     def __call__(self, tables: Iterable[pa.Table], n_rows: int, where: object) -> Rows:
         name = self.columns[0]

@@ -20,6 +20,7 @@ from numba.np.arrayobj import populate_array
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
 I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+_intrinsic: Any = intrinsic  # Its annotations take the typing context for an argument of each call.
 
 
 class Value:
@@ -325,7 +326,7 @@ def vector_code(returns: Any = types.void) -> Callable[[Callable[..., Any]], Any
     return decorate
 
 
-@intrinsic
+@_intrinsic
 def viewed(_: Any, array: Any, dtype: Any) -> Any:
     """`array.view(dtype)` for a C-ordered array, without the checks that are slow to compile."""
     if array.layout != "C":

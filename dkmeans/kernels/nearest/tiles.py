@@ -21,6 +21,7 @@ from dkmeans.kernels.nearest.labelling import (
 )
 from dkmeans.kernels.nearest.scratch import OVERRUN, Scratch, new_scratch
 from dkmeans.kernels.nearest.screens import PROJECTED, Screen
+from dkmeans.kernels.sorting import sort_by_label
 
 
 @jit
@@ -207,24 +208,10 @@ def _add_window(
     for i in range(size, padded):
         work.window_weights[i] = 0.0
         totals[work.window_labels[i] * (width + TALLIES) + width + 2] -= 1
-    if len(work.order) > TILE:
-        _order_by_label(work.window_labels[:padded], work.tally, work.order)
+    if len(work.order) > TILE:  # Then a wide centre and its totals are loaded once for many rows.
+        sort_by_label(work.window_labels[:padded].reshape(padded, 1), 1, work.order, work.tally)
     exact.add_rows(
         rows, n_features, centers, width, padded, work.order, work.window_labels,
         work.window_distances, work.window_weights, work.totals if len(work.totals) else totals,
         len(work.totals) // COPIES,
     )  # fmt: skip
-
-
-@inner
-def _order_by_label(labels: Any, tally: Any, order: Any) -> None:
-    """A counting sort, so that a wide centre and its totals are loaded once for many rows."""
-    for j in range(len(tally)):
-        tally[j] = 0
-    for i in range(len(labels)):
-        tally[labels[i] + 1] += 1
-    for j in range(1, len(tally)):
-        tally[j] += tally[j - 1]
-    for i in range(len(labels)):
-        order[tally[labels[i]]] = i
-        tally[labels[i]] += 1

@@ -12,9 +12,10 @@ from numba import types
 
 from dkmeans.kernels.codegen.vectors import Code, Memory, Value, vector_code
 from dkmeans.kernels.jit import jit
+from dkmeans.kernels.sorting import sort_by_label
 from dkmeans.kernels.training.averages import Averages, FlatRows, Searched, absorb
 from dkmeans.kernels.training.relocation import relocate
-from dkmeans.kernels.training.searching import pick_batch, search_lists, sort_by_label
+from dkmeans.kernels.training.searching import pick_batch, search_lists
 
 #: Places in `Shared.counters`, a cache line apart: tasks drawn, tasks done, and rows in the batch.
 DRAWN, DONE, _SIZE, N_COUNTERS = range(0, 32, 8)

@@ -11,7 +11,8 @@ from dkmeans.engine.executors.threads import share_out
 from dkmeans.engine.rows import take
 from dkmeans.kernels.arrays import frozen
 from dkmeans.kernels.nearest.centers import Centers
-from dkmeans.kernels.training.searching import pick_batch, search_lists, sort_by_label
+from dkmeans.kernels.sorting import sort_by_label
+from dkmeans.kernels.training.searching import pick_batch, search_lists
 
 #: Rows that are sorted by group together: enough to fill tiles, few enough to stay in the cache.
 _ROWS_AT_ONCE = 2**14

@@ -27,7 +27,7 @@ _MOST_PROBED, _LONGEST_LIST = 64, 0.6
 _UNEVEN = 4
 
 
-class Groups:
+class RunningGroups:
     """A running k-means of `centers`, which follows them as they move."""
 
     def __init__(self, centers: np.ndarray, int8: bool, seed: int) -> None:

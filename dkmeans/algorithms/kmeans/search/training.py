@@ -19,7 +19,7 @@ from dkmeans.algorithms.kmeans.search.batches import (
     by_label,
     search_block,
 )
-from dkmeans.algorithms.kmeans.search.groups import FEWEST_GROUPED, Groups
+from dkmeans.algorithms.kmeans.search.groups import FEWEST_GROUPED, RunningGroups
 from dkmeans.algorithms.kmeans.search.packing import Pool
 from dkmeans.algorithms.kmeans.search.schedule import period
 from dkmeans.engine.block import Block
@@ -85,7 +85,7 @@ class Training:
         if runs_compiled(pool, len(state.centers)):
             self._run_compiled(steps, seed, n_threads, phase)
             return state.centers
-        groups = Groups(state.centers, pool.int8, seed) if pool.packing else None
+        groups = RunningGroups(state.centers, pool.int8, seed) if pool.packing else None
         for step, (decay, relief) in enumerate(zip(steps.decays, steps.reliefs, strict=True)):
             batch, search = Batch(n_batches, step, seed), self._search()
             picks = batch.picks(0, pool.size)
