@@ -1,6 +1,25 @@
 import dask
+import numpy as np
 import pytest
 from distributed import Client, LocalCluster
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """`random_state=None` draws from NumPy's global generator."""
+    np.random.seed(0)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def patient_clusters():
+    """A busy machine is no lost connection. Dask's profiler would add to the memory that tests trace."""
+    settings = {
+        "distributed.comm.timeouts.connect": "120s",
+        "distributed.comm.timeouts.tcp": "120s",
+        "distributed.worker.profile.enabled": False,
+    }
+    with dask.config.set(settings):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,7 @@ DOCS = pd.DataFrame({"no": [f"{i:03}" for i in range(100)], "text": "=x", "vecto
 
 def month(sizes):
     group = np.repeat(range(3), sizes)
-    noise = RNG.normal(0, 0.1, (2, len(group)))
+    noise = np.random.default_rng(sizes).normal(0, 0.1, (2, len(group)))
     columns = {"hour": 5 * group + noise[0], "delay": 9 * (group == 1) + noise[1]}
     return pd.DataFrame(columns).assign(origin=np.array([*"ABC"])[group]).rename_axis("flight")
 

@@ -70,7 +70,8 @@ def test_other_columns_are_profiled_and_shown_beside_rows():
 
 @pytest.mark.parametrize("more", ["", "--pca 2", "--algorithm kprototypes", "--log x0"])
 def test_a_column_with_most_of_the_variance_is_named_and_printed(more):
-    wide = pd.DataFrame(RNG.random((400, 10))).add_prefix("x").assign(flight=TABLE["flight"])
+    rng = np.random.default_rng(1)
+    wide = pd.DataFrame(rng.random((400, 10))).add_prefix("x").assign(flight=TABLE["flight"])
     wide.to_csv("t.csv", index=False)
     result = run(f"fit t.csv -k 2 {more}")
     assert "flight holds >99.9% of the variance" in result.stdout
@@ -98,7 +99,8 @@ def test_mistakes_are_refused_before_the_fit(line, code, message):
 
 @pytest.mark.parametrize("algorithm", ["kmeans", "kmedoids"])
 def test_choose_k_shows_the_smallest_cluster_and_gives_advice(algorithm):
-    TABLE.assign(delay=RNG.lognormal(0, 1.3, 400)).to_csv("t.csv", index=False)
+    rng = np.random.default_rng(2)
+    TABLE.assign(delay=rng.lognormal(0, 1.3, 400)).to_csv("t.csv", index=False)
     found = fields(f"choose-k t.csv -k 2:3 --algorithm {algorithm}")
     assert 20 < found["table"][0]["smallest"] <= 200
     assert "--exclude flight" in found["warning"]

@@ -13,12 +13,12 @@ import dkmeans
 from dkmeans import BisectingKMeans, KMeans, KMedoids
 from dkmeans.engine.runner import Runner
 
-RNG = np.random.default_rng(0)
-FEW = RNG.normal(size=(300, 4))
+FEW = np.random.default_rng(0).normal(size=(300, 4))
 
 
 def test_a_shortlist_reports_its_agreement_and_repeats_its_labels(tmp_path):
-    X = (RNG.normal(size=(24_000, 24)) / (1 + np.arange(24) / 6)).astype(np.float32)
+    rng = np.random.default_rng(1)
+    X = (rng.normal(size=(24_000, 24)) / (1 + np.arange(24) / 6)).astype(np.float32)
     model = KMeans(4096, init="random", n_init=1, max_iter=1, exact=False, random_state=0).fit(X)
     distances, nearest = model.nearest_centers(X, 1)
     assert 0.8 < model.agreement_ < 1
@@ -75,7 +75,7 @@ def test_nearest_centers_of_every_kind_of_input(tmp_path):
 
 @pytest.mark.parametrize("max_iter", [1, 3])
 def test_empty_clusters_among_thousands_are_refilled_without_a_read(max_iter, monkeypatch):
-    X = RNG.normal(size=(3000, 100))
+    X = np.random.default_rng(2).normal(size=(3000, 100))
     start, tasks, reduce = X[:2800].copy(), [], Runner.reduce
     start[[5, 900]] = start[4], 1e3 + start[0]
     monkeypatch.setattr(Runner, "reduce", lambda *given: tasks.append(given[2]) or reduce(*given))
