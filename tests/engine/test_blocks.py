@@ -13,6 +13,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from waiting import PATIENCE
 
 from dkmeans import KMeans
 from dkmeans.engine.executors.threads import reduce_on_threads
@@ -184,7 +185,7 @@ def _sum_on_threads(n_tasks):
 def test_threads_work_in_a_forked_process_and_inside_each_other():
     assert reduce_on_threads(lambda _: _sum_on_threads(10), 20, n_threads=8) == 900
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply_async(_sum_on_threads, [10]).get(30) == 45
+        assert pool.apply_async(_sum_on_threads, [10]).get(PATIENCE) == 45
 
 
 def test_passes_do_not_pile_up_threads():

@@ -21,6 +21,7 @@ import scipy.sparse
 from crashes import assert_same_model, crash
 from numpy.testing import assert_array_equal
 from sklearn.base import clone
+from waiting import PATIENCE
 
 import dkmeans
 from dkmeans import KMeans
@@ -40,7 +41,9 @@ FORMAT_1_ROWS = np.arange(400.0).reshape(200, 2) ** 2 % 101
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork and SIGKILL")
 def test_resumes_after_kill_9_at_any_moment(tmp_path):
     run = [sys.executable, killed_fits.__file__, tmp_path]
-    n_moments = int(subprocess.run(run, check=True, stdout=subprocess.PIPE, timeout=300).stdout)
+    n_moments = int(
+        subprocess.run(run, check=True, stdout=subprocess.PIPE, timeout=PATIENCE).stdout
+    )
     expected, read_counts = killed_fits.fit(None, 0), set()
     assert n_moments > 20
     for moment in range(n_moments):

@@ -20,6 +20,7 @@ import numpy as np
 import pytest
 from distributed import Client, LocalCluster, wait
 from numpy.testing import assert_allclose
+from waiting import PATIENCE, eventually
 
 import dkmeans
 from dkmeans import KMeans
@@ -55,13 +56,6 @@ def logged(folder, pause=0.0, n_chunks=N_CHUNKS):
 
 def n_files(folder):
     return len(os.listdir(folder))
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def cached(client):
@@ -167,21 +161,36 @@ def test_a_hundred_fits_leak_nothing_and_cancel_nothing(client):
 
 
 @pytest.mark.parametrize("where", ["threads", "cluster"])
-def test_ctrl_c_stops_the_tasks(where, request, tmp_path):
+def test_ctrl_c_stops_the_tasks(where, request, tmp_path, monkeypatch):
     client = request.getfixturevalue("client") if where == "cluster" else None
     model().fit(da.from_array(X, chunks=(10_000, -1)))
-    lazy = logged(tmp_path, pause=0.2, n_chunks=200).map_blocks(
-        np.tile, (40, 1), chunks=(16_000, 4)
-    )
+    (reads := tmp_path / "reads").mkdir()
+    lease, visit, deadline = tmp_path / "lease", Runner.visit, time.time() + PATIENCE
+
+    def named(runner, *arguments):
+        lease.write_text(runner._executor.name)
+        return visit(runner, *arguments)
+
+    def hold(block):
+        """However late the signal comes, only the reads after it can add to the count."""
+        while len(os.listdir(reads)) >= 3 and time.time() < deadline:
+            if cache.is_released(lease.read_text()):
+                break
+            time.sleep(0.02)
+        return block
+
+    monkeypatch.setattr(Runner, "visit", named)
+    lazy = logged(reads, pause=0.2, n_chunks=200).map_blocks(hold, meta=X[:0])
+    lazy = lazy.map_blocks(np.tile, (40, 1), chunks=(16_000, 4))
 
     def interrupt():
-        eventually(lambda: n_files(tmp_path) >= 3)
+        eventually(lambda: n_files(reads) >= 3)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     # A shell starts background jobs with the signal ignored.
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
-    threading.Thread(target=interrupt).start()
+    threading.Thread(target=interrupt, daemon=True).start()
     with dask.config.set(num_workers=2), pytest.raises(KeyboardInterrupt):
         model().fit(lazy)
     if client:
@@ -189,7 +198,7 @@ def test_ctrl_c_stops_the_tasks(where, request, tmp_path):
         eventually(
             lambda: not any(client.run(lambda dask_worker: dask_worker.active_keys).values())
         )
-    assert n_files(tmp_path) < 20  # One task alone has 25 chunks to read.
+    assert n_files(reads) < 20  # One task alone has 25 chunks to read.
     assert not cache.used()
 
 
@@ -256,12 +265,20 @@ def test_an_empty_cluster_is_waited_for_and_its_memory_limit_sets_the_budget(tmp
     unmanaged = {
         f"distributed.worker.memory.{step}": False for step in ("target", "spill", "pause")
     }
+
+    def grow():
+        """Not sooner, or the worker may come before the Runner has found that there is none."""
+        try:
+            eventually(lambda: "Waiting for a worker" in caplog.text)
+        finally:
+            cluster.adapt(minimum=0, maximum=1, interval="50ms", wait_count=10**6)
+
     with (
         dask.config.set(unmanaged),
         LocalCluster(n_workers=0, **options) as cluster,
         Client(cluster),
     ):
-        cluster.adapt(minimum=0, maximum=1, interval="50ms", wait_count=1000)
+        threading.Thread(target=grow, daemon=True).start()
         with Runner(as_blocks(logged(tmp_path))) as runner:
             assert runner.reduce(count) == len(X)
             assert 0 < cache.used() <= X.nbytes // 2
@@ -274,7 +291,7 @@ def test_fits_inside_tasks_do_not_block_their_cluster():
 
     options = {"processes": False, "threads_per_worker": 1, **LOOPBACK}
     with LocalCluster(n_workers=1, **options) as cluster, Client(cluster) as client:
-        assert_right(client.submit(fit).result(timeout=60))
+        assert_right(client.submit(fit).result(timeout=PATIENCE))
 
 
 def test_workers_that_die_or_join_change_nothing(tmp_path, monkeypatch):

@@ -1,13 +1,13 @@
 import io
 import sys
 import threading
-import time
 
 import dask.array as da
 import naive
 import numba
 import pandas as pd
 import pytest
+from waiting import eventually
 
 from dkmeans import KMeans, KMedoids, write_labels
 from dkmeans.engine import progress
@@ -31,10 +31,7 @@ def quick(monkeypatch):
 
 
 def wait_for(text, stream):
-    deadline = time.monotonic() + 30
-    while text not in stream.getvalue():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
+    eventually(lambda: text in stream.getvalue())
 
 
 @pytest.mark.parametrize("kind", [io.StringIO, Terminal, Notebook])
@@ -64,7 +61,8 @@ def test_nothing_is_drawn_after_the_last_line(monkeypatch):
 
 
 def test_a_log_is_not_flooded_by_quick_phases(capsys, monkeypatch):
-    monkeypatch.setattr(progress, "LOG_SECONDS", 60)
+    monkeypatch.setattr(progress, "LOG_SECONDS", 3600)
+    monkeypatch.setattr(progress, "_LONGEST_LOG_SECONDS", 3600)
     with progress.showing():
         for number in range(1, 1000):
             with progress.phase("Refining", 2, number):

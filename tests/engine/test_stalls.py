@@ -3,7 +3,8 @@
 import multiprocessing
 import os
 import threading
-import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import dask
 import dask.array as da
@@ -13,6 +14,7 @@ import pytest
 import zarr
 from distributed import Client, LocalCluster, get_worker
 from numpy.testing import assert_allclose
+from waiting import PATIENCE, eventually
 
 from dkmeans import KMeans
 from dkmeans.engine.executors import watchdog
@@ -47,7 +49,7 @@ def test_a_forked_child_can_fit(name, tmp_path):
     zarr.create_array(tmp_path / "x.zarr", data=X, chunks=(5000, 4))
     expected = fit_and_label(tmp_path / name)
     with multiprocessing.get_context("fork").Pool(1) as pool:
-        assert pool.apply_async(fit_and_label, [tmp_path / name]).get(60) == expected
+        assert pool.apply_async(fit_and_label, [tmp_path / name]).get(PATIENCE) == expected
 
 
 def test_a_client_that_is_not_the_default(cluster):
@@ -78,58 +80,70 @@ def test_annotations_reach_the_scheduler():
 
 def held_up(rows):
     STARTED.set()
-    GO_ON.wait(30)
+    GO_ON.wait(PATIENCE)
     return rows
 
 
 @pytest.fixture
 def fit_during(monkeypatch):
-    """Fit on a small cluster, while `event(cluster)` happens in the middle of the first pass."""
+    """Fit on a small cluster, whose first pass is held up until `event(cluster, client)` ends."""
     monkeypatch.setattr(watchdog, "_INTERVAL", 0.05)
     monkeypatch.setattr(watchdog, "MOST_PAUSED", 0.5)
     STARTED.clear(), GO_ON.clear()
 
+    def happen(event, *arguments):
+        try:
+            assert STARTED.wait(PATIENCE)
+            event(*arguments)
+        finally:
+            GO_ON.set()
+
     def run(event):
         with (
-            dask.config.set({"distributed.comm.timeouts.connect": "2s"}),
             LocalCluster(n_workers=1, threads_per_worker=1, **LOOPBACK) as cluster,
-            Client(cluster, timeout=2),
+            Client(cluster) as client,
+            ThreadPoolExecutor(1) as pool,
         ):
-            other = threading.Thread(target=lambda: STARTED.wait(30) and event(cluster))
-            other.start()
+            happening = pool.submit(happen, event, cluster, client)
             try:
                 return fit(da.from_array(X, (10_000, 4)).map_blocks(held_up, meta=X[:0]))
             finally:
-                GO_ON.set()
-                other.join()
+                happening.result()
 
     return run
 
 
 def test_a_fit_says_that_it_has_no_workers_and_goes_on_with_the_next(fit_during, caplog):
-    def replace_the_worker(cluster):
-        threading.Timer(0.5, GO_ON.set).start()
+    def replace_the_worker(cluster, _):
         cluster.sync(cluster.workers[0].close, executor_wait=False)
-        deadline = time.monotonic() + 20
-        while "no workers" not in caplog.text and time.monotonic() < deadline:
-            time.sleep(0.05)
-        cluster.scale(2)
+        try:
+            eventually(lambda: "no workers" in caplog.text)
+        finally:
+            cluster.scale(2)
 
     assert_right(fit_during(replace_the_worker))
     assert "no workers" in caplog.text
 
 
 def test_a_lost_scheduler_is_named(fit_during):
-    threading.Timer(3, GO_ON.set).start()
-    with pytest.raises(ConnectionError, match=r"Lost the scheduler at .*repeat the call"):
-        fit_during(lambda cluster: cluster.sync(cluster.scheduler.close))
+    def close(cluster, client):
+        # Only now give up on connections quickly: starting the cluster may take any time.
+        hurry.enter_context(dask.config.set({"distributed.comm.timeouts.connect": "2s"}))
+        client._timeout = client.rpc.timeout = 2
+        cluster.sync(cluster.scheduler.close)
+
+    with (
+        ExitStack() as hurry,
+        pytest.raises(ConnectionError, match=r"Lost the scheduler at .*repeat the call"),
+    ):
+        fit_during(close)
 
 
 def test_a_worker_that_stays_paused_ends_the_fit(fit_during):
-    def fill(cluster):
-        cluster.workers[0].memory_manager.memory_pause_fraction = 1e-6
-        time.sleep(0.5)
-        GO_ON.set()
+    def fill(cluster, _):
+        worker = cluster.workers[0]
+        worker.memory_manager.memory_pause_fraction = 1e-6
+        eventually(lambda: worker.status.name == "paused")
 
     with pytest.raises(MemoryError, match="has stopped taking tasks: it uses"):
         fit_during(fill)

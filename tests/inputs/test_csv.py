@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_array_equal
 from reading import extra_of, rows_of
+from waiting import eventually
 
 from dkmeans import KMeans, KModes, read, write_labels
 from dkmeans.inputs.files.csv import text as texts
@@ -347,8 +348,12 @@ def test_the_parsed_copy_lasts_as_long_as_lazy_labels(scratch):
     gc.collect()
     assert_array_equal(labels.compute(), expected)
     del labels
-    gc.collect()
-    assert not os.listdir(scratch)
+
+    def is_gone():
+        gc.collect()
+        return not os.listdir(scratch)
+
+    eventually(is_gone)  # A pool's thread lets go of its last task only when it next runs.
     with pytest.raises(FileNotFoundError, match=r"Set dkmeans.scratch"):
         probe()
 

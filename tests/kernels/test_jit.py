@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from numba.core.caching import IndexDataCacheFile
 from numba.core.registry import CPUDispatcher
+from waiting import PATIENCE
 
 from dkmeans.kernels.codegen.vectors import viewed
 from dkmeans.kernels.jit import inner, jit
@@ -49,10 +50,11 @@ def test_a_full_disk_is_no_error_and_leaves_no_wrong_entry(tmp_path, monkeypatch
     assert [doubles(1.5), doubles(1.5)] == [False, True]
 
 
-def test_a_kernel_that_another_compiles_is_waited_for_and_loaded():
+def test_a_kernel_that_another_compiles_is_waited_for_and_loaded(monkeypatch):
     def halve(x):
         return x / 2
 
+    monkeypatch.setattr("dkmeans.kernels.jit._PATIENCE", PATIENCE)
     first = jit(halve)
     halve.__qualname__ = halve.__qualname__.rpartition("_")[0]
     second = jit(halve)

@@ -10,7 +10,7 @@ import naive
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from hypothesis import given, seed, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from numpy.testing import assert_allclose, assert_array_equal
@@ -56,7 +56,9 @@ def check(X, centers, weights=None, prices=None, form=lambda X: X):
 
 
 @seed(0)
-@settings(deadline=None, max_examples=60, database=None)
+@settings(
+    deadline=None, max_examples=60, database=None, suppress_health_check=[HealthCheck.too_slow]
+)
 @given(st.data(), st.sampled_from([np.float32, np.float64]), st.integers(1, 19))
 def test_ties_go_to_the_lowest_centre(data, dtype, n_features):
     shapes = st.tuples(st.integers(1, 150), st.just(n_features))
