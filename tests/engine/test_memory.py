@@ -70,7 +70,10 @@ def machine(monkeypatch):
         memory, "limits", lambda: [memory.Limit(1000 * MB, 1000 * MB - others[0] - cache.used())]
     )
     monkeypatch.setattr(cache, "_FRESH", -1)
-    return others
+    monkeypatch.setattr(cache, "_look", cache._look)  # No later test may see this machine.
+    memory._free_in.cache_clear()
+    yield others
+    memory._free_in.cache_clear()
 
 
 @pytest.mark.parametrize("shared_work", [False, True])
@@ -93,9 +96,14 @@ def test_a_memory_map_is_not_copied(tmp_path, monkeypatch, order):
     monkeypatch.setattr(objects, "LARGE_MAP_BYTES", 0)
     np.save(tmp_path / "x.npy", np.ones((500_000, 4), order=order))
     mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+
+    def read_twice():
+        with Runner(as_blocks(mapped)) as runner:
+            assert [runner.reduce(lambda block: block.X.sum()) for _ in "ab"] == [mapped.size] * 2
+
+    read_twice()  # Importing and compiling take memory too.
     tracemalloc.start()
-    with Runner(as_blocks(mapped)) as runner:
-        assert [runner.reduce(lambda block: block.X.sum()) for _ in "ab"] == [mapped.size] * 2
+    read_twice()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < mapped.nbytes / 4
@@ -121,7 +129,6 @@ def test_lazy_results_are_chunked_by_their_own_size(kind, tmp_path, monkeypatch)
 @pytest.fixture(scope="module")
 def small_workers():
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    dk.KMeans(2).fit(X.astype("f4"))  # Compiling takes more memory than loading.
     with LocalCluster(n_workers=2, memory_limit="600MB", **options) as cluster:
         yield cluster
 
@@ -131,24 +138,27 @@ def small_workers():
 def test_small_workers_finish_as_threads_do_or_refuse(small_workers, estimator, width, k):
     rows = da.random.default_rng(0).random((30_000, width), "f4", chunks=(3000, -1))
     model = estimator(k, max_iter=2, random_state=0)
+    if k * width > 10**7:
+        refusal = r"needs .* MiB of memory, and the worker at .* has"
+        with Client(small_workers), pytest.raises(MemoryError, match=refusal):
+            model.fit(rows)
+        return
+    expected = model.fit(rows).inertia_  # First, since compiling takes more memory than loading.
     with Client(small_workers):
         workers = set(small_workers.scheduler.workers)
-        if k * width > 10**7:
-            with pytest.raises(
-                MemoryError, match=r"needs .* MiB of memory, and the worker at .* has"
-            ):
-                model.fit(rows)
-            return
-        found = model.fit(rows).inertia_
+        assert model.fit(rows).inertia_ == pytest.approx(expected, rel=1e-9)
         assert set(small_workers.scheduler.workers) == workers
-    assert found == pytest.approx(model.fit(rows).inertia_, rel=1e-9)
 
 
-def test_a_small_job_runs_on_workers_with_no_room_to_spare():
+def test_a_small_job_runs_on_workers_with_no_room_to_spare(cluster):
     model = dk.KMeans(3, init=X[:3], max_iter=2)
-    expected = model.fit(X[:1000]).inertia_  # Compiling takes more memory than loading.
+    expected = model.fit(X[:1000]).inertia_
+    rows = da.from_array(X[:1000], (250, -1))
+    sources = rows, rows[rows[:, 0] == rows[:, 0]]  # The second has unknown lengths.
+    with Client(cluster):  # Roomy workers go first, since compiling takes more memory than loading.
+        for source in sources:
+            model.fit(source)
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
-    with LocalCluster(n_workers=1, memory_limit="340MB", **options) as cluster, Client(cluster):
-        rows = da.from_array(X[:1000], (250, -1))
-        for source in rows, rows[rows[:, 0] == rows[:, 0]]:  # The second has unknown lengths.
+    with LocalCluster(n_workers=1, memory_limit="340MB", **options) as small, Client(small):
+        for source in sources:
             assert model.fit(source).inertia_ == pytest.approx(expected)

@@ -229,17 +229,20 @@ def test_cosine_ignores_length_and_skips_zero_rows():
 
 
 def test_memory_does_not_grow_with_the_rows(no_cache):
-    def peak(n_chunks):
+    def fit(n_chunks):
         X = da.random.default_rng(0).random((n_chunks * 100_000, 8), chunks=(100_000, -1))
-        tracemalloc.start()
         with dask.config.set(num_workers=1):
             KMeans(4, max_iter=1, random_state=0).fit(X)
+
+    def peak(n_chunks):
+        fit(n_chunks)  # Importing and compiling take memory too.
+        tracemalloc.start()
         try:
+            fit(n_chunks)
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
 
-    peak(2)
     assert peak(40) < 1.3 * peak(8)
 
 

@@ -141,7 +141,7 @@ def test_an_index_outside_the_shape_is_refused():
 
 def test_wide_rows_stay_sparse():
     X = sp.random_array((4000, 100_000), density=1e-4, format="csr", rng=0)
-    KMeans(3, max_iter=2).fit(X[:20])  # Compiling takes memory too.
+    KMeans(3, max_iter=2, random_state=0).fit(X)  # Compiling takes memory too.
     tracemalloc.start()
     KMeans(3, max_iter=2, random_state=0).fit(X)
     peak = tracemalloc.get_traced_memory()[1]
