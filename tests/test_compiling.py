@@ -67,7 +67,7 @@ def test_the_rehearsals_compile_what_the_fit_needs(tmp_path):
     new = new_overloads(
         tmp_path,
         "[job(rows.dtype, d) for job in (rehearsal._train, rehearsal._refine) for d in (3, 30)]",
-        "[dkmeans.KMeans(5).fit(rows[:, :d]) for d in (3, 30)]",
+        "[dkmeans.KMeans(5, random_state=0).fit(rows[:, :d]) for d in (3, 30)]",
     )
     assert not {"take_steps", "search_lists", "search_tiles", "move_centers"} & set(new)
 
@@ -77,8 +77,10 @@ def test_only_a_first_fit_starts_processes_and_it_leaves_none(monkeypatch, is_ne
     started, start = [], subprocess.Popen
 
     def watched(*arguments, **options):
-        started.append(start(*arguments, **options))
-        return started[-1]
+        process = start(*arguments, **options)
+        if process.args[0] == sys.executable:  # On first use, a library may run a system tool.
+            started.append(process)
+        return process
 
     monkeypatch.setattr(type(take_steps), "is_new", is_new)
     monkeypatch.setattr(type(take_steps), "locked", lambda *_: nullcontext(True))

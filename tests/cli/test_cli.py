@@ -364,14 +364,30 @@ def test_progress_shows_on_a_terminal_and_stays_off_stdout():
     assert b"100%" in shown
 
 
+#: The command, with a first pass that never ends. Python drops a signal's exception if it is raised
+#: in a finaliser or a callback, of which imports and the compiler run many.
+ENDLESS = """
+import runpy, sys, time
+from dkmeans.engine.runner import Runner
+
+def visit(*_):
+    print("In a pass", file=sys.stderr, flush=True)
+    while True:
+        time.sleep(0.01)
+
+Runner.visit = visit
+runpy.run_module("dkmeans", run_name="__main__")
+"""
+
+
 @pytest.mark.skipif(os.name != "posix", reason="needs signals")
 @pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
 def test_a_signal_stops_a_job_without_a_traceback(sent, code):
-    command = [*DKMEANS, "choose-k", "t.csv", "-k", "2:290", "--algorithm", "gmm", "--model", "m"]
+    command = [sys.executable, "-c", ENDLESS, "choose-k", "t.csv", "-k", "2:9", "--model", "m"]
     # A shell's background job ignores SIGINT, and so would its children.
     heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as process:
-        assert process.stderr.readline().startswith("Columns used")
+        assert "In a pass\n" in iter(process.stderr.readline, "")
         process.send_signal(sent)
         assert "Traceback" not in process.stderr.read()
     assert (process.returncode, os.listdir()) == (code, ["t.csv"])

@@ -2,6 +2,7 @@
 
 import inspect
 import shlex
+from contextlib import suppress
 from pathlib import Path
 
 import dask.array as da
@@ -29,8 +30,10 @@ def workers_used():
 
 
 def listening():
-    me = psutil.Process()
-    sockets = [s for process in [me, *me.children(True)] for s in process.net_connections()]
+    me, sockets = psutil.Process(), []
+    for process in [me, *me.children(True)]:
+        with suppress(psutil.NoSuchProcess):  # It has ended since it was listed.
+            sockets += process.net_connections()
     return {s.laddr for s in sockets if s.status == "LISTEN"}
 
 

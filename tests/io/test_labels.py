@@ -151,6 +151,7 @@ def test_running_out_of_room_loses_nothing(model, monkeypatch, suffix, returned_
     monkeypatch.setattr(rows, "RETURNED_ROWS", returned_rows)
     path = f"labels{suffix}"
     write_labels(model, TABLE, path, id="no")
+    monkeypatch.setattr("sys.dont_write_bytecode", True)  # The limit would cut a .pyc file short.
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.getsignal(signal.SIGXFSZ)
     signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (900, limits[1]))
