@@ -21,7 +21,9 @@ def fit(folder, seed, on_read=lambda: None):
     X = naive.blobs(k=8, spread=3)[0]
     lazy = da.from_array(X, chunks=(300, -1)).map_blocks(read, meta=X[:0])
     with dask.config.set({"dkmeans.cache": 0, "num_workers": 1}):
-        return KMeans(4, init="random", max_iter=2, checkpoint=folder, random_state=seed).fit(lazy)
+        return KMeans(
+            4, init="random", max_iter=2, tol=0, checkpoint=folder, random_state=seed
+        ).fit(lazy)
 
 
 def fit_until_killed(folder, moment):

@@ -134,7 +134,7 @@ def test_a_frame_is_matched_by_name_and_a_dask_frame_keeps_its_index():
 
 def test_what_every_block_needs_is_computed_once(no_cache):
     counted = naive.Counted(X)
-    model = fit(counted.array - counted.array.mean(axis=0))
+    model = fit(counted.array - counted.array.mean(axis=0), tol=0)
     assert counted.reads == 1 + len(model.history_)
 
 

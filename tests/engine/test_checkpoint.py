@@ -113,7 +113,7 @@ def test_an_unseeded_fit_resumes_with_the_seed_that_it_drew(state, tmp_path):
 
 
 def test_resumes_with_other_chunks_and_on_a_cluster(client, tmp_path):
-    model = KMeans(5, init="random", n_init=1, random_state=0)
+    model = KMeans(5, init="random", tol=0, n_init=1, random_state=0)
     expected = clone(model).fit(X)
     crash(model.set_params(checkpoint=tmp_path), da.from_array(X, chunks=(77, -1)), after=3)
     model.fit(da.from_array(X, chunks=(250, 2)))
@@ -166,7 +166,7 @@ def test_success_removes_only_its_own_files(tmp_path):
 def test_a_truncated_file_is_named_and_the_fit_resumes_once_it_is_restored(tmp_path, capsys):
     for number, rows in enumerate(np.split(X, 2)):
         np.save(tmp_path / f"part-{number}.npy", rows)
-    source, model = str(tmp_path / "*.npy"), KMeans(5, init="random", random_state=0)
+    source, model = str(tmp_path / "*.npy"), KMeans(5, init="random", tol=0, random_state=0)
     expected = clone(model).fit(source)
     expected.labels_ = expected.labels_.compute()
     crash(model.set_params(checkpoint=tmp_path / "run", verbose=1), source, after=3)
@@ -180,7 +180,7 @@ def test_a_truncated_file_is_named_and_the_fit_resumes_once_it_is_restored(tmp_p
 
 
 def test_a_damaged_pass_is_run_again(tmp_path):
-    model, lazy = KMeans(5, init="random", random_state=0), naive.Counted(X).array
+    model, lazy = KMeans(5, init="random", tol=0, random_state=0), naive.Counted(X).array
     expected = clone(model).fit(lazy)
     crash(model.set_params(checkpoint=tmp_path), lazy, after=3)
     for path, length in zip(tmp_path.glob("*.npz"), (0, 3, 500), strict=True):
@@ -212,7 +212,7 @@ def test_a_full_disk_names_the_file_and_keeps_earlier_passes(tmp_path, monkeypat
     def full(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    model, lazy = KMeans(5, init="random", checkpoint=tmp_path), naive.Counted(X).array
+    model, lazy = KMeans(5, init="random", tol=0, checkpoint=tmp_path), naive.Counted(X).array
     crash(model, lazy)
     before = set(tmp_path.iterdir())
     monkeypatch.setattr(os, "fsync", full)
