@@ -50,8 +50,8 @@ class Sample(NamedTuple):
     positions: np.ndarray
     complete: bool  # whether these are all the rows that could be drawn
 
-    def runner(self) -> Runner:
-        return Runner(Blocks.of(self.rows, self.weights))
+    def runner(self, verbose: bool = False) -> Runner:
+        return Runner(Blocks.of(self.rows, self.weights), verbose)
 
 
 class _Drawn(NamedTuple):

@@ -81,7 +81,7 @@ def test_compiling_is_announced_once(capsys):
 @pytest.mark.parametrize(("estimator", "search"), [(KMeans, "Refining"), (KMedoids, "Swapping")])
 def test_a_fit_names_its_phases_and_its_inertia(capsys, tmp_path, estimator, search):
     pd.DataFrame(X, columns=["a", "b"]).to_csv(path := tmp_path / "t.csv", index=False)
-    options = {"init": "random", "tol": 0} if estimator is KMeans else {}
+    options = {"init": "random"} if estimator is KMeans else {}
     estimator(3, **options).fit(path)
     assert capsys.readouterr().err == ""
     model = estimator(3, verbose=1, **options).fit(path)

@@ -140,3 +140,13 @@ def test_rows_that_all_fit_the_pool_are_read_once(metric, no_cache):
     assert counted.reads == 1
     assert inertia == pytest.approx(-model.score(X, sample_weight=weights))
     assert_array_equal(model.cluster_sizes_, np.bincount(model.predict(X), weights))
+
+
+@pytest.mark.parametrize(("init", "n_reads"), [("auto", 1), ("random", 2)])
+def test_a_small_input_converges_without_a_read_for_each_step(init, n_reads, no_cache):
+    X = np.random.default_rng(0).random((80_000, 2))
+    counted, model = naive.Counted(X), KMeans(7, init=init, n_init=1, random_state=0)
+    lazy = model.fit(counted.array).cluster_centers_
+    assert (counted.n_reads, model.n_iter_ > 10) == (n_reads, True)
+    np.testing.assert_allclose(lazy, model.fit(X).cluster_centers_)
+    np.testing.assert_allclose(lazy, [X[model.labels_ == j].mean(axis=0) for j in range(7)])

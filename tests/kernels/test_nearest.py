@@ -57,7 +57,7 @@ def check(X, centers, weights=None, prices=None, form=lambda X: X):
 
 @seed(0)
 @settings(
-    deadline=None, max_examples=60, database=None, suppress_health_check=[HealthCheck.too_slow]
+    deadline=None, max_examples=60, derandomize=True, suppress_health_check=[HealthCheck.too_slow]
 )
 @given(st.data(), st.sampled_from([np.float32, np.float64]), st.integers(1, 19))
 def test_ties_go_to_the_lowest_centre(data, dtype, n_features):

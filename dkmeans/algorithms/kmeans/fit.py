@@ -71,7 +71,7 @@ def fit_kmeans(
         everything = sample_rows(runner, _MOST_CHEAP_ROWS, rng)
     if runner.blocks.in_memory:
         everything = None  # The input's own runner keeps the labels.
-    with everything.runner() if everything else nullcontext(runner) as rows:
+    with everything.runner(runner.verbose) if everything else nullcontext(runner) as rows:
         fit = best_fit(lloyd.run(rows, starts))
     check_enough_rows(runner.n_rows, n_clusters)
     return fit

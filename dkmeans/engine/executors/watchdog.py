@@ -9,7 +9,8 @@ import time
 from contextlib import suppress
 from typing import Self
 
-from dask.utils import format_bytes
+import dask.config
+from dask.utils import format_bytes, parse_timedelta
 from distributed import Client
 
 #: Seconds between looks at the workers, and between reminders that there are none.
@@ -53,8 +54,9 @@ class Watchdog:
     def has_lost_scheduler(self) -> bool:
         if self._client.status != "running":
             return True
+        patience = parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
         try:
-            self._client.nthreads(callback_timeout=_INTERVAL)
+            self._client.nthreads(callback_timeout=patience)
         except Exception:
             return True
         return False
