@@ -147,6 +147,6 @@ def test_a_small_input_converges_without_a_read_for_each_step(init, n_reads, no_
     X = np.random.default_rng(0).random((80_000, 2))
     counted, model = naive.Counted(X), KMeans(7, init=init, n_init=1, random_state=0)
     lazy = model.fit(counted.array).cluster_centers_
-    assert (counted.n_reads, model.n_iter_ > 10) == (n_reads, True)
+    assert (counted.reads, model.n_iter_ > 10) == (n_reads, True)
     np.testing.assert_allclose(lazy, model.fit(X).cluster_centers_)
     np.testing.assert_allclose(lazy, [X[model.labels_ == j].mean(axis=0) for j in range(7)])
