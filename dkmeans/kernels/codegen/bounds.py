@@ -374,17 +374,6 @@ def unsure_rows(
     return (~(ceiling < second)).bits()
 
 
-@vector_code()
-def write_gaps(code: Code, stats: Memory, unit: Value, gaps: Memory) -> None:
-    """After `unsure_rows`: at least how much farther each row is from its second centre than its first."""
-    with code.loop(TILE, LANES) as first:
-        floor = stats[first + FLOOR, LANES]
-        near, far = (
-            (stats[first + stat, LANES] + floor).math("sqrt") for stat in (CEILING, SECOND)
-        )
-        gaps[first] = (far.like(1e18).min(far) * (1 - 2.0**-20) - near).to(F64) * unit
-
-
 @vector_code(types.int64)
 def changed_rows(code: Code, found: Memory, labels: Memory, first: Value) -> Value:
     """Of LANES rows, the bits of those whose centre is not the one in `labels`."""

@@ -22,6 +22,7 @@ from dkmeans.kernels.nearest.outputs import (
 )
 from dkmeans.kernels.nearest.rounded import RoundedRows
 from dkmeans.kernels.nearest.scan import Forms, Scan
+from dkmeans.kernels.nearest.tile_gaps import TileGaps
 
 if TYPE_CHECKING:
     from dkmeans.kernels.nearest.index.search import Index
@@ -116,14 +117,16 @@ class Centers:
 
     def update(
         self, X: np.ndarray, weights: np.ndarray | None, labels: np.ndarray, table: np.ndarray,
-        gaps: np.ndarray, rounded: RoundedRows | None = None,
+        gaps: np.ndarray | TileGaps, rounded: RoundedRows | None = None,
     ) -> int:  # fmt: skip
         """Correct `labels`, moving each changed row within a `Totals.table`. Returns the ties.
 
-        `gaps` gets at least how much farther each row is from any other centre, or NaN.
+        `gaps` gets at least how much farther each row is from any other centre, or NaN. Or it has
+        the gaps of whole tiles, which shorten the search and are renewed.
         """
-        outputs = Outputs(labels, NO_VALUES, table.ravel(), update=True, gaps=gaps)
-        return self._scan.search(X, weights, outputs, rounded=rounded).ties
+        of_rows, of_tiles = (NO_VALUES, gaps) if isinstance(gaps, TileGaps) else (gaps, None)
+        outputs = Outputs(labels, NO_VALUES, table.ravel(), update=True, gaps=of_rows)
+        return self._scan.search(X, weights, outputs, 0, rounded, of_tiles).ties
 
     def _search(self, X: np.ndarray, weights: np.ndarray | None, outputs: Outputs) -> int:
         """Fill `outputs`. Returns the ties met."""

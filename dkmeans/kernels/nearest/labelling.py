@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numba.cpython.unsafe import numbers
 
-from dkmeans.kernels.codegen import bounds, exact
+from dkmeans.kernels.codegen import bounds, exact, gaps
 from dkmeans.kernels.codegen.cpu import DOUBLES, LANES, PANEL, TILE, VECTORS
 from dkmeans.kernels.codegen.vectors import viewed
 from dkmeans.kernels.jit import inner
@@ -21,19 +21,12 @@ def first_bits(count: int) -> int:
     return (1 << min(LANES, count)) - 1
 
 
-@inner(forceinline=True)
-def shortlist_tile(
-    rows: Any, n_centers: int, screen: Screen, middle: Any, squares: Any, shortlist: Any
-) -> int:
-    """List the centres that could be nearest to some row of the tile. Returns the padded length."""
-    n_features, n_columns = len(screen.columns) - 1, screen.columns.shape[1]
-    reach = bounds.reach_of_tile(
-        rows, n_features, screen.origin, screen.origin.dtype.type(screen.scale),
-        np.float32(screen.keep), screen.columns, n_columns, middle, squares,
-    )  # fmt: skip
+@inner
+def list_not_above(values: Any, limit: Any, n_centers: int, shortlist: Any) -> int:
+    """List the centres whose values do not exceed `limit`. Returns the padded length."""
     count = 0
     for first in range(0, n_centers, LANES):
-        near = bounds.not_above(squares, first, reach) & first_bits(n_centers - first)
+        near = bounds.not_above(values, first, limit) & first_bits(n_centers - first)
         while near:
             shortlist[count] = first + lowest_bit(near)
             near &= near - 1
@@ -42,6 +35,40 @@ def shortlist_tile(
         shortlist[count] = n_centers
         count += 1
     return count
+
+
+@inner(forceinline=True)
+def list_closed(
+    own: Any, moves: Any, labels: Any, always: bool, n_centers: int, shortlist: Any
+) -> int:
+    """Shrink a tile's `own` gaps. If any closes, or `always`, list those centres and the `labels`."""
+    longest = np.float32(0)
+    for label in labels:
+        longest = max(longest, moves[np.uint32(label)])
+    if not (gaps.shrink(own, n_centers, moves, longest) or always):
+        return 0
+    for label in labels:
+        own[np.uint32(label)] = 0
+    return list_not_above(own, np.float32(0), n_centers, shortlist)
+
+
+@inner(forceinline=True)
+def shortlist_tile(
+    rows: Any, n_centers: int, screen: Screen, middle: Any, squares: Any, own: Any, shortlist: Any
+) -> int:
+    """List the centres that could be nearest to some row of the tile. Returns the padded length.
+
+    The tile's `own` gaps, if it has any, rule out more centres and are widened for the others.
+    """
+    n_features, n_columns = len(screen.columns) - 1, screen.columns.shape[1]
+    reach = bounds.reach_of_tile(
+        rows, n_features, screen.origin, screen.origin.dtype.type(screen.scale),
+        np.float32(screen.keep), screen.columns, n_columns, middle, squares,
+    )  # fmt: skip
+    if len(own):
+        gaps.widen(own, n_centers, squares, reach, np.float32(screen.keep))
+        squares, reach = own, np.float32(0)
+    return list_not_above(squares, reach, n_centers, shortlist)
 
 
 @inner(forceinline=True)

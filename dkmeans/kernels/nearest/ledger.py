@@ -2,7 +2,7 @@
 
 Each row also keeps its gap: at least how much farther any other centre is than its own. A step
 shrinks it by no more than two centres move, and a row whose gap stays positive is not even read
-(Hamerly, "Making k-means even faster", 2010).
+(Hamerly, "Making k-means even faster", 2010). Where that spares few rows, `tile_gaps.py` takes over.
 """
 
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from dkmeans.kernels.jit import REORDER, inner
 from dkmeans.kernels.nearest.centers import Centers, Totals
 from dkmeans.kernels.nearest.grouping import grouped_order
 from dkmeans.kernels.nearest.rounded import RoundedRows
+from dkmeans.kernels.nearest.tile_gaps import TileGaps
 
 #: Updating subtracts. Once a weight or a cost falls below this share of its peak, so much
 #: may have cancelled that the block is summed afresh.
@@ -43,23 +44,30 @@ class Ledger:
     _losses: np.ndarray  # the most that the latest step took from the gaps in each cluster
     _priced = False  # whether the gaps were measured with prices, which may have changed since
     _copy: _Copy | None = None
+    _tile_gaps: TileGaps | None = None
+    _has_gaps = False  # whether any pass has measured those of the rows
 
     def __init__(self, centers: Centers, X: np.ndarray, weights: np.ndarray | None) -> None:
         self.labels = np.empty(len(X), np.int32)
-        self._gaps, self._losses = np.zeros(len(X)), np.empty(len(centers.values))
+        self._gaps, (self._moves, self._losses) = (
+            np.zeros(len(X)),
+            np.empty((2, len(centers.values))),
+        )
         self._sum(centers, X, weights)
 
     @staticmethod
     def size(n_rows: int, centers: Centers) -> int:
         """Roughly the bytes that a ledger takes."""
-        return 12 * n_rows + centers.values.nbytes + 16 * TALLIES * len(centers.values)
+        (n_centers, n_features), values = centers.values.shape, centers.values.nbytes
+        tile_gaps = TileGaps.size(n_rows, n_features, n_centers)
+        return 12 * n_rows + tile_gaps + values + 16 * TALLIES * n_centers
 
     def group(self, X: np.ndarray, weights: np.ndarray | None) -> None:
         """From now on, search a copy of the block with each cluster's rows together."""
         order = grouped_order(self.labels)
         weights = None if weights is None else weights[order]
         self._copy = _Copy(X.take(order, axis=0), weights, self.labels.take(order), order)
-        self._gaps = self._gaps.take(order)
+        self._gaps, self._tile_gaps = self._gaps.take(order), None
 
     def totals(self) -> Totals:
         return self._totals._replace(sums=self._totals.sums.copy())
@@ -73,7 +81,7 @@ class Ledger:
     ) -> None:
         """Follow the centres to new places. `X` and `weights` must be the same as ever."""
         table = self._totals.table
-        _follow(table, self._centers, centers.values, self._peaks, self._losses)
+        _follow(table, self._centers, centers.values, self._peaks, self._moves, self._losses)
         if (copy := self._copy) is None:
             ties = self._relabel(centers, X, weights, self.labels, rounded)
         else:
@@ -94,8 +102,17 @@ class Ledger:
         was_priced, self._priced = self._priced, len(centers.prices) > 0
         n_safe = np.count_nonzero(gaps[::step] > self._losses[labels[::step]])
         most = _MOST_REPACKED if rounded and rounded.kept else _MOST_GATHERED
-        if was_priced or self._priced or n_safe * step < (1 - most) * len(X):
+        if was_priced or self._priced:
+            self._tile_gaps = None
             return centers.update(X, weights, labels, table, gaps, rounded)
+        if n_safe * step < (1 - most) * len(X):
+            if self._has_gaps and not self._tile_gaps and TileGaps.size(*X.shape, len(table)):
+                self._tile_gaps = TileGaps(len(X), len(table))
+                gaps.fill(0)
+            if self._tile_gaps:
+                self._tile_gaps.moves = self._moves
+            self._has_gaps = True
+            return centers.update(X, weights, labels, table, self._tile_gaps or gaps, rounded)
         picks, start, ties = np.empty(_GATHERED_VALUES // X.shape[1] + 256, np.int64), 0, 0
         while start < len(X):
             start, count = _shrink_gaps(gaps, labels, self._losses, start, picks)
@@ -134,7 +151,7 @@ def _put_back(picks: Any, own: Any, found: Any, labels: Any, gaps: Any) -> None:
 
 
 @inner(fastmath=REORDER)
-def _follow(table: Any, old: Any, new: Any, peaks: Any, losses: Any) -> None:
+def _follow(table: Any, old: Any, new: Any, peaks: Any, moves: Any, losses: Any) -> None:
     """Restate each cluster's residuals and cost about its new centre, and bound the loss of its gaps."""
     longest = second = 0.0
     for j in range(len(old)):
@@ -151,10 +168,10 @@ def _follow(table: Any, old: Any, new: Any, peaks: Any, losses: Any) -> None:
             max(peaks[j, 0], weight),
             max(peaks[j, 1], cost + weight * square),
         )
-        losses[j] = move = np.sqrt(square) * (1 + 1e-9) + 1e-150  # The square may have underflowed.
+        moves[j] = move = np.sqrt(square) * (1 + 1e-9) + 1e-150  # The square may have underflowed.
         longest, second = max(longest, move), max(second, min(longest, move))
     for j in range(len(old)):
-        losses[j] += second if losses[j] == longest else longest
+        losses[j] = moves[j] + (second if moves[j] == longest else longest)
 
 
 @inner

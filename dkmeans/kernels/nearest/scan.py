@@ -16,6 +16,7 @@ from dkmeans.kernels.nearest import costs
 from dkmeans.kernels.nearest.outputs import Outputs
 from dkmeans.kernels.nearest.rounded import Kept, RoundedRows, new_store
 from dkmeans.kernels.nearest.screens import PROJECTED, Frame, Screen, build_screen, ladder
+from dkmeans.kernels.nearest.tile_gaps import NO_GAPS, TileGaps
 from dkmeans.kernels.nearest.tiles import measure_all, search_tiles
 from dkmeans.kernels.overflow import check_overflow
 
@@ -69,7 +70,7 @@ class Scan:
 
     def search(
         self, X: np.ndarray, weights: np.ndarray | None, outputs: Outputs, start: int = 0,
-        rounded: RoundedRows | None = None,
+        rounded: RoundedRows | None = None, tile_gaps: TileGaps | None = None,
     ) -> Scanned:  # fmt: skip
         """Fill `outputs` for the rows from `start` on."""
         dtype, weights, wide = working_dtype(X.dtype), frozen_weights(weights), self.wide
@@ -84,13 +85,13 @@ class Scan:
         store = kept.store if kept else _NO_STORE
         if rounded is not None and not kept and bits in (8, PROJECTED):
             store = new_store(len(X), self._screen(frame, bits).n_words)
-        X = X[start:]
+        X, known = X[start:], tile_gaps.in_units(frame.scale) if tile_gaps else NO_GAPS
         for slab in slabs(X):
             rows, done = frozen(X[slab], dtype), 0
             while True:
                 advanced, tied, bounded, faults = search_tiles(
                     rows[done:], start + slab.start + done, weights, wide,
-                    self._screen(frame, bits), allowance, outputs, store, kept is not None,
+                    self._screen(frame, bits), allowance, outputs, store, kept is not None, known,
                 )  # fmt: skip
                 check_overflow(faults)
                 done, ties, n_bounds = done + advanced, ties + tied, n_bounds + bounded

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from dkmeans.kernels.codegen import bounds, exact
+from dkmeans.kernels.codegen import bounds, exact, gaps
 from dkmeans.kernels.codegen.cpu import DOUBLES, LANES, PANEL, TILE
 from dkmeans.kernels.codegen.exact import COPIES, TALLIES
 from dkmeans.kernels.codegen.vectors import viewed
 from dkmeans.kernels.jit import inner, jit
 from dkmeans.kernels.nearest.labelling import (
     first_bits,
+    list_closed,
     lowest_bit,
     pack_tile,
     pass_over,
@@ -21,18 +22,20 @@ from dkmeans.kernels.nearest.labelling import (
 )
 from dkmeans.kernels.nearest.scratch import OVERRUN, Scratch, new_scratch
 from dkmeans.kernels.nearest.screens import PROJECTED, Screen
+from dkmeans.kernels.nearest.tile_gaps import Gaps
 from dkmeans.kernels.sorting import sort_by_label
 
 
 @jit
 def search_tiles(
     X: Any, offset: int, weights: Any, centers: Any, screen: Screen, allowance: float, out: Any,
-    store: Any, stored: bool,
+    store: Any, stored: bool, known: Gaps,
 ) -> tuple[int, int, int, float]:  # fmt: skip
     """Search until the rows end, or the screen leaves more than its `allowance` to measure.
 
     `X` starts at row `offset` of `weights`, `out` and `store`. Unless that is empty, it holds the
-    rounded tiles if `stored`, and otherwise receives them. Returns the rows done, the ties met,
+    rounded tiles if `stored`, and otherwise receives them. `known` is empty, or the gaps of the
+    tiles in an update. Returns the rows done, the ties met,
     the bounds computed, and a number that is NaN if some row has no finite distance.
     """
     (n_rows, n_features), n_centers = X.shape, len(centers)
@@ -43,8 +46,9 @@ def search_tiles(
     work = new_scratch(n_features, n_centers + -n_centers % PANEL, COPIES * copy_size, window)
     flat = X.reshape(X.size)
     return _sweep(
-        flat, n_features, offset, weights, centers, screen, allowance, out, store, stored, work
-    )
+        flat, n_features, offset, weights, centers, screen, allowance, out, store, stored, known,
+        work,
+    )  # fmt: skip
 
 
 @jit
@@ -71,7 +75,7 @@ def measure_all(X: Any, centers: Any, prices: Any) -> Any:
 @inner
 def _sweep(
     flat: Any, n_features: int, offset: int, weights: Any, centers: Any, screen: Screen,
-    allowance: float, out: Any, store: Any, stored: bool, work: Scratch,
+    allowance: float, out: Any, store: Any, stored: bool, known: Gaps, work: Scratch,
 ) -> tuple[int, int, int, float]:  # fmt: skip
     n_rows, n_centers = len(flat) // n_features, len(centers)
     summing, ranking = len(out.totals) > 0 and not out.update, out.n_ranks > 1
@@ -99,10 +103,21 @@ def _sweep(
         while done < length and credit >= 0:
             rows, size = window[done * n_features :], min(TILE, length - done)
             first, listed = offset + start + done, work.everyone
+            own = known.table[first // TILE] if len(known.table) else known.moves
+            if len(own):
+                labels = out.labels[first : first + size]
+                storing = len(store) > 0 and not stored
+                count = list_closed(own, known.moves, labels, storing, n_centers, work.shortlist)
+                listed = work.shortlist[:count]
+                if not count:
+                    done += size
+                    continue
             # Neighbouring rows are often alike. Where they are not, look again less and less often.
             pause -= 1
-            if pause < 0 and screen.columns.size and not ranking:
-                count = shortlist_tile(rows, n_centers, screen, middle, work.scores, work.shortlist)
+            if pause < 0 and screen.columns.size and not ranking and 2 * len(listed) > n_centers:
+                count = shortlist_tile(
+                    rows, n_centers, screen, middle, work.scores, own, work.shortlist
+                )
                 listed, futile = work.shortlist[:count], 4 * count > 3 * n_centers
                 pause, next_pause = (next_pause, min(2 * next_pause + 1, 31)) if futile else (0, 0)
             n_bounds, earned = n_bounds + size * len(listed), allowance
@@ -122,7 +137,7 @@ def _sweep(
             if (
                 screen.bits == 32
                 and len(listed) >= TILE * PANEL * (n_features + 5) // 3
-                and not ranking
+                and not (ranking or len(own))
             ):
                 listed = work.shortlist[: thin_out(screen, words, listed, work)]
             screen_tile(screen, words, listed, work, upcoming)
@@ -148,10 +163,12 @@ def _sweep(
                         work,
                         out.totals,
                     )
+                if len(own):
+                    gaps.renew(own, listed, len(listed), work.scores, work.found, work.stats)
                 if len(out.gaps):
                     # Bounds say nothing of the centres that a shortlist left out.
                     unit = 1 / screen.scale if len(listed) == len(work.everyone) else 0.0
-                    bounds.write_gaps(work.stats, unit, work.priced)
+                    gaps.write_row_gaps(work.stats, unit, work.priced)
                     exact.copy_tile(work.priced, out.gaps, first, size)
                 exact.copy_tile(work.found, labels, first, size if len(labels) else 0)
                 exact.copy_tile(work.distances, distances, first, size if len(distances) else 0)

@@ -1,0 +1,61 @@
+"""A gap for each tile of rows and each centre, kept between passes.
+
+A step closes a gap by no more than that centre and the rows' own centres move. A tile then scans only
+the centres whose gaps have closed. These are Elkan's bounds ("Using the triangle inequality to
+accelerate k-means", 2003), shared by the rows that a kernel scans together.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dkmeans.kernels.codegen.cpu import LANES, TILE
+
+#: With fewer centres, or fewer values in all of them, a scan costs little more than keeping gaps.
+_FEWEST_CENTERS, _FEWEST_VALUES = 32, 1024
+#: Gaps are kept only if they take at most this many bytes for each value of the rows.
+_MOST_BYTES = 2
+
+
+class Gaps(NamedTuple):
+    """What the kernel takes, as `codegen/gaps.py` defines it."""
+
+    table: np.ndarray  # float32, with a line for each tile
+    moves: np.ndarray  # float32: at least how far each centre has moved
+
+
+NO_GAPS = Gaps(np.empty((0, 0), np.float32), np.empty(0, np.float32))
+
+
+class TileGaps:
+    """One block's gaps. They start closed."""
+
+    def __init__(self, n_rows: int, n_centers: int) -> None:
+        self._table, self._scale = np.zeros(_shape(n_rows, n_centers), np.float32), 0.0
+        #: Set it before each search, to how far each centre has moved since the last.
+        self.moves = np.zeros(n_centers)
+
+    @staticmethod
+    def size(n_rows: int, n_features: int, n_centers: int) -> int:
+        """The bytes that they would take, or 0 if they would not pay."""
+        n_tiles, width = _shape(n_rows, n_centers)
+        size, is_long = 4 * n_tiles * width, n_centers * n_features >= _FEWEST_VALUES
+        pays = (
+            n_centers >= _FEWEST_CENTERS and is_long and size <= _MOST_BYTES * n_rows * n_features
+        )
+        return size if pays else 0
+
+    @np.errstate(over="ignore")
+    def in_units(self, scale: float) -> Gaps:
+        """For a screen that multiplies distances by `scale`."""
+        if self._scale not in (0, scale):
+            self._table.fill(0)
+        self._scale = scale
+        moves = np.full(self._table.shape[1], -np.inf, np.float32)  # The padding never closes.
+        moves[: len(self.moves)] = self.moves * scale * (1 + 2.0**-20) + 1e-30
+        return Gaps(self._table, moves)
+
+
+def _shape(n_rows: int, n_centers: int) -> tuple[int, int]:
+    """Whole vectors, with room for the centre that pads lists."""
+    return -(-n_rows // TILE), (n_centers // LANES + 1) * LANES
