@@ -169,10 +169,10 @@ def _measure(
 def settle_tile(
     rows: Any, size: int, n_features: int, centers: Any, screen: Screen, listed: Any, work: Scratch,
     measure_all: bool, taken: Any, stride: int,
-) -> tuple[int, int, float]:  # fmt: skip
-    """Make `work.found` exact. Returns the rivals measured, the ties met, and 0 or else NaN.
+) -> tuple[int, int, int, float]:  # fmt: skip
+    """Make `work.found` exact. Returns the rows in doubt, the rivals measured, the ties, and a fault.
 
-    The last is NaN if some row has no finite distance. Such a row is always left open.
+    That is 0, or NaN if some row has no finite distance. Such a row is always left open.
     With `measure_all`, `work.distances` is exact too. Centres in `taken` are out of the running.
     """
     found, distances, queue = work.found, work.distances, work.queue
@@ -190,7 +190,7 @@ def settle_tile(
                 << first
             )
         if not doubtful:
-            return 0, 0, 0.0
+            return 0, 0, 0, 0.0
         lanes = doubtful
         while lanes:
             i = lowest_bit(lanes)
@@ -207,7 +207,7 @@ def settle_tile(
     prices, priced = screen.prices, work.priced if len(screen.prices) else distances
     for i in range(size if len(prices) else 0):
         priced[i] = distances[i] + prices[found[i]]
-    measured, ties, fault = 0, 0, 0.0
+    n_doubtful, measured, ties, fault = count, 0, 0, 0.0
     for first in range(0, size, LANES):
         unsettled = bounds.open_rows(priced, screen.scale, work.stats, first)
         unsettled &= doubtful >> first & first_bits(size - first)
@@ -238,4 +238,4 @@ def settle_tile(
         while unsettled:
             fault += 0 * distances[first + lowest_bit(unsettled)]
             unsettled &= unsettled - 1
-    return measured, ties, fault
+    return n_doubtful, measured, ties, fault

@@ -10,6 +10,9 @@ from dkmeans.kernels.codegen.cpu import TILE, VECTORS
 from dkmeans.kernels.nearest.labelling import strip_size_for
 from dkmeans.kernels.nearest.screens import Frame, most_axes
 
+#: Narrower rows are packed about as fast as their integers are fetched.
+FEWEST_STORED_FEATURES = 128
+
 
 def _store_shape(n_rows: int, n_words: int) -> tuple[int, int]:
     """A row for each tile: its words, then its stats."""
@@ -23,11 +26,12 @@ def new_store(n_rows: int, n_words: int) -> np.ndarray:
 
 class Kept(NamedTuple):
     frame: Frame
+    bits: int
     store: np.ndarray
 
 
 class RoundedRows:
-    """Holds one block's tiles, in int8 or projected, from the first search that they carry to the end."""
+    """Holds one block's tiles, as integers or projected, from the first search that they carry to the end."""
 
     def __init__(self) -> None:
         self.kept: Kept | None = None
@@ -36,6 +40,6 @@ class RoundedRows:
     @staticmethod
     def size(n_rows: int, n_features: int, n_centers: int) -> int:
         """The most bytes that the tiles take."""
-        n_words = max(-(-n_features // 4), most_axes(n_centers, n_features) + 1)
+        n_words = max(-(-n_features // 2), most_axes(n_centers, n_features) + 1)
         n_tiles, tile_size = _store_shape(n_rows, n_words)
         return 4 * n_tiles * tile_size

@@ -14,7 +14,7 @@ from dkmeans.kernels.arrays import frozen, frozen_weights, padded, slabs, workin
 from dkmeans.kernels.codegen.exact import ALIGNMENT
 from dkmeans.kernels.nearest import costs
 from dkmeans.kernels.nearest.outputs import Outputs
-from dkmeans.kernels.nearest.rounded import Kept, RoundedRows, new_store
+from dkmeans.kernels.nearest.rounded import FEWEST_STORED_FEATURES, Kept, RoundedRows, new_store
 from dkmeans.kernels.nearest.screens import PROJECTED, Frame, Screen, build_screen, ladder
 from dkmeans.kernels.nearest.tile_gaps import NO_GAPS, TileGaps
 from dkmeans.kernels.nearest.tiles import measure_all, search_tiles
@@ -78,12 +78,14 @@ class Scan:
         if rounded is not None:
             kept, rounded.kept = rounded.kept, None
         frame = kept.frame if kept else self._frame(dtype, len(X) - start)
-        rungs = ladder(*self.values.shape, len(frame.axes))
-        if rounded is not None and rounded.too_coarse:
-            rungs = [rung for rung in rungs if rung[0] != 8]
-        (bits, allowance), *rungs = rungs
-        store = kept.store if kept else _NO_STORE
-        if rounded is not None and not kept and bits in (8, PROJECTED):
+        (bits, allowance), *rungs = self._rungs(frame, rounded, tile_gaps)
+        kept = kept if kept and kept.bits == bits else None
+        store, is_wide = kept.store if kept else _NO_STORE, X.shape[1] >= FEWEST_STORED_FEATURES
+        if (
+            rounded is not None
+            and not kept
+            and (bits in (8, PROJECTED) or (bits == 16 and is_wide))
+        ):
             store = new_store(len(X), self._screen(frame, bits).n_words)
         X, known = X[start:], tile_gaps.in_units(frame.scale) if tile_gaps else NO_GAPS
         for slab in slabs(X):
@@ -99,10 +101,27 @@ class Scan:
                     break
                 if rounded is not None and bits == 8 and len(frame.axes):
                     rounded.too_coarse = True
+                if tile_gaps:
+                    tile_gaps.too_coarse.add(bits)
                 ((bits, allowance), *rungs), store, kept = rungs, _NO_STORE, None
         if rounded is not None and len(store):
-            rounded.kept = Kept(frame, store)
+            rounded.kept = Kept(frame, bits, store)
+        if tile_gaps:
+            tile_gaps.n_listed = n_bounds // len(X) + 1
         return Scanned(ties, n_bounds)
+
+    def _rungs(
+        self, frame: Frame, rounded: RoundedRows | None, tile_gaps: TileGaps | None
+    ) -> list[tuple[int, float]]:
+        """The `ladder` of screens, less those that have failed these rows."""
+        n_centers, n_features = self.values.shape
+        failed, stored = {8} if rounded and rounded.too_coarse else set(), False
+        if tile_gaps:
+            failed |= tile_gaps.too_coarse
+            n_centers = tile_gaps.n_listed
+            stored = rounded is not None and n_features >= FEWEST_STORED_FEATURES
+        rungs = ladder(n_centers, n_features, len(frame.axes), stored)
+        return [rung for rung in rungs if rung[0] not in failed]
 
     def _frame(self, dtype: np.dtype, n_rows: int) -> Frame:
         self._n_rows += n_rows

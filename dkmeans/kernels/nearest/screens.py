@@ -74,20 +74,28 @@ class Screen(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def ladder(n_centers: int, n_features: int, n_axes: int = 0) -> list[tuple[int, float]]:
+def ladder(
+    n_centers: int, n_features: int, n_axes: int = 0, stored: bool = False
+) -> list[tuple[int, float]]:
     """The precisions worth trying, fastest first.
 
     Each comes with the exact distances per row that it may leave over and still beat the next.
+    `stored` tiles need no packing, and take less time to fetch than the rows.
     """
     # Rough cycles per row. They steer speed only: every rung gives the same labels.
     extra = 3 if n_centers < 1024 else 5  # Long float32 scans have less bookkeeping.
     choices = [
-        ((n_centers * (n_features * bits / 64 + extra) + 3 * n_features) / LANES, bits)
+        (
+            n_centers * (n_features * bits / 64 + extra) / LANES
+            + n_features * (bits / 32 if stored else 3 / LANES),
+            bits,
+        )
         for bits in (INTEGER_BITS if n_features <= _MOST_INTEGER_FEATURES else ())
     ]
     if n_axes:
-        choices.append(((n_centers * (n_axes + 4) + n_axes * n_features) / (3 * LANES), PROJECTED))
-    rungs, slower = [(32, math.inf)], n_centers * n_features / (2 * LANES)
+        packing = n_axes if stored else n_axes * n_features / (3 * LANES)
+        choices.append((n_centers * (n_axes + 4) / (3 * LANES) + packing, PROJECTED))
+    rungs, slower = [(32, math.inf)], n_centers * n_features / (2 * LANES) + stored * n_features
     for cycles, bits in sorted(choices, reverse=True):
         if (allowance := (slower - cycles) / (n_features / 3 + 40)) > 0.2:
             # Where projections are precise enough, int8 seldom is, so it is no fallback for them.

@@ -25,6 +25,9 @@ from dkmeans.kernels.nearest.screens import PROJECTED, Screen
 from dkmeans.kernels.nearest.tile_gaps import Gaps
 from dkmeans.kernels.sorting import sort_by_label
 
+#: Fetching a row that its stored tile leaves in doubt costs as much as this many distances.
+_FETCH = 4
+
 
 @jit
 def search_tiles(
@@ -121,7 +124,7 @@ def _sweep(
                 listed, futile = work.shortlist[:count], 4 * count > 3 * n_centers
                 pause, next_pause = (next_pause, min(2 * next_pause + 1, 31)) if futile else (0, 0)
             n_bounds, earned = n_bounds + size * len(listed), allowance
-            if screen.bits == PROJECTED:  # A short list leaves less to save than projecting costs.
+            if screen.bits == PROJECTED and not len(own):  # A short list leaves less to save.
                 earned -= (allowance + (not stored)) * (1 - len(listed) / len(work.everyone))
             words = store[first // TILE] if len(store) else work.words
             if stored:
@@ -145,10 +148,12 @@ def _sweep(
                 taken = out.labels[first : stride * rank]
                 if rank:
                     pass_over(taken, stride, size, n_centers, work)
-                measured, tied, fault = settle_tile(
+                n_doubtful, measured, tied, fault = settle_tile(
                     rows, size, n_features, centers, screen, listed, work, measure_all, taken,
                     stride,
                 )  # fmt: skip
+                if len(own):  # Beside a short list, the rows in doubt count too.
+                    measured += n_doubtful * (_FETCH if len(store) else 1)
                 credit = min(credit + TILE * earned - measured, most_credit)
                 ties, faults = ties + tied, faults + (0.0 if rank else fault)
                 labels, distances = out.labels[stride * rank :], out.distances[stride * rank :]
