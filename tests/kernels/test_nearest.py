@@ -201,6 +201,51 @@ def test_a_ledger_skips_the_rows_whose_gaps_stay_open(scale, monkeypatch):
     assert min(n_searched) < len(X) / 2
 
 
+def follow_with_tile_gaps(X, centers, moved, monkeypatch, n_steps=10):
+    """Check a ledger at each step that `moved` takes. Returns the last share of pairs that it scanned."""
+    monkeypatch.setattr(Ledger, "_needs_tile_gaps", lambda *_: True)
+    ledger, rounded = Ledger(Centers(centers), X, None), RoundedRows()
+    for step in range(n_steps):
+        centers = moved(centers, step)
+        if step == 6:
+            ledger.group(X, None)
+        ledger.update(Centers(centers), X, None, rounded)
+        squares = naive.squared_distances(X, centers)
+        assert_array_equal(ledger.labels, squares.argmin(axis=1))
+        assert_allclose(ledger.totals().inertia, squares.min(axis=1).sum(), rtol=1e-9)
+    return ledger._tile_gaps.n_listed / len(centers)
+
+
+@pytest.mark.usefixtures("every_screen")
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-20, 0), (1e40, 0), (1, 1e9)])
+@pytest.mark.parametrize("n_features", [5, 130])
+def test_a_tile_scans_only_the_centres_whose_gaps_close(n_features, scale, offset, monkeypatch):
+    rng = np.random.default_rng(12)
+    turn = np.linalg.qr(rng.normal(size=(n_features, 4)))[0].T
+    X = rng.normal(size=(2999, 4)) @ turn * scale + offset
+
+    def moved(centers, step):
+        moves = 0.02 * scale * rng.normal(size=(len(centers), 4)) @ turn
+        moves[step] *= 100 * (step in (2, 4))  # One centre leaps among other clusters.
+        return centers + moves
+
+    assert follow_with_tile_gaps(X, X[:41].copy(), moved, monkeypatch) < 1
+
+
+@pytest.mark.usefixtures("every_screen")
+@pytest.mark.parametrize("dtype", [np.float32, np.uint8])
+def test_tile_gaps_with_ties_runs_of_equal_rows_and_remote_centres(dtype, monkeypatch):
+    rng = np.random.default_rng(13)
+    X = rng.integers(6, size=(90, 3)).repeat(rng.integers(1, 70, 90), axis=0).astype(dtype)
+
+    def moved(centers, step):
+        centers = centers + 0.5 * (rng.random(centers.shape) < 0.03)
+        centers[7] = 1e25 if step == 3 else 3e3 if step == 4 else centers[step]
+        return centers
+
+    follow_with_tile_gaps(X, rng.integers(6, size=(32, 3)).astype(float), moved, monkeypatch)
+
+
 def test_centres_near_a_few_axes_are_screened_on_them(monkeypatch):
     monkeypatch.setattr("dkmeans.kernels.nearest.costs.axes_may_pay", lambda *_: True)
     rng = np.random.default_rng(11)

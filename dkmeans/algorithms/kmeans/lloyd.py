@@ -18,7 +18,7 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.runner import Labelled, Runner
 from dkmeans.kernels.arrays import NO_VALUES
 from dkmeans.kernels.nearest.centers import Centers, Totals
-from dkmeans.kernels.nearest.grouping import MOST_GROUPED_FEATURES, shortlisted_share
+from dkmeans.kernels.nearest.grouping import grouping_may_pay
 from dkmeans.kernels.overflow import check_overflow
 from dkmeans.kernels.steps import move_centers
 
@@ -92,15 +92,10 @@ class Lloyd:
 
     def _should_group(self, fit: Fit) -> bool:
         """Sorting the rows costs about a pass, so it needs a long run and many centres to skip."""
-        return (
-            len(fit.history) == 2
-            and fit.history[0] > 1.01 * fit.history[1]
-            and self.max_iter >= 10
-            and fit.number == 0
-            and len(fit.centers) >= 96
-            and fit.centers.shape[1] <= MOST_GROUPED_FEATURES
-            and shortlisted_share(fit.centers, fit.weights, fit.costs) < 0.2
-        )
+        is_long = len(fit.history) == 2 and fit.history[0] > 1.01 * fit.history[1]
+        if not (is_long and self.max_iter >= 10 and fit.number == 0):
+            return False
+        return grouping_may_pay(fit.centers, fit.weights, fit.costs)
 
     def advance(self, runner: Runner, state: Fit, summary: Summary) -> Fit:
         centers, totals, inertia = state.centers, summary.totals, summary.totals.inertia

@@ -2,14 +2,29 @@
 
 import numpy as np
 
+from dkmeans.kernels.nearest.tile_gaps import gaps_may_pay
 from dkmeans.kernels.pairwise import squared_distances
 
-MOST_GROUPED_FEATURES = 100
+#: A copy of wider rows costs more than it saves.
+_MOST_FEATURES = 100
+#: A copy of rows this narrow is repaid by tile gaps alone, which the rows of one cluster share well.
+_NARROW = 32
+#: Otherwise it needs this many centres, of which a tile's shortlist keeps at most this share.
+_FEWEST_CENTERS, _MOST_SHORTLISTED = 96, 0.2
 
 
 def may_group(shape: tuple[int, ...], n_centers: int) -> bool:
     """Whether shortlists could pay for rows of this shape, and each cluster could fill a tile."""
-    return shape[1] <= MOST_GROUPED_FEATURES and 32 <= n_centers <= shape[0] // 64
+    return shape[1] <= _MOST_FEATURES and 32 <= n_centers <= shape[0] // 64
+
+
+def grouping_may_pay(centers: np.ndarray, weights: np.ndarray, costs: np.ndarray) -> bool:
+    """Whether tiles of one cluster's rows would meet so few centres as to repay sorting the rows."""
+    n_centers, n_features = centers.shape
+    if n_features <= _NARROW and gaps_may_pay(n_features, n_centers):
+        return True
+    may_pay = n_centers >= _FEWEST_CENTERS and n_features <= _MOST_FEATURES
+    return may_pay and _shortlisted_share(centers, weights, costs) < _MOST_SHORTLISTED
 
 
 def grouped_order(labels: np.ndarray) -> np.ndarray:
@@ -17,7 +32,7 @@ def grouped_order(labels: np.ndarray) -> np.ndarray:
     return np.argsort(labels.astype(np.uint16), kind="stable")
 
 
-def shortlisted_share(centers: np.ndarray, weights: np.ndarray, costs: np.ndarray) -> float:
+def _shortlisted_share(centers: np.ndarray, weights: np.ndarray, costs: np.ndarray) -> float:
     """Roughly the share of the centres that a tile of one cluster's rows would keep."""
     some = np.flatnonzero(weights)
     some = some[:: 1 + len(some) // 64]

@@ -5,6 +5,7 @@ shrinks it by no more than two centres move, and a row whose gap stays positive 
 (Hamerly, "Making k-means even faster", 2010). Where that spares few rows, `tile_gaps.py` takes over.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ _LEAST_SHARE = 1e-5
 #: Gathering the rows whose gaps have closed pays if they are at most this share, as a sample shows.
 #: It is lower for a block that has its tiles ready.
 _MOST_GATHERED, _MOST_REPACKED, _SAMPLED_ROWS = 0.55, 0.3, 256
+#: Clusters are well apart if most gaps exceed this share of their radius.
+_WIDE_GAP = 0.2
 #: Values that are gathered at once, which stay in the cache.
 _GATHERED_VALUES = 2**18
 
@@ -49,10 +52,8 @@ class Ledger:
 
     def __init__(self, centers: Centers, X: np.ndarray, weights: np.ndarray | None) -> None:
         self.labels = np.empty(len(X), np.int32)
-        self._gaps, (self._moves, self._losses) = (
-            np.zeros(len(X)),
-            np.empty((2, len(centers.values))),
-        )
+        self._gaps = np.zeros(len(X))
+        self._moves, self._losses = np.empty((2, len(centers.values)))
         self._sum(centers, X, weights)
 
     @staticmethod
@@ -106,7 +107,7 @@ class Ledger:
             self._tile_gaps = None
             return centers.update(X, weights, labels, table, gaps, rounded)
         if n_safe * step < (1 - most) * len(X):
-            if self._has_gaps and not self._tile_gaps and TileGaps.size(*X.shape, len(table)):
+            if not self._tile_gaps and self._needs_tile_gaps(X.shape, gaps[::step]):
                 self._tile_gaps = TileGaps(len(X), len(table))
                 gaps.fill(0)
             if self._tile_gaps:
@@ -124,6 +125,13 @@ class Ledger:
             )  # fmt: skip
             _put_back(some, own, found, labels, gaps)
         return ties
+
+    def _needs_tile_gaps(self, shape: tuple[int, ...], some_gaps: np.ndarray) -> bool:
+        """Whether they would pay, and the rows' own gaps are too narrow to stay open soon."""
+        if not (self._has_gaps and TileGaps.size(shape[0], shape[1], len(self._centers))):
+            return False
+        radius = math.sqrt(max(self._totals.inertia, 0) / (self._totals.weights.sum() or 1))
+        return 2 * np.count_nonzero(some_gaps > _WIDE_GAP * radius) < len(some_gaps)
 
     def _sum(self, centers: Centers, X: np.ndarray, weights: np.ndarray | None) -> None:
         totals, self._centers = centers.totals(X, weights, self.labels), centers.values

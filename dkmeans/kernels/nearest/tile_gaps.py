@@ -5,6 +5,7 @@ the centres whose gaps have closed. These are Elkan's bounds ("Using the triangl
 accelerate k-means", 2003), shared by the rows that a kernel scans together.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,9 @@ import numpy as np
 from dkmeans.kernels.codegen.cpu import LANES, TILE
 
 #: With fewer centres, or fewer values in all of them, a scan costs little more than keeping gaps.
-_FEWEST_CENTERS, _FEWEST_VALUES = 32, 1024
-#: Gaps are kept only if they take at most this many bytes for each value of the rows.
-_MOST_BYTES = 2
+_FEWEST_CENTERS, _FEWEST_VALUES = 32, 900
+#: Gaps are kept only if they take no more bytes for each value than rows in float32.
+_MOST_BYTES = 4
 
 
 class Gaps(NamedTuple):
@@ -25,6 +26,11 @@ class Gaps(NamedTuple):
 
 
 NO_GAPS = Gaps(np.empty((0, 0), np.float32), np.empty(0, np.float32))
+
+
+def gaps_may_pay(n_features: int, n_centers: int) -> bool:
+    fewest = max(_FEWEST_CENTERS, _FEWEST_VALUES / n_features)
+    return fewest <= n_centers <= _MOST_BYTES * n_features * TILE // 4
 
 
 class TileGaps:
@@ -42,12 +48,7 @@ class TileGaps:
     @staticmethod
     def size(n_rows: int, n_features: int, n_centers: int) -> int:
         """The bytes that they would take, or 0 if they would not pay."""
-        n_tiles, width = _shape(n_rows, n_centers)
-        size, is_long = 4 * n_tiles * width, n_centers * n_features >= _FEWEST_VALUES
-        pays = (
-            n_centers >= _FEWEST_CENTERS and is_long and size <= _MOST_BYTES * n_rows * n_features
-        )
-        return size if pays else 0
+        return 4 * math.prod(_shape(n_rows, n_centers)) * gaps_may_pay(n_features, n_centers)
 
     @np.errstate(over="ignore")
     def in_units(self, scale: float) -> Gaps:
