@@ -32,9 +32,14 @@ def frozen_weights(weights: np.ndarray | None) -> np.ndarray:
     return _NO_WEIGHTS if weights is None else frozen(weights, np.float64)
 
 
+def is_ready(X: np.ndarray) -> bool:
+    """Whether a kernel can read these rows as they are."""
+    return X.flags.c_contiguous and X.dtype == working_dtype(X.dtype)
+
+
 def slabs(X: np.ndarray) -> list[slice]:
-    """Runs of rows to convert one at a time: all of `X` at once if a kernel can read it as it is."""
-    if len(X) and X.flags.c_contiguous and X.dtype == working_dtype(X.dtype):
+    """Runs of rows to convert one at a time: all of `X` at once if it `is_ready`."""
+    if len(X) and is_ready(X):
         return [slice(0, len(X))]
     step = max(2**18 // X.shape[1] // 192 * 192, 192)
     return [slice(start, start + step) for start in range(0, len(X), step)]

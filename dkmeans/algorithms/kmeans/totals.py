@@ -12,7 +12,7 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.cache import block_state
 from dkmeans.engine.runner import Labelled
 from dkmeans.kernels.nearest.centers import Centers, Nearest, Totals
-from dkmeans.kernels.nearest.grouping import may_group
+from dkmeans.kernels.nearest.grouping import is_copied, may_group
 from dkmeans.kernels.nearest.ledger import Ledger
 from dkmeans.kernels.nearest.rounded import FEWEST_STORED_FEATURES, RoundedRows
 from dkmeans.kernels.nearest.screens import ladder, most_axes
@@ -71,7 +71,9 @@ def _are_too_many_to_track(centers: Centers, block: Block) -> bool:
     """Whether a ledger would be nearly as large as the block, or slower than an index."""
     n_centers = len(centers.values)
     if centers.are_many:
-        return not (centers.is_exact and may_group(block.X.shape, n_centers))
+        return not (
+            centers.is_exact and is_copied(block.X.shape) and may_group(block.X.shape, n_centers)
+        )
     return centers.sums_sparsely and 4 * n_centers > block.n_rows
 
 
@@ -104,28 +106,29 @@ def _tracked_totals(
     else:
         if step.group and _room_to_group(block, n_centers):
             ledger.group(block.X, block.weights)
-        ledger.update(centers, block.X, block.weights, _rounded_rows(block, n_centers))
+        ledger.update(centers, block.X, block.weights, _rounded_rows(block, n_centers, step.group))
     found = Summary(ledger.totals()), ledger.labels
     state[:] = [ledger]
     return found
 
 
 def _room_to_group(block: Block, n_clusters: int) -> bool:
-    size = block.X.nbytes + 20 * block.n_rows
+    size = block.X.nbytes * is_copied(block.X.shape) + 20 * block.n_rows
     return may_group(block.X.shape, n_clusters) and block_state(block, "grouped", size) is not None
 
 
-def _rounded_rows(block: Block, n_clusters: int) -> RoundedRows | None:
+def _rounded_rows(block: Block, n_clusters: int, is_long: bool) -> RoundedRows | None:
     """The block's rows as their screen reads them, if that saves much and the cache has room."""
     n_rows, n_features = block.X.shape
     is_int8 = n_features >= FEWEST_STORED_FEATURES and ladder(n_clusters, n_features)[0][0] == 8
     if not (is_int8 or most_axes(n_clusters, n_features)):
         return None
-    # Keeping them costs about a pass, so wait until the block has proved to be in demand.
+    # Keeping them costs about a pass, so wait until the run is known to be long, or proves to be.
     visits = block_state(block, "visits", 0)
     if visits is not None and len(visits) < 2:
         visits.append(None)
-        return None
+        if not is_long:
+            return None
     state = block_state(block, "rounded", RoundedRows.size(n_rows, n_features, n_clusters))
     if state == []:
         state.append(RoundedRows())

@@ -21,7 +21,7 @@ from dkmeans.kernels.nearest.outputs import (
     tally,
 )
 from dkmeans.kernels.nearest.rounded import RoundedRows
-from dkmeans.kernels.nearest.scan import Forms, Scan
+from dkmeans.kernels.nearest.scan import IN_TURN, Forms, Scan
 from dkmeans.kernels.nearest.tile_gaps import TileGaps
 
 if TYPE_CHECKING:
@@ -118,15 +118,17 @@ class Centers:
     def update(
         self, X: np.ndarray, weights: np.ndarray | None, labels: np.ndarray, table: np.ndarray,
         gaps: np.ndarray | TileGaps, rounded: RoundedRows | None = None,
+        order: np.ndarray = IN_TURN,
     ) -> int:  # fmt: skip
         """Correct `labels`, moving each changed row within a `Totals.table`. Returns the ties.
 
         `gaps` gets at least how much farther each row is from any other centre, or NaN. Or it has
         the gaps of whole tiles, which shorten the search and are renewed.
+        With an `order`, all the other arrays describe `X[order]`.
         """
         of_rows, of_tiles = (NO_VALUES, gaps) if isinstance(gaps, TileGaps) else (gaps, None)
         outputs = Outputs(labels, NO_VALUES, table.ravel(), update=True, gaps=of_rows)
-        return self._scan.search(X, weights, outputs, 0, rounded, of_tiles).ties
+        return self._scan.search(X, weights, outputs, 0, rounded, of_tiles, order).ties
 
     def _search(self, X: np.ndarray, weights: np.ndarray | None, outputs: Outputs) -> int:
         """Fill `outputs`. Returns the ties met."""

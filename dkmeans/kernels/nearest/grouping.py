@@ -5,7 +5,7 @@ import numpy as np
 from dkmeans.kernels.nearest.tile_gaps import gaps_may_pay
 from dkmeans.kernels.pairwise import squared_distances
 
-#: A copy of wider rows costs more than it saves.
+#: Wider rows are not copied. Most passes read only their stored tiles.
 _MOST_FEATURES = 100
 #: A copy of rows this narrow is repaid by tile gaps alone, which the rows of one cluster share well.
 _NARROW = 32
@@ -13,15 +13,19 @@ _NARROW = 32
 _FEWEST_CENTERS, _MOST_SHORTLISTED = 96, 0.2
 
 
+def is_copied(shape: tuple[int, ...]) -> bool:
+    return shape[1] <= _MOST_FEATURES
+
+
 def may_group(shape: tuple[int, ...], n_centers: int) -> bool:
-    """Whether shortlists could pay for rows of this shape, and each cluster could fill a tile."""
-    return shape[1] <= _MOST_FEATURES and 32 <= n_centers <= shape[0] // 64
+    """Whether shortlists could pay for so many centres, and each cluster could fill a tile."""
+    return 32 <= n_centers <= shape[0] // 64
 
 
 def grouping_may_pay(centers: np.ndarray, weights: np.ndarray, costs: np.ndarray) -> bool:
     """Whether tiles of one cluster's rows would meet so few centres as to repay sorting the rows."""
     n_centers, n_features = centers.shape
-    if n_features <= _NARROW and gaps_may_pay(n_features, n_centers):
+    if not _NARROW < n_features <= _MOST_FEATURES and gaps_may_pay(n_features, n_centers):
         return True
     may_pay = n_centers >= _FEWEST_CENTERS and n_features <= _MOST_FEATURES
     return may_pay and _shortlisted_share(centers, weights, costs) < _MOST_SHORTLISTED

@@ -166,9 +166,19 @@ def _measure(
 
 
 @inner(forceinline=True)
+def doubtful_rows(screen: Screen, work: Scratch) -> int:
+    """After `screen_tile`, the bits of the rows whose bounds do not prove their centre nearest."""
+    doubtful, keep = 0, np.float32(screen.keep)
+    for first in range(0, TILE, LANES):
+        lanes = bounds.unsure_rows(screen.bits, keep, screen.terms, work.found, work.stats, first)
+        doubtful |= lanes << first
+    return doubtful
+
+
+@inner(forceinline=True)
 def settle_tile(
     rows: Any, size: int, n_features: int, centers: Any, screen: Screen, listed: Any, work: Scratch,
-    measure_all: bool, taken: Any, stride: int,
+    doubtful: int, measure_all: bool, taken: Any, stride: int,
 ) -> tuple[int, int, int, float]:  # fmt: skip
     """Make `work.found` exact. Returns the rows in doubt, the rivals measured, the ties, and a fault.
 
@@ -176,19 +186,12 @@ def settle_tile(
     With `measure_all`, `work.distances` is exact too. Centres in `taken` are out of the running.
     """
     found, distances, queue = work.found, work.distances, work.queue
-    doubtful = count = 0
+    count = 0
     if measure_all:
-        doubtful = -1
         exact.measure(
             rows, n_features, centers, centers.shape[1], TILE, work.counting, found, distances
         )
     else:
-        keep = np.float32(screen.keep)
-        for first in range(0, TILE, LANES):
-            doubtful |= (
-                bounds.unsure_rows(screen.bits, keep, screen.terms, found, work.stats, first)
-                << first
-            )
         if not doubtful:
             return 0, 0, 0, 0.0
         lanes = doubtful

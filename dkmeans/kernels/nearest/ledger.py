@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dkmeans.kernels.arrays import is_ready
 from dkmeans.kernels.codegen.exact import TALLIES
 from dkmeans.kernels.jit import REORDER, inner
 from dkmeans.kernels.nearest.centers import Centers, Totals
-from dkmeans.kernels.nearest.grouping import grouped_order
+from dkmeans.kernels.nearest.grouping import grouped_order, is_copied
 from dkmeans.kernels.nearest.rounded import RoundedRows
+from dkmeans.kernels.nearest.scan import IN_TURN
 from dkmeans.kernels.nearest.tile_gaps import TileGaps
 
 #: Updating subtracts. Once a weight or a cost falls below this share of its peak, so much
@@ -32,7 +34,9 @@ _GATHERED_VALUES = 2**18
 class _Copy(NamedTuple):
     """A block's rows in another order."""
 
-    X: np.ndarray
+    X: (
+        np.ndarray | None
+    )  # None for wide rows, which are fetched from the block when they are needed
     weights: np.ndarray | None
     labels: np.ndarray
     order: np.ndarray
@@ -64,10 +68,13 @@ class Ledger:
         return 12 * n_rows + tile_gaps + values + 16 * TALLIES * n_centers
 
     def group(self, X: np.ndarray, weights: np.ndarray | None) -> None:
-        """From now on, search a copy of the block with each cluster's rows together."""
+        """From now on, search the block with each cluster's rows together, if that can be done."""
+        if not (is_copied(X.shape) or is_ready(X)):
+            return
         order = grouped_order(self.labels)
         weights = None if weights is None else weights[order]
-        self._copy = _Copy(X.take(order, axis=0), weights, self.labels.take(order), order)
+        rows = X.take(order, axis=0) if is_copied(X.shape) else None
+        self._copy = _Copy(rows, weights, self.labels.take(order), order)
         self._gaps, self._tile_gaps = self._gaps.take(order), None
 
     def totals(self) -> Totals:
@@ -84,10 +91,13 @@ class Ledger:
         table = self._totals.table
         _follow(table, self._centers, centers.values, self._peaks, self._moves, self._losses)
         if (copy := self._copy) is None:
-            ties = self._relabel(centers, X, weights, self.labels, rounded)
+            ties = self._relabel(centers, X, weights, self.labels, rounded, IN_TURN)
         else:
             before = copy.labels.copy()
-            ties = self._relabel(centers, copy.X, copy.weights, copy.labels, None)
+            if copy.X is None:
+                ties = self._relabel(centers, X, copy.weights, copy.labels, rounded, copy.order)
+            else:
+                ties = self._relabel(centers, copy.X, copy.weights, copy.labels, None, IN_TURN)
             changed = np.flatnonzero(before != copy.labels)
             self.labels[copy.order[changed]] = copy.labels[changed]
         self._totals, self._centers = self._totals._replace(ties=ties), centers.values
@@ -96,7 +106,7 @@ class Ledger:
 
     def _relabel(
         self, centers: Centers, X: np.ndarray, weights: np.ndarray | None, labels: np.ndarray,
-        rounded: RoundedRows | None,
+        rounded: RoundedRows | None, order: np.ndarray,
     ) -> int:  # fmt: skip
         """Correct `labels` and the totals. Returns the ties."""
         table, gaps, step = self._totals.table, self._gaps, 1 + len(X) // _SAMPLED_ROWS
@@ -105,7 +115,7 @@ class Ledger:
         most = _MOST_REPACKED if rounded and rounded.kept else _MOST_GATHERED
         if was_priced or self._priced:
             self._tile_gaps = None
-            return centers.update(X, weights, labels, table, gaps, rounded)
+            return centers.update(X, weights, labels, table, gaps, rounded, order)
         if n_safe * step < (1 - most) * len(X):
             if not self._tile_gaps and self._needs_tile_gaps(X.shape, gaps[::step]):
                 self._tile_gaps = TileGaps(len(X), len(table))
@@ -113,14 +123,17 @@ class Ledger:
             if self._tile_gaps:
                 self._tile_gaps.moves = self._moves
             self._has_gaps = True
-            return centers.update(X, weights, labels, table, self._tile_gaps or gaps, rounded)
+            return centers.update(
+                X, weights, labels, table, self._tile_gaps or gaps, rounded, order
+            )
         picks, start, ties = np.empty(_GATHERED_VALUES // X.shape[1] + 256, np.int64), 0, 0
         while start < len(X):
             start, count = _shrink_gaps(gaps, labels, self._losses, start, picks)
             some = picks[:count]
             own, found = labels.take(some), np.empty(count)
+            places = order[some] if len(order) else some
             ties += centers.update(
-                X.take(some, axis=0) if X.flags.c_contiguous else X[some],
+                X.take(places, axis=0) if X.flags.c_contiguous else X[places],
                 None if weights is None else weights[some], own, table, found,
             )  # fmt: skip
             _put_back(some, own, found, labels, gaps)

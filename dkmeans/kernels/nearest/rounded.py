@@ -27,6 +27,7 @@ def new_store(n_rows: int, n_words: int) -> np.ndarray:
 class Kept(NamedTuple):
     frame: Frame
     bits: int
+    is_sorted: bool  # whether the rows were taken in another order, which is set only once
     store: np.ndarray
 
 

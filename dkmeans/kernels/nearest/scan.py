@@ -21,6 +21,7 @@ from dkmeans.kernels.nearest.tiles import measure_all, search_tiles
 from dkmeans.kernels.overflow import check_overflow
 
 Form = TypeVar("Form")
+IN_TURN = np.empty(0, np.int64)
 _NO_STORE = np.empty((0, 0), np.int32)
 #: Centres with more values than this are not copied just to start them on a cache line.
 _MOST_COPIED = 2**20
@@ -71,15 +72,16 @@ class Scan:
     def search(
         self, X: np.ndarray, weights: np.ndarray | None, outputs: Outputs, start: int = 0,
         rounded: RoundedRows | None = None, tile_gaps: TileGaps | None = None,
+        order: np.ndarray = IN_TURN,
     ) -> Scanned:  # fmt: skip
-        """Fill `outputs` for the rows from `start` on."""
+        """Fill `outputs` for the rows from `start` on, or for `X[order]` if `X` is one slab."""
         dtype, weights, wide = working_dtype(X.dtype), frozen_weights(weights), self.wide
         kept, ties, n_bounds = None, 0, 0
         if rounded is not None:
             kept, rounded.kept = rounded.kept, None
         frame = kept.frame if kept else self._frame(dtype, len(X) - start)
         (bits, allowance), *rungs = self._rungs(frame, rounded, tile_gaps)
-        kept = kept if kept and kept.bits == bits else None
+        kept = kept if kept and (kept.bits, kept.is_sorted) == (bits, len(order) > 0) else None
         store, is_wide = kept.store if kept else _NO_STORE, X.shape[1] >= FEWEST_STORED_FEATURES
         if (
             rounded is not None
@@ -92,8 +94,9 @@ class Scan:
             rows, done = frozen(X[slab], dtype), 0
             while True:
                 advanced, tied, bounded, faults = search_tiles(
-                    rows[done:], start + slab.start + done, weights, wide,
-                    self._screen(frame, bits), allowance, outputs, store, kept is not None, known,
+                    rows if len(order) else rows[done:], start + slab.start + done, weights, wide,
+                    self._screen(frame, bits), allowance, outputs, store, kept is not None,
+                    known, order[done:],
                 )  # fmt: skip
                 check_overflow(faults)
                 done, ties, n_bounds = done + advanced, ties + tied, n_bounds + bounded
@@ -105,7 +108,7 @@ class Scan:
                     tile_gaps.too_coarse.add(bits)
                 ((bits, allowance), *rungs), store, kept = rungs, _NO_STORE, None
         if rounded is not None and len(store):
-            rounded.kept = Kept(frame, bits, store)
+            rounded.kept = Kept(frame, bits, len(order) > 0, store)
         if tile_gaps:
             tile_gaps.n_listed = n_bounds // len(X) + 1
         return Scanned(ties, n_bounds)

@@ -40,8 +40,8 @@ class TileGaps:
         self._table, self._scale = np.zeros(_shape(n_rows, n_centers), np.float32), 0.0
         #: Set it before each search, to how far each centre has moved since the last.
         self.moves = np.zeros(n_centers)
-        #: The centres that a row met in the last search, on average.
-        self.n_listed = n_centers
+        #: The centres that a row met in the last search, on average. At first it is a guess.
+        self.n_listed = n_centers // 2
         #: Screens that left too much to measure. Lists only grow shorter, so they are not tried again.
         self.too_coarse: set[int] = set()
 

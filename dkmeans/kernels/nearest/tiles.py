@@ -10,6 +10,7 @@ from dkmeans.kernels.codegen.exact import COPIES, TALLIES
 from dkmeans.kernels.codegen.vectors import viewed
 from dkmeans.kernels.jit import inner, jit
 from dkmeans.kernels.nearest.labelling import (
+    doubtful_rows,
     first_bits,
     list_closed,
     lowest_bit,
@@ -32,13 +33,14 @@ _FETCH = 4
 @jit
 def search_tiles(
     X: Any, offset: int, weights: Any, centers: Any, screen: Screen, allowance: float, out: Any,
-    store: Any, stored: bool, known: Gaps,
+    store: Any, stored: bool, known: Gaps, order: Any,
 ) -> tuple[int, int, int, float]:  # fmt: skip
     """Search until the rows end, or the screen leaves more than its `allowance` to measure.
 
     `X` starts at row `offset` of `weights`, `out` and `store`. Unless that is empty, it holds the
     rounded tiles if `stored`, and otherwise receives them. `known` is empty, or the gaps of the
-    tiles in an update. Returns the rows done, the ties met,
+    tiles in an update. An update with an `order` takes those rows of `X` instead of all in turn.
+    Returns the rows done, the ties met,
     the bounds computed, and a number that is NaN if some row has no finite distance.
     """
     (n_rows, n_features), n_centers = X.shape, len(centers)
@@ -50,7 +52,7 @@ def search_tiles(
     flat = X.reshape(X.size)
     return _sweep(
         flat, n_features, offset, weights, centers, screen, allowance, out, store, stored, known,
-        work,
+        order, work,
     )  # fmt: skip
 
 
@@ -78,9 +80,9 @@ def measure_all(X: Any, centers: Any, prices: Any) -> Any:
 @inner
 def _sweep(
     flat: Any, n_features: int, offset: int, weights: Any, centers: Any, screen: Screen,
-    allowance: float, out: Any, store: Any, stored: bool, known: Gaps, work: Scratch,
+    allowance: float, out: Any, store: Any, stored: bool, known: Gaps, order: Any, work: Scratch,
 ) -> tuple[int, int, int, float]:  # fmt: skip
-    n_rows, n_centers = len(flat) // n_features, len(centers)
+    n_rows, n_centers = len(order) or len(flat) // n_features, len(centers)
     summing, ranking = len(out.totals) > 0 and not out.update, out.n_ranks > 1
     stride = len(out.labels) // out.n_ranks
     measure_all = summing or len(out.distances) > 0
@@ -106,6 +108,8 @@ def _sweep(
         while done < length and credit >= 0:
             rows, size = window[done * n_features :], min(TILE, length - done)
             first, listed = offset + start + done, work.everyone
+            n_fetched = 0 if len(order) else TILE
+            rows = spare if len(order) else rows
             own = known.table[first // TILE] if len(known.table) else known.moves
             if len(own):
                 labels = out.labels[first : first + size]
@@ -118,6 +122,9 @@ def _sweep(
             # Neighbouring rows are often alike. Where they are not, look again less and less often.
             pause -= 1
             if pause < 0 and screen.columns.size and not ranking and 2 * len(listed) > n_centers:
+                if not n_fetched:
+                    _fetch(flat, n_features, order[start + done :], np.int64(-1), spare)
+                    n_fetched = TILE
                 count = shortlist_tile(
                     rows, n_centers, screen, middle, work.scores, own, work.shortlist
                 )
@@ -131,10 +138,15 @@ def _sweep(
                 bounds.copy_row_stats(words[-bounds.N_ROW_STATS :], work.stats)
                 upcoming = store[min(first // TILE + 1, len(store) - 1)]
             else:
+                if not n_fetched:
+                    _fetch(flat, n_features, order[start + done :], np.int64(-1), spare)
+                    n_fetched = TILE
                 pack_tile(rows, n_features, screen, words, work)
                 if len(store):
                     bounds.copy_row_stats(work.stats, words[-bounds.N_ROW_STATS :])
-                upcoming = raw[(start + done + TILE) * row_words :][: TILE * row_words]
+                upcoming = raw[(start + done + TILE) * row_words :][
+                    : 0 if len(order) else TILE * row_words
+                ]
             # `thin_out` keeps at least one panel of centres for each row of the tile, so it pays
             # only on a list much longer than TILE panels.
             if (
@@ -148,9 +160,13 @@ def _sweep(
                 taken = out.labels[first : stride * rank]
                 if rank:
                     pass_over(taken, stride, size, n_centers, work)
+                doubtful = -1 if measure_all else doubtful_rows(screen, work)
+                if not n_fetched:
+                    needed = doubtful | _changed_rows(out.labels[first:], size, work)
+                    _fetch(flat, n_features, order[start + done :], needed, spare)
                 n_doubtful, measured, tied, fault = settle_tile(
-                    rows, size, n_features, centers, screen, listed, work, measure_all, taken,
-                    stride,
+                    rows, size, n_features, centers, screen, listed, work, doubtful, measure_all,
+                    taken, stride,
                 )  # fmt: skip
                 if len(own):  # Beside a short list, the rows in doubt count too.
                     measured += n_doubtful * (_FETCH if len(store) else 1)
@@ -205,17 +221,34 @@ def _prepare(work: Scratch, n_centers: int) -> None:
         work.totals[i] = 0.0
 
 
+@inner
+def _fetch(flat: Any, n_features: int, picks: Any, lanes: int, tile: Any) -> None:
+    """Copy the picked rows whose bits are in `lanes` to a `tile`, which the last row fills."""
+    for i in range(TILE if lanes else 0):
+        if lanes >> i & 1:
+            row, copy = flat[picks[min(i, len(picks) - 1)] * n_features :], tile[i * n_features :]
+            for t in range(n_features):
+                copy[t] = row[t]
+
+
+@inner(forceinline=True)
+def _changed_rows(labels: Any, size: int, work: Scratch) -> int:
+    """The bits of the rows of a tile whose centre is no longer the one in `labels`."""
+    exact.copy_tile(labels, work.window_labels, 0, size)
+    changed = 0
+    for first in range(0, size, LANES):
+        lanes = bounds.changed_rows(work.found, work.window_labels, first)
+        changed |= (lanes & first_bits(size - first)) << first
+    return changed
+
+
 @inner(forceinline=True)
 def _move_changed(
     rows: Any, size: int, n_features: int, centers: Any, weights: Any, labels: Any, work: Scratch,
     totals: Any,
 ) -> None:  # fmt: skip
     """Move the rows of a tile whose centre is no longer the one in `labels`."""
-    exact.copy_tile(labels, work.window_labels, 0, size)
-    changed, width = 0, centers.shape[1]
-    for first in range(0, size, LANES):
-        lanes = bounds.changed_rows(work.found, work.window_labels, first)
-        changed |= (lanes & first_bits(size - first)) << first
+    changed, width = _changed_rows(labels, size, work), centers.shape[1]
     while changed:
         i, changed = lowest_bit(changed), changed & changed - 1
         row, weight = rows[i * n_features :], weights[i] if len(weights) else 1.0
