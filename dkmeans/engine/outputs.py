@@ -27,9 +27,6 @@ _SPLIT_ROWS = 2**15
 _CHUNK_BYTES = 2**26
 #: Where lengths are unknown, results of fewer columns than this keep the input's chunks.
 _WIDE = 256
-#: Up to this many tasks, each carries its own copy of the model, since a shared key would cost a
-#: round trip to the scheduler.
-_FEW_TASKS = 4
 
 
 class RowFunction(NamedTuple):
@@ -195,7 +192,8 @@ def _lazy_array(blocks: Blocks, function: RowFunction) -> Any:
     graph, job = dict(blocks.graph), DataNode(shared, (function, blocks.recipe, n_threads))
     lengths: list[float] = []
     known: Sequence[int | None] = blocks.lengths or cast(list[int | None], [None] * blocks.n_pieces)
-    if sum(function.n_chunks(blocks, length) for length in known) > _FEW_TASKS:
+    # A lone task carries the model itself, which spares a round trip to the scheduler.
+    if len(known) > 1 or function.n_chunks(blocks, known[0]) > 1:
         graph[shared] = job
     for source, start, length in zip(blocks.keys, blocks.starts, known, strict=True):
         for chunk in range(count := function.n_chunks(blocks, length)):

@@ -143,7 +143,7 @@ class Cluster:
                 self, graph, wishes, cleanup, tick, set(homes.values()) if only_cached else None
             )
             try:
-                result = run.merged_here() if on_driver else run.merged_there()
+                result = run.merged_here() if on_driver and len(parts) > 1 else run.merged_there()
             except CacheMiss:
                 run.tick(-run.n_done)
                 raise

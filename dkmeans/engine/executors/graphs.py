@@ -36,7 +36,7 @@ class PassGraph(NamedTuple):
     nodes: dict[Key, Any]
     leaves: list[Key]  # one for each part
     root: Key
-    shared: Key  # of the `Pass`
+    shared: Key  # of the `Pass`, if there are several parts
 
 
 def run_leaf(job: Pass, number: int, part: Part, keys: Sequence[Key], *values: Any) -> Any:
@@ -50,11 +50,13 @@ def pass_graph(job: Pass, parts: Sequence[Part], leaf: Callable[..., Any] = run_
     token = uuid.uuid4().hex
     shared = f"dkmeans-pass-{token}"
     nodes: dict[Key, Any] = {shared: DataNode(shared, job)}
+    # A lone task carries the pass itself, which spares a round trip to the scheduler.
+    given = TaskRef(shared) if len(parts) > 1 else nodes.pop(shared)
     leaves: list[Key] = [(f"dkmeans-summarize-{token}", number) for number in range(len(parts))]
     inputs = [part.inputs for part in parts]
     common = set(inputs[0]).intersection(*inputs)
     for number, (key, part, keys) in enumerate(zip(leaves, parts, inputs, strict=True)):
-        call = leaf, TaskRef(shared), number, part, keys, *map(TaskRef, keys)
+        call = leaf, given, number, part, keys, *map(TaskRef, keys)
         nodes[key] = reading_task(key, *call, reads=len(keys) == len(common))
     level = leaves
     while len(level) > 1:

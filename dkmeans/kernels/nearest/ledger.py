@@ -144,7 +144,7 @@ class Ledger:
         if not (self._has_gaps and TileGaps.size(shape[0], shape[1], len(self._centers))):
             return False
         radius = math.sqrt(max(self._totals.inertia, 0) / (self._totals.weights.sum() or 1))
-        return 2 * np.count_nonzero(some_gaps > _WIDE_GAP * radius) < len(some_gaps)
+        return bool(np.mean(some_gaps > _WIDE_GAP * radius) < 0.5)
 
     def _sum(self, centers: Centers, X: np.ndarray, weights: np.ndarray | None) -> None:
         totals, self._centers = centers.totals(X, weights, self.labels), centers.values
