@@ -35,7 +35,8 @@ def compile_kernels(everything: bool = False, *, verbose: bool = False) -> None:
     """
     client, work = client_of(configured_scheduler()), partial(_compile_here, everything)
     workers = client.nthreads() if client else ()
-    futures = [client.submit(work, workers=[worker], pure=False) for worker in workers]
+    loosely = {"allow_other_workers": True, "pure": False}  # A worker may leave meanwhile.
+    futures = [client.submit(work, workers=[worker], **loosely) for worker in workers]
     with progress.showing(verbose):
         work()
         if futures:
@@ -48,17 +49,24 @@ def _compile_here(everything: bool) -> None:
         raise OSError(
             "No folder is writable for the compiled kernels. Set NUMBA_CACHE_DIR to one that is."
         )
-    work = jobs(everything)
+    work, n_processes = jobs(everything), room_for_processes()
 
     def run(number: int) -> None:
-        with in_new_process(work[number]) as process:
-            errors = process.communicate()[1]
-            if process.returncode:
-                raise OSError(f"A compiler ended with code {process.returncode}. {errors}".strip())
+        if n_processes:
+            _in_process(work[number])
+        else:
+            work[number]()
         step.advance()
 
     with progress.phase("Compiling", len(work)) as step:
-        reduce_on_threads(run, len(work), max(room_for_processes(), 1))
+        reduce_on_threads(run, len(work), max(n_processes, 1))
+
+
+def _in_process(job: Callable[[], object]) -> None:
+    with in_new_process(job) as process:
+        errors = process.communicate()[1]
+        if process.returncode:
+            raise OSError(f"A compiler ended with code {process.returncode}. {errors}".strip())
 
 
 def jobs(everything: bool) -> list[Callable[[], object]]:

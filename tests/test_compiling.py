@@ -2,6 +2,7 @@ import operator
 import os
 import subprocess
 import sys
+import threading
 import time
 from contextlib import nullcontext
 from functools import partial
@@ -86,7 +87,9 @@ def test_only_a_first_fit_starts_processes_and_it_leaves_none(monkeypatch, is_ne
     monkeypatch.setattr(type(take_steps), "locked", lambda *_: nullcontext(True))
     monkeypatch.setattr(rehearsal, "room_for_processes", lambda: 2)
     monkeypatch.setattr(subprocess, "Popen", watched)
-    assert dkmeans.KMeans(2).fit([[0.0], [1.0], [8.0], [9.0]]).inertia_ == 1
+    monkeypatch.setattr(rehearsal, "_tried", threading.Event())
+    for _ in range(2):
+        assert dkmeans.KMeans(2).fit([[0.0], [1.0], [8.0], [9.0]]).inertia_ == 1
     assert [process.poll() is not None for process in started] == [True, True] * is_new
 
 
@@ -105,11 +108,21 @@ def test_a_process_ends_with_its_block_and_imports_nothing_from_the_folder(tmp_p
 def test_compiling_runs_every_job_and_reports_a_failure(tmp_path, monkeypatch):
     jobs = [partial(os.mkdir, tmp_path / name) for name in "abc"]
     monkeypatch.setattr(compiling, "jobs", lambda _: jobs)
+    monkeypatch.setattr(compiling, "room_for_processes", lambda: 2)
     dkmeans.compile_kernels()
     assert sorted(os.listdir(tmp_path)) == ["a", "b", "c"]
     monkeypatch.setattr(compiling, "jobs", lambda _: [partial(operator.truediv, 1, 0)])
     with pytest.raises(OSError, match="ZeroDivisionError"):
         dkmeans.compile_kernels()
+
+
+@pytest.mark.parametrize("executable", [None, "/usr/bin/uwsgi"])
+def test_an_embedded_python_compiles_by_itself(executable, monkeypatch):
+    done = []
+    monkeypatch.setattr(sys, "executable", executable)
+    monkeypatch.setattr(compiling, "jobs", lambda _: [partial(done.append, 1)])
+    dkmeans.compile_kernels()
+    assert done == [1]
 
 
 def test_compiling_into_no_folder_is_refused(monkeypatch):

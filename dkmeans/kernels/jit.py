@@ -31,7 +31,8 @@ class _Cache(FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         # Older Numba goes by the source's time of change, which the layers of an image round off.
-        self._cache_file._source_stamp = _SOURCES
+        if _SOURCES:  # A frozen or zipped package has no files to read.
+            self._cache_file._source_stamp = _SOURCES
         self.index = Path(self._cache_file._index_path)
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:

@@ -207,7 +207,7 @@ def follow_with_tile_gaps(X, centers, moved, monkeypatch, n_steps=10):
     ledger, rounded = Ledger(Centers(centers), X, None), RoundedRows()
     for step in range(n_steps):
         centers = moved(centers, step)
-        if step == 6:
+        if step in (5, 6):  # A task may run twice.
             ledger.group(X, None)
         ledger.update(Centers(centers), X, None, rounded)
         squares = naive.squared_distances(X, centers)

@@ -11,6 +11,7 @@ import numpy as np
 from dkmeans.algorithms.duplicates.bands import Bands, choose_bands
 from dkmeans.algorithms.duplicates.join import Duplicates, Join
 from dkmeans.algorithms.duplicates.shards import SCRATCH_REMEDY, Shard, shards_of
+from dkmeans.engine import memory
 from dkmeans.engine.executors.threads import thread_count
 from dkmeans.engine.runner import Runner, run_all
 from dkmeans.inputs.tables.scratch import Scratch
@@ -20,6 +21,8 @@ from dkmeans.inputs.tables.scratch import Scratch
 SEGMENT_ROWS, _SEGMENT_ROWS_IN_MEMORY = 2**19, 2**21
 #: The sketches from which the bands are chosen.
 _SAMPLE_ROWS = 512
+#: What each thread of a search takes, in its sorted entries, its queue and its pairs.
+_THREAD_BYTES_PER_ROW = 40
 #: The fewest rows that are worth sharing among threads.
 _SHARED_ROWS = 2**13
 
@@ -89,7 +92,8 @@ def _search(
             bounds[n_before:] = n_before
         bounds[:n_before] = bounds[n_before:][settled] = 0
         join = Join([*segment, *own], bounds, min_similarity)
-        rows, duplicates = join.run(bands, min(n_threads, thread_count()))
+        affordable = memory.free() // (2 * _THREAD_BYTES_PER_ROW * max(len(bounds), SEGMENT_ROWS))
+        rows, duplicates = join.run(bands, max(min(n_threads, thread_count(), affordable), 1))
         settled[rows - n_before] = True
         found.append(duplicates)
         if settled.all():

@@ -66,8 +66,9 @@ def fit_kmeans(
         lloyd = replace(lloyd, tol=tol)
     elif not passes_are_cheap(runner, n_clusters):
         lloyd = automatic
-    elif not (everything or runner.blocks.in_memory):
+    elif not (everything or runner.blocks.in_memory or runner.blocks.sparse):
         # Convergence may take hundreds of passes, and each would be a read or a trip to a cluster.
+        # Sparse rows stay where they are, since their size is only a guess.
         everything = sample_rows(runner, _MOST_CHEAP_ROWS, rng)
     if runner.blocks.in_memory:
         everything = None  # The input's own runner keeps the labels.

@@ -30,6 +30,8 @@ _LARGE_STEP, _COMPARED_CENTERS = 0.1, 1024
 #: A step of less than this share of a row's cost changes distances only by rounding, so no pass
 #: need measure it. Embeddings often have such a dead column.
 _UNFELT = 1e-13
+#: Steps that repay what a block builds to speed them up, which costs a pass or two.
+_LONG_RUN = 10
 
 
 class Fit(NamedTuple):
@@ -83,19 +85,25 @@ class Lloyd:
     def summarizer(self, state: Fit) -> Callable[[Block], Summary | Labelled]:
         fresh, group = not state.history.size, self._should_group(state)
         residuals = self.residuals or not self._is_final(state)
-        step = Step(self.label, state.number, fresh, group, residuals, self.spherical, self.audited)
+        step = Step(
+            self.label, state.number, fresh, self._is_long(state), group, residuals, self.spherical,
+            self.audited,
+        )  # fmt: skip
         return partial(summarize_step, self.search(state.centers), step)
 
     def _is_final(self, fit: Fit) -> bool:
         """Whether the next pass only measures."""
         return fit.last or len(fit.history) >= self.max_iter
 
+    def _is_long(self, fit: Fit) -> bool:
+        return len(fit.history) >= 2 and self.max_iter >= _LONG_RUN
+
     def _should_group(self, fit: Fit) -> bool:
         """Sorting the rows costs about a pass, so it needs a long run and many centres to skip."""
-        is_long = len(fit.history) == 2 and fit.history[0] > 1.01 * fit.history[1]
-        if not (is_long and self.max_iter >= 10 and fit.number == 0):
+        if not (self._is_long(fit) and len(fit.history) == 2 and fit.number == 0):
             return False
-        return grouping_may_pay(fit.centers, fit.weights, fit.costs)
+        is_far_off = fit.history[0] > 1.01 * fit.history[1]
+        return bool(is_far_off) and grouping_may_pay(fit.centers, fit.weights, fit.costs)
 
     def advance(self, runner: Runner, state: Fit, summary: Summary) -> Fit:
         centers, totals, inertia = state.centers, summary.totals, summary.totals.inertia

@@ -1,5 +1,6 @@
 """Compile the two large kernels of a first fit beside it, by running each on a few made-up rows."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -20,14 +21,21 @@ from dkmeans.kernels.nearest.ledger import Ledger
 from dkmeans.kernels.training.steps import take_steps
 
 _N_ROWS, _N_CLUSTERS = 64, 4
+#: A fit that needs no training ends before the cache is filled. The next must not try again.
+_tried = threading.Event()
 
 
 @contextmanager
 def compiling_beside(blocks: Blocks) -> Iterator[None]:
     """Have other processes fill an empty cache. Whatever they fail at, the fit compiles itself."""
     with ExitStack() as stack:
-        wanted = take_steps.is_new and not blocks.sparse and room_for_processes() > 1
-        if wanted and stack.enter_context(take_steps.locked("rehearsing", 0)):
+        wanted = not (_tried.is_set() or blocks.sparse) and take_steps.is_new
+        if (
+            wanted
+            and room_for_processes() > 1
+            and stack.enter_context(take_steps.locked("rehearsing", 0))
+        ):
+            _tried.set()
             dtype = working_dtype(blocks.dtype)
             with suppress(OSError):
                 for job in _train, _refine:

@@ -35,6 +35,7 @@ class Step(NamedTuple):
     label: bool
     run: int  # the number of the run, among those that share their reads
     fresh: bool  # start a new ledger
+    is_long: bool  # so many passes may follow that it pays to keep more for them
     group: bool  # keep a sorted copy of the rows, if there is room
     residuals: bool  # whether they are needed
     spherical: bool
@@ -106,7 +107,8 @@ def _tracked_totals(
     else:
         if step.group and _room_to_group(block, n_centers):
             ledger.group(block.X, block.weights)
-        ledger.update(centers, block.X, block.weights, _rounded_rows(block, n_centers, step.group))
+        rounded = _rounded_rows(block, n_centers, step.run) if step.is_long else None
+        ledger.update(centers, block.X, block.weights, rounded, step.is_long)
     found = Summary(ledger.totals()), ledger.labels
     state[:] = [ledger]
     return found
@@ -117,19 +119,13 @@ def _room_to_group(block: Block, n_clusters: int) -> bool:
     return may_group(block.X.shape, n_clusters) and block_state(block, "grouped", size) is not None
 
 
-def _rounded_rows(block: Block, n_clusters: int, is_long: bool) -> RoundedRows | None:
+def _rounded_rows(block: Block, n_clusters: int, run: int) -> RoundedRows | None:
     """The block's rows as their screen reads them, if that saves much and the cache has room."""
     n_rows, n_features = block.X.shape
     is_int8 = n_features >= FEWEST_STORED_FEATURES and ladder(n_clusters, n_features)[0][0] == 8
     if not (is_int8 or most_axes(n_clusters, n_features)):
         return None
-    # Keeping them costs about a pass, so wait until the run is known to be long, or proves to be.
-    visits = block_state(block, "visits", 0)
-    if visits is not None and len(visits) < 2:
-        visits.append(None)
-        if not is_long:
-            return None
     state = block_state(block, "rounded", RoundedRows.size(n_rows, n_features, n_clusters))
     if state == []:
         state.append(RoundedRows())
-    return state[0] if state else None
+    return None if not state else state[0].lent() if run else state[0]

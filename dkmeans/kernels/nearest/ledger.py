@@ -52,7 +52,7 @@ class Ledger:
     _priced = False  # whether the gaps were measured with prices, which may have changed since
     _copy: _Copy | None = None
     _tile_gaps: TileGaps | None = None
-    _has_gaps = False  # whether any pass has measured those of the rows
+    _is_long = False
 
     def __init__(self, centers: Centers, X: np.ndarray, weights: np.ndarray | None) -> None:
         self.labels = np.empty(len(X), np.int32)
@@ -86,8 +86,13 @@ class Ledger:
         X: np.ndarray,
         weights: np.ndarray | None,
         rounded: RoundedRows | None = None,
+        is_long: bool = False,
     ) -> None:
-        """Follow the centres to new places. `X` and `weights` must be the same as ever."""
+        """Follow the centres to new places. `X` and `weights` must be the same as ever.
+
+        Gaps of tiles are started only in a run that `is_long`, once those of the rows are known.
+        """
+        self._is_long = is_long
         table = self._totals.table
         _follow(table, self._centers, centers.values, self._peaks, self._moves, self._losses)
         if (copy := self._copy) is None:
@@ -122,7 +127,6 @@ class Ledger:
                 gaps.fill(0)
             if self._tile_gaps:
                 self._tile_gaps.moves = self._moves
-            self._has_gaps = True
             return centers.update(
                 X, weights, labels, table, self._tile_gaps or gaps, rounded, order
             )
@@ -141,7 +145,7 @@ class Ledger:
 
     def _needs_tile_gaps(self, shape: tuple[int, ...], some_gaps: np.ndarray) -> bool:
         """Whether they would pay, and the rows' own gaps are too narrow to stay open soon."""
-        if not (self._has_gaps and TileGaps.size(shape[0], shape[1], len(self._centers))):
+        if not (self._is_long and TileGaps.size(shape[0], shape[1], len(self._centers))):
             return False
         radius = math.sqrt(max(self._totals.inertia, 0) / (self._totals.weights.sum() or 1))
         return bool(np.mean(some_gaps > _WIDE_GAP * radius) < 0.5)

@@ -1,5 +1,6 @@
 """A block's rows as a screen reads them, kept between passes: less memory traffic, and no repacking."""
 
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +28,7 @@ def new_store(n_rows: int, n_words: int) -> np.ndarray:
 class Kept(NamedTuple):
     frame: Frame
     bits: int
-    is_sorted: bool  # whether the rows were taken in another order, which is set only once
+    order: np.ndarray  # in which the rows were taken
     store: np.ndarray
 
 
@@ -37,6 +38,13 @@ class RoundedRows:
     def __init__(self) -> None:
         self.kept: Kept | None = None
         self.too_coarse = False  # for int8, so that the next search may keep another form
+        self.may_store = True
+
+    def lent(self) -> "RoundedRows":
+        """For a further run, which would otherwise replace the tiles whenever it needs other ones."""
+        other = copy(self)
+        other.may_store = False
+        return other
 
     @staticmethod
     def size(n_rows: int, n_features: int, n_centers: int) -> int:

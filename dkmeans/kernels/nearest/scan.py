@@ -81,13 +81,10 @@ class Scan:
             kept, rounded.kept = rounded.kept, None
         frame = kept.frame if kept else self._frame(dtype, len(X) - start)
         (bits, allowance), *rungs = self._rungs(frame, rounded, tile_gaps)
-        kept = kept if kept and (kept.bits, kept.is_sorted) == (bits, len(order) > 0) else None
+        kept = kept if kept and kept.bits == bits and kept.order is order else None
         store, is_wide = kept.store if kept else _NO_STORE, X.shape[1] >= FEWEST_STORED_FEATURES
-        if (
-            rounded is not None
-            and not kept
-            and (bits in (8, PROJECTED) or (bits == 16 and is_wide))
-        ):
+        pays = bits in (8, PROJECTED) or (bits == 16 and is_wide)
+        if rounded is not None and rounded.may_store and pays and not kept:
             store = new_store(len(X), self._screen(frame, bits).n_words)
         X, known = X[start:], tile_gaps.in_units(frame.scale) if tile_gaps else NO_GAPS
         for slab in slabs(X):
@@ -108,7 +105,7 @@ class Scan:
                     tile_gaps.too_coarse.add(bits)
                 ((bits, allowance), *rungs), store, kept = rungs, _NO_STORE, None
         if rounded is not None and len(store):
-            rounded.kept = Kept(frame, bits, len(order) > 0, store)
+            rounded.kept = Kept(frame, bits, order, store)
         if tile_gaps:
             tile_gaps.n_listed = n_bounds // len(X) + 1
         return Scanned(ties, n_bounds)
