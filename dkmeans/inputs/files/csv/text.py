@@ -18,8 +18,8 @@ from dkmeans.messages import Message, Option
 
 #: Reading stops at a longer row, so that a file without line ends cannot fill the memory.
 ROW_BYTES = 2**21
-#: A larger window leaves the CPU's cache between the steps that copy it. A smaller one costs more calls.
-WINDOW_BYTES = 2**21
+#: A window of this size stays in the CPU's cache between the steps that copy it.
+WINDOW_BYTES = 2**20
 #: All the windows in work at once hold about this much at most.
 BYTES_AHEAD = 2**27
 #: The layout is detected from the first `_TOP_LINES`, or fewer once they reach `_TOP_BYTES`.
