@@ -209,7 +209,7 @@ def follow_with_tile_gaps(X, centers, moved, monkeypatch, n_steps=10):
         centers = moved(centers, step)
         if step in (5, 6):  # A task may run twice.
             ledger.group(X, None)
-        ledger.update(Centers(centers), X, None, rounded)
+        ledger.update(Centers(centers), np.asfortranarray(X) if step == 8 else X, None, rounded)
         squares = naive.squared_distances(X, centers)
         assert_array_equal(ledger.labels, squares.argmin(axis=1))
         assert_allclose(ledger.totals().inertia, squares.min(axis=1).sum(), rtol=1e-9)

@@ -35,8 +35,8 @@ class Step(NamedTuple):
     label: bool
     run: int  # the number of the run, among those that share their reads
     fresh: bool  # start a new ledger
-    is_long: bool  # so many passes may follow that it pays to keep more for them
-    group: bool  # keep a sorted copy of the rows, if there is room
+    is_long: bool  # whether enough passes may follow to repay stored tiles and their gaps
+    group: bool  # sort the rows by cluster, if there is room
     residuals: bool  # whether they are needed
     spherical: bool
     audited: float  # the share of a shortlist's labels to compare with exact ones
@@ -128,4 +128,7 @@ def _rounded_rows(block: Block, n_clusters: int, run: int) -> RoundedRows | None
     state = block_state(block, "rounded", RoundedRows.size(n_rows, n_features, n_clusters))
     if state == []:
         state.append(RoundedRows())
-    return None if not state else state[0].lent() if run else state[0]
+    if not state:
+        return None
+    rounded: RoundedRows = state[0]
+    return rounded.lent() if run else rounded

@@ -34,9 +34,7 @@ _GATHERED_VALUES = 2**18
 class _Copy(NamedTuple):
     """A block's rows in another order."""
 
-    X: (
-        np.ndarray | None
-    )  # None for wide rows, which are fetched from the block when they are needed
+    X: np.ndarray | None  # None for wide rows, which are fetched from the block
     weights: np.ndarray | None
     labels: np.ndarray
     order: np.ndarray
@@ -100,7 +98,8 @@ class Ledger:
         else:
             before = copy.labels.copy()
             if copy.X is None:
-                ties = self._relabel(centers, X, copy.weights, copy.labels, rounded, copy.order)
+                rows = np.ascontiguousarray(X)  # A block that was read again may be laid out anew.
+                ties = self._relabel(centers, rows, copy.weights, copy.labels, rounded, copy.order)
             else:
                 ties = self._relabel(centers, copy.X, copy.weights, copy.labels, None, IN_TURN)
             changed = np.flatnonzero(before != copy.labels)
