@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from dkmeans.kernels.codegen.cpu import INTEGER_BITS, LANES
 from dkmeans.kernels.nearest.centers import Centers
 from dkmeans.kernels.nearest.ledger import Ledger
+from dkmeans.kernels.nearest.outputs import sum_by_label
 from dkmeans.kernels.nearest.rounded import RoundedRows
 from dkmeans.kernels.nearest.screens import PROJECTED, Frame
 from dkmeans.kernels.pairwise import squared_distances
@@ -188,7 +189,7 @@ def test_a_ledger_skips_the_rows_whose_gaps_stay_open(scale, monkeypatch):
     X, centers = rng.normal(size=(9000, 4)) * scale, rng.normal(size=(9, 4)) * scale
     ledger, update, n_searched = Ledger(Centers(centers), X, None), Centers.update, []
     monkeypatch.setattr(
-        Centers, "update", lambda *given: n_searched.append(len(given[1])) or update(*given)
+        Centers, "update", lambda *given: n_searched.append(len(given[3])) or update(*given)
     )
     for step in range(12):
         centers = centers + 0.01 * scale * rng.normal(size=centers.shape)
@@ -199,6 +200,24 @@ def test_a_ledger_skips_the_rows_whose_gaps_stay_open(scale, monkeypatch):
         assert_array_equal(ledger.labels, search.labels(X))
         assert_allclose(ledger.totals().costs, search.totals(X).costs, rtol=1e-9)
     assert min(n_searched) < len(X) / 2
+
+
+@pytest.mark.parametrize("n_features", [1, 9, 130])
+@pytest.mark.parametrize("lay_out", [np.float32, np.float16, np.asfortranarray])
+def test_rows_are_searched_in_any_order_and_layout(n_features, lay_out):
+    rng = np.random.default_rng(14)
+    X, centers = lay_out(rng.normal(size=(5000, n_features))), rng.normal(size=(7, n_features))
+    search, last = Centers(centers), len(X) - 1
+    for order in [last], [last, 0, last], rng.permutation(len(X)), np.arange(1, len(X), 2):
+        rows, weights = X[order], rng.random(len(order))
+        labels, gaps = np.zeros(len(order), np.int32), np.empty(len(order))
+        distances = naive.squared_distances(rows, centers)[:, 0]
+        table = sum_by_label(rows, weights, labels, distances, centers).table
+
+        search.update(X, weights, labels, table, gaps, order=np.array(order, np.int32))
+
+        assert_array_equal(labels, search.labels(rows))
+        assert_allclose(table, search.totals(rows, weights).table, atol=1e-7)
 
 
 def follow_with_tile_gaps(X, centers, moved, monkeypatch, n_steps=10):

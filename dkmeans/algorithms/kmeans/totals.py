@@ -115,7 +115,7 @@ def _tracked_totals(
 
 
 def _room_to_group(block: Block, n_clusters: int) -> bool:
-    size = block.X.nbytes * is_copied(block.X.shape) + 20 * block.n_rows
+    size = block.X.nbytes * is_copied(block.X.shape) + 16 * block.n_rows
     return may_group(block.X.shape, n_clusters) and block_state(block, "grouped", size) is not None
 
 

@@ -5,6 +5,7 @@ lanes. `kernels/nearest/screens.py` prepares the centres and proves the bounds.
 
 Layouts
 -------
+places     TILE int64: where each row of a tile starts. They need not be neighbours.
 strip      (n_features, LANES) float32, or (n_words, LANES) with 2 or 4 integers in each word
 tile       VECTORS strips, `strip_size` apart
 centers    (n_centers + 1, width) words, with the offsets of `products.py` in int8. The
@@ -53,6 +54,8 @@ FLOOR, ROW_SQUARE, ROW_STEP, ROW_ERROR, ROW_SLACK, LOWEST, SECOND, LIMIT, CEILIN
 #: The stats before LOWEST depend on the rows alone.
 N_ROW_STATS = LOWEST
 
+#: Words in a cache line. A scan prefetches at most one line for each word of each panel.
+LINE = 16
 #: The length of a vector in int16 steps. A dot product of two then fits in int32.
 INT16_LENGTH = 32_000.0
 #: Added to lengths and taken from squares, to cover what underflows in float32.
@@ -69,15 +72,13 @@ def _moved(row: Memory, feature: Value, n_features: Value, origin: Memory, scale
 
 @vector_code()
 def pack(
-    code: Code, rows: Memory, n_features: Value, origin: Memory, scale: Value, keep: Value,
-    strip: Memory, stats: Memory,
+    code: Code, rows: Memory, places: Memory, n_features: Value, origin: Memory, scale: Value,
+    keep: Value, strip: Memory, stats: Memory,
 ) -> None:  # fmt: skip
     """Move and transpose LANES rows into `strip`, and set FLOOR to `keep` times each square."""
     squares = [Variable(code.constant(F32, [0] * LANES)) for _ in range(2)]
     with code.loop(n_features, LANES) as feature:
-        moved = [
-            _moved(rows + n_features * i, feature, n_features, origin, scale) for i in range(LANES)
-        ]
+        moved = [_moved(rows + places[i], feature, n_features, origin, scale) for i in range(LANES)]
         for t, column in enumerate(transpose(moved)):
             strip[(feature + t) * LANES] = column
             squares[t % 2].value = column.mul_add(column, squares[t % 2].value)
@@ -162,8 +163,8 @@ def copy_row_stats(code: Code, source: Memory, target: Memory) -> None:
 
 @vector_code(types.float32)
 def reach_of_tile(
-    code: Code, rows: Memory, n_features: Value, origin: Memory, scale: Value, keep: Value,
-    columns: Memory, n_columns: Value, middle: Memory, squares: Memory,
+    code: Code, rows: Memory, places: Memory, n_features: Value, origin: Memory, scale: Value,
+    keep: Value, columns: Memory, n_columns: Value, middle: Memory, squares: Memory,
 ) -> Value:  # fmt: skip
     """Measure from the middle of a tile to every centre. Returns the square beyond which none can win.
 
@@ -174,13 +175,13 @@ def reach_of_tile(
     zero = code.constant(F32, [0] * LANES)
     offset, radius, nearest = Variable(zero), Variable(zero), Variable(zero.like(math.inf))
     with code.loop(n_features, LANES) as feature:
-        some = [(rows + n_features * i)[feature, LANES] for i in range(1, TILE, 4)]
+        some = [(rows + places[i])[feature, LANES] for i in range(1, TILE, 4)]
         middle[feature] = reduce(Value.__add__, some) / len(some)
     with code.loop(TILE, LANES) as first:
         sums = [Variable(zero) for _ in range(LANES)]
         with code.loop(n_features, LANES) as feature:
             for i, total in enumerate(sums):
-                apart = _moved(rows + (first + i) * n_features, feature, n_features, middle, scale)
+                apart = _moved(rows + places[first + i], feature, n_features, middle, scale)
                 total.value = apart.mul_add(apart, total.value)
         radius.value = radius.value.max(lane_sums([total.value for total in sums]))
     point = squares + n_columns
@@ -276,7 +277,7 @@ def _scanner(precision: _Precision, by_panel: bool = False) -> Any:
     ) -> None:  # fmt: skip
         """Fill `scores`, `found`, LOWEST and SECOND. Meanwhile, prefetch `n_upcoming` values."""
         lowest = [_TwoLowest(code) for _ in range(VECTORS)]
-        stride = (n_upcoming * PANEL / (n_listed * n_words) + 1).min(16)
+        stride = (n_upcoming * PANEL / (n_listed * n_words) + 1).min(LINE)
 
         def score_panel(entry: Value, length: Value) -> Sums:
             panel = [shortlist[entry + j].widen() for j in range(PANEL)]

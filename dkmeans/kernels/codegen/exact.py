@@ -33,15 +33,18 @@ def _difference(row: Memory, center: Memory, feature: Value, n_features: Value) 
 
 @vector_code()
 def measure(
-    code: Code, rows: Memory, n_features: Value, centers: Memory, width: Value, n_pairs: Value,
-    row_of: Memory, center_of: Memory, distances: Memory,
+    code: Code, rows: Memory, places: Memory, n_features: Value, centers: Memory, width: Value,
+    n_pairs: Value, row_of: Memory, center_of: Memory, distances: Memory,
 ) -> None:  # fmt: skip
-    """The squared distance between each listed row and its centre, DOUBLES pairs at a time."""
+    """The squared distance between each listed row and its centre, DOUBLES pairs at a time.
+
+    Row i starts at `rows[places[i]]`.
+    """
     for stride in code.cases(width, _NARROW):
         with code.loop(n_pairs, DOUBLES) as first:
             pairs = [
                 (
-                    rows + row_of[first + i].widen() * n_features,
+                    rows + places[row_of[first + i].widen()],
                     centers + center_of[first + i].widen() * stride,
                 )
                 for i in range(DOUBLES)

@@ -33,7 +33,7 @@ def grouping_may_pay(centers: np.ndarray, weights: np.ndarray, costs: np.ndarray
 
 def grouped_order(labels: np.ndarray) -> np.ndarray:
     # As uint16 they are sorted by radix. Labels that wrap around only group less well.
-    return np.argsort(labels.astype(np.uint16), kind="stable")
+    return np.argsort(labels.astype(np.uint16), kind="stable").astype(np.int32)
 
 
 def _shortlisted_share(centers: np.ndarray, weights: np.ndarray, costs: np.ndarray) -> float:

@@ -54,21 +54,22 @@ def list_closed(
 
 @inner(forceinline=True)
 def shortlist_tile(
-    rows: Any, n_centers: int, screen: Screen, middle: Any, squares: Any, own: Any, shortlist: Any
+    rows: Any, places: Any, n_centers: int, screen: Screen, own: Any, work: Scratch
 ) -> int:
-    """List the centres that could be nearest to some row of the tile. Returns the padded length.
+    """Shortlist the centres that could be nearest to some row of the tile. Returns the padded length.
 
     The tile's `own` gaps, if it has any, rule out more centres and are widened for the others.
     """
     n_features, n_columns = len(screen.columns) - 1, screen.columns.shape[1]
+    middle, squares = viewed(work.middle, rows.dtype), work.scores
     reach = bounds.reach_of_tile(
-        rows, n_features, screen.origin, screen.origin.dtype.type(screen.scale),
+        rows, places, n_features, screen.origin, screen.origin.dtype.type(screen.scale),
         np.float32(screen.keep), screen.columns, n_columns, middle, squares,
     )  # fmt: skip
     if len(own):
         gaps.widen(own, n_centers, squares, reach, np.float32(screen.keep))
         squares, reach = own, np.float32(0)
-    return list_not_above(squares, reach, n_centers, shortlist)
+    return list_not_above(squares, reach, n_centers, work.shortlist)
 
 
 @inner(forceinline=True)
@@ -78,7 +79,9 @@ def strip_size_for(n_words: int) -> int:
 
 
 @inner(forceinline=True)
-def pack_tile(rows: Any, n_features: int, screen: Screen, words: Any, work: Scratch) -> None:
+def pack_tile(
+    rows: Any, places: Any, n_features: int, screen: Screen, words: Any, work: Scratch
+) -> None:
     """Transpose a tile into `words`, in the screen's precision or on its axes."""
     scale, keep = screen.origin.dtype.type(screen.scale), np.float32(screen.keep)
     n_words, whole = screen.n_words, strip_size_for(n_features)
@@ -88,9 +91,7 @@ def pack_tile(rows: Any, n_features: int, screen: Screen, words: Any, work: Scra
         # Integer screens need each float strip only briefly, so all share one.
         strip = floats[0 if screen.bits == 8 or screen.bits == 16 else v * whole :]
         stats = work.stats[v * LANES :]
-        bounds.pack(
-            rows[v * LANES * n_features :], n_features, screen.origin, scale, keep, strip, stats
-        )
+        bounds.pack(rows, places[v * LANES :], n_features, screen.origin, scale, keep, strip, stats)
         if screen.bits == 8:
             bounds.quantize_int8(strip, n_words, words[first:], stats)
         elif screen.bits == 16:
@@ -155,13 +156,13 @@ def pass_over(taken: Any, stride: int, size: int, n_centers: int, work: Scratch)
 
 @inner
 def _measure(
-    rows: Any, n_features: int, centers: Any, count: int, pairs: Any, distances: Any
+    rows: Any, places: Any, n_features: int, centers: Any, count: int, queue: Any, distances: Any
 ) -> None:
-    """Measure `count` pairs, whose rows start `pairs` and whose centres follow from QUEUE."""
+    """Measure the first `count` pairs of the `queue`."""
     for pair in range(count, count + -count % DOUBLES):
-        pairs[pair] = pairs[QUEUE + pair] = 0
+        queue[pair] = queue[QUEUE + pair] = 0
     exact.measure(
-        rows, n_features, centers, centers.shape[1], count, pairs, pairs[QUEUE:], distances
+        rows, places, n_features, centers, centers.shape[1], count, queue, queue[QUEUE:], distances
     )
 
 
@@ -177,8 +178,8 @@ def doubtful_rows(screen: Screen, work: Scratch) -> int:
 
 @inner(forceinline=True)
 def settle_tile(
-    rows: Any, size: int, n_features: int, centers: Any, screen: Screen, listed: Any, work: Scratch,
-    doubtful: int, measure_all: bool, taken: Any, stride: int,
+    rows: Any, places: Any, size: int, n_features: int, centers: Any, screen: Screen, listed: Any,
+    work: Scratch, doubtful: int, measure_all: bool, taken: Any, stride: int,
 ) -> tuple[int, int, int, float]:  # fmt: skip
     """Make `work.found` exact. Returns the rows in doubt, the rivals measured, the ties, and a fault.
 
@@ -189,21 +190,18 @@ def settle_tile(
     count = 0
     if measure_all:
         exact.measure(
-            rows, n_features, centers, centers.shape[1], TILE, work.counting, found, distances
-        )
+            rows, places, n_features, centers, centers.shape[1], TILE, work.counting, found,
+            distances,
+        )  # fmt: skip
     else:
         if not doubtful:
             return 0, 0, 0, 0.0
         lanes = doubtful
         while lanes:
-            i = lowest_bit(lanes)
-            queue[count], queue[QUEUE + count], count, lanes = (
-                i,
-                found[i],
-                count + 1,
-                lanes & lanes - 1,
-            )
-        _measure(rows, n_features, centers, count, queue, work.queue_distances)
+            i, lanes = lowest_bit(lanes), lanes & lanes - 1
+            queue[count], queue[QUEUE + count] = i, found[i]
+            count += 1
+        _measure(rows, places, n_features, centers, count, queue, work.queue_distances)
         for pair in range(count):
             distances[queue[pair]] = work.queue_distances[pair]
 
@@ -230,7 +228,7 @@ def settle_tile(
                             or (len(taken) and _is_taken(center, taken, i, stride))
                         )
                 entry += PANEL
-            _measure(rows, n_features, centers, count, queue, work.queue_distances)
+            _measure(rows, places, n_features, centers, count, queue, work.queue_distances)
             measured += count
             for pair in range(count):
                 i, center, distance = queue[pair], queue[QUEUE + pair], work.queue_distances[pair]

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dkmeans.kernels.arrays import is_ready
 from dkmeans.kernels.codegen.exact import TALLIES
 from dkmeans.kernels.jit import REORDER, inner
 from dkmeans.kernels.nearest.centers import Centers, Totals
@@ -27,8 +26,8 @@ _LEAST_SHARE = 1e-5
 _MOST_GATHERED, _MOST_REPACKED, _SAMPLED_ROWS = 0.55, 0.3, 256
 #: Clusters are well apart if most gaps exceed this share of their radius.
 _WIDE_GAP = 0.2
-#: Values that are gathered at once, which stay in the cache.
-_GATHERED_VALUES = 2**18
+#: Rows that are searched in one call, whose labels and gaps stay in the cache.
+_PICKED_ROWS = 2**16
 
 
 class _Copy(NamedTuple):
@@ -66,9 +65,7 @@ class Ledger:
         return 12 * n_rows + tile_gaps + values + 16 * TALLIES * n_centers
 
     def group(self, X: np.ndarray, weights: np.ndarray | None) -> None:
-        """From now on, search the block with each cluster's rows together, if that can be done."""
-        if not (is_copied(X.shape) or is_ready(X)):
-            return
+        """From now on, search the block with each cluster's rows together."""
         order = grouped_order(self.labels)
         weights = None if weights is None else weights[order]
         rows = X.take(order, axis=0) if is_copied(X.shape) else None
@@ -98,8 +95,7 @@ class Ledger:
         else:
             before = copy.labels.copy()
             if copy.X is None:
-                rows = np.ascontiguousarray(X)  # A block that was read again may be laid out anew.
-                ties = self._relabel(centers, rows, copy.weights, copy.labels, rounded, copy.order)
+                ties = self._relabel(centers, X, copy.weights, copy.labels, rounded, copy.order)
             else:
                 ties = self._relabel(centers, copy.X, copy.weights, copy.labels, None, IN_TURN)
             changed = np.flatnonzero(before != copy.labels)
@@ -129,17 +125,17 @@ class Ledger:
             return centers.update(
                 X, weights, labels, table, self._tile_gaps or gaps, rounded, order
             )
-        picks, start, ties = np.empty(_GATHERED_VALUES // X.shape[1] + 256, np.int64), 0, 0
+        size, start, ties = min(len(X), _PICKED_ROWS), 0, 0
+        (picks, own), found = np.empty((2, size), np.int32), np.empty(size)
         while start < len(X):
-            start, count = _shrink_gaps(gaps, labels, self._losses, start, picks)
-            some = picks[:count]
-            own, found = labels.take(some), np.empty(count)
-            places = order[some] if len(order) else some
-            ties += centers.update(
-                X.take(places, axis=0) if X.flags.c_contiguous else X[places],
-                None if weights is None else weights[some], own, table, found,
-            )  # fmt: skip
-            _put_back(some, own, found, labels, gaps)
+            start, count = _shrink_gaps(gaps, labels, self._losses, start, picks, own)
+            if count:
+                some = picks[:count]
+                ties += centers.update(
+                    X, None if weights is None else weights[some], own[:count], table,
+                    found[:count], None, order[some] if len(order) else some,
+                )  # fmt: skip
+                _put_back(some, own, found, labels, gaps)
         return ties
 
     def _needs_tile_gaps(self, shape: tuple[int, ...], some_gaps: np.ndarray) -> bool:
@@ -156,14 +152,19 @@ class Ledger:
 
 
 @inner
-def _shrink_gaps(gaps: Any, labels: Any, losses: Any, start: int, picks: Any) -> tuple[Any, Any]:
-    """List the rows whose gaps close, until `picks` is full. Returns the row reached, and their count."""
+def _shrink_gaps(
+    gaps: Any, labels: Any, losses: Any, start: int, picks: Any, own: Any
+) -> tuple[Any, Any]:
+    """Fill `picks` with the rows whose gaps close, and `own` with their labels.
+
+    Returns the row reached, and the number picked.
+    """
     count = np.uint64(0)
     for i in range(np.uint64(start), np.uint64(len(gaps))):
         if count == len(picks):
             return np.int64(i), np.int64(count)
         gaps[i] = gap = gaps[i] - losses[np.uint32(labels[i])]
-        picks[count] = i
+        picks[count], own[count] = i, labels[i]
         count += np.uint64(not gap > 0)
     return len(gaps), np.int64(count)
 

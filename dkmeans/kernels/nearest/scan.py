@@ -5,12 +5,12 @@ in float64, then measure every other centre whose bound does not exceed that dis
 """
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from dkmeans.kernels.arrays import frozen, frozen_weights, padded, slabs, working_dtype
+from dkmeans.kernels.arrays import frozen, frozen_weights, is_ready, padded, slabs, working_dtype
 from dkmeans.kernels.codegen.exact import ALIGNMENT
 from dkmeans.kernels.nearest import costs
 from dkmeans.kernels.nearest.outputs import Outputs
@@ -21,7 +21,7 @@ from dkmeans.kernels.nearest.tiles import measure_all, search_tiles
 from dkmeans.kernels.overflow import check_overflow
 
 Form = TypeVar("Form")
-IN_TURN = np.empty(0, np.int64)
+IN_TURN = np.empty(0, np.int32)
 _NO_STORE = np.empty((0, 0), np.int32)
 #: Centres with more values than this are not copied just to start them on a cache line.
 _MOST_COPIED = 2**20
@@ -74,30 +74,30 @@ class Scan:
         rounded: RoundedRows | None = None, tile_gaps: TileGaps | None = None,
         order: np.ndarray = IN_TURN,
     ) -> Scanned:  # fmt: skip
-        """Fill `outputs` for the rows from `start` on, or for `X[order]` if `X` is one slab."""
+        """Fill `outputs` for the rows from `start` on, or for `X[order]`."""
         dtype, weights, wide = working_dtype(X.dtype), frozen_weights(weights), self.wide
-        kept, ties, n_bounds = None, 0, 0
+        kept, ties, n_bounds, n_rows = None, 0, 0, len(order) or len(X) - start
         if rounded is not None:
             kept, rounded.kept = rounded.kept, None
-        frame = kept.frame if kept else self._frame(dtype, len(X) - start)
+        frame = kept.frame if kept else self._frame(dtype, n_rows)
         (bits, allowance), *rungs = self._rungs(frame, rounded, tile_gaps)
         kept = kept if kept and kept.bits == bits and kept.order is order else None
         store, is_wide = kept.store if kept else _NO_STORE, X.shape[1] >= FEWEST_STORED_FEATURES
         pays = bits in (8, PROJECTED) or (bits == 16 and is_wide)
         if rounded is not None and rounded.may_store and pays and not kept:
-            store = new_store(len(X), self._screen(frame, bits).n_words)
+            store = new_store(n_rows, self._screen(frame, bits).n_words)
         X, known = X[start:], tile_gaps.in_units(frame.scale) if tile_gaps else NO_GAPS
-        for slab in slabs(X):
-            rows, done = frozen(X[slab], dtype), 0
+        for first, rows, places in _runs(X, order):
+            rows, done = frozen(rows, dtype), 0
             while True:
                 advanced, tied, bounded, faults = search_tiles(
-                    rows if len(order) else rows[done:], start + slab.start + done, weights, wide,
+                    rows if len(places) else rows[done:], start + first + done, weights, wide,
                     self._screen(frame, bits), allowance, outputs, store, kept is not None,
-                    known, order[done:],
+                    known, places[done:],
                 )  # fmt: skip
                 check_overflow(faults)
                 done, ties, n_bounds = done + advanced, ties + tied, n_bounds + bounded
-                if done == len(rows):
+                if done == (len(places) or len(rows)):
                     break
                 if rounded is not None and bits == 8 and len(frame.axes):
                     rounded.too_coarse = True
@@ -107,7 +107,7 @@ class Scan:
         if rounded is not None and len(store):
             rounded.kept = Kept(frame, bits, order, store)
         if tile_gaps:
-            tile_gaps.n_listed = n_bounds // len(X) + 1
+            tile_gaps.n_listed = n_bounds // n_rows + 1
         return Scanned(ties, n_bounds)
 
     def _rungs(
@@ -136,3 +136,12 @@ class Scan:
         return self._forms.get(
             (frame, bits), lambda: build_screen(self.values, self.prices, frame, bits)
         )
+
+
+def _runs(X: np.ndarray, order: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Where each call of the kernel starts, its rows and their order. Few are copied at a time."""
+    if len(order) and is_ready(X):
+        yield 0, X, order
+        return
+    for slab in slabs(X[: len(order) or None]):
+        yield slab.start, X[order[slab] if len(order) else slab], IN_TURN

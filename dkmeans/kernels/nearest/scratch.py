@@ -28,6 +28,8 @@ class Scratch(NamedTuple):
     distances: np.ndarray
     priced: np.ndarray  # the distances plus the prices
     counting: np.ndarray  # 0, 1, 2, ...
+    in_turn: np.ndarray  # the places of successive rows
+    places: np.ndarray  # those of rows in another order
     everyone: np.ndarray  # the shortlist of all centres
     shortlist: np.ndarray
     queue: np.ndarray  # rows, then their centres
@@ -54,6 +56,8 @@ def new_scratch(n_features: int, n_padded: int, n_totals: int, window: int) -> S
         aligned(TILE),
         aligned(TILE),
         viewed(aligned(TILE // 2), np.int32),
+        viewed(aligned(TILE), np.int64),
+        viewed(aligned(TILE), np.int64),
         viewed(aligned(n_padded // 2), np.int32),
         viewed(aligned(n_padded // 2), np.int32),
         viewed(aligned(QUEUE), np.int32),

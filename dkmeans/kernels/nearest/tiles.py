@@ -7,6 +7,7 @@ import numpy as np
 from dkmeans.kernels.codegen import bounds, exact, gaps
 from dkmeans.kernels.codegen.cpu import DOUBLES, LANES, PANEL, TILE
 from dkmeans.kernels.codegen.exact import COPIES, TALLIES
+from dkmeans.kernels.codegen.ranks import prefetch
 from dkmeans.kernels.codegen.vectors import viewed
 from dkmeans.kernels.jit import inner, jit
 from dkmeans.kernels.nearest.labelling import (
@@ -28,6 +29,10 @@ from dkmeans.kernels.sorting import sort_by_label
 
 #: Fetching a row that its stored tile leaves in doubt costs as much as this many distances.
 _FETCH = 4
+#: Words that are prefetched from a row out of turn. The CPU follows longer rows by itself.
+_PREFETCHED = 64
+#: Rows that are spread over at most this many times their number are prefetched with all between them.
+_MOST_SPREAD = 3
 
 
 @jit
@@ -37,11 +42,12 @@ def search_tiles(
 ) -> tuple[int, int, int, float]:  # fmt: skip
     """Search until the rows end, or the screen leaves more than its `allowance` to measure.
 
-    `X` starts at row `offset` of `weights`, `out` and `store`. Unless that is empty, it holds the
-    rounded tiles if `stored`, and otherwise receives them. `known` is empty, or the gaps of the
-    tiles in an update. An update with an `order` takes those rows of `X` instead of all in turn.
-    Returns the rows done, the ties met,
-    the bounds computed, and a number that is NaN if some row has no finite distance.
+    The rows are `X`, or `X[order]` in an update that has an order. They start at `offset` in
+    `weights`, `out` and `store`. Unless `store` is empty, it holds the rounded tiles if `stored`, and
+    otherwise receives them. `known` is empty, or the gaps of the tiles in an update.
+
+    Returns the rows done, the ties met, the bounds computed, and a number that is NaN if some row
+    has no finite distance.
     """
     (n_rows, n_features), n_centers = X.shape, len(centers)
     summing = len(out.totals) > 0 and not out.update
@@ -62,12 +68,15 @@ def measure_all(X: Any, centers: Any, prices: Any) -> Any:
     n_centers, width = centers.shape
     labels, row, faults = np.zeros(len(X), np.int32), np.zeros(width), 0.0
     pairs, distances = np.zeros((2, n_centers + DOUBLES), np.int32), np.empty(n_centers + DOUBLES)
+    start = np.zeros(1, np.int64)
     for j in range(n_centers):
         pairs[1, j] = j
     for i in range(len(X)):
         for t in range(X.shape[1]):
             row[t] = X[i, t]
-        exact.measure(row, X.shape[1], centers, width, n_centers, pairs[0], pairs[1], distances)
+        exact.measure(
+            row, start, X.shape[1], centers, width, n_centers, pairs[0], pairs[1], distances
+        )
         for j in range(len(prices)):
             distances[j] += prices[j]
         for j in range(n_centers):
@@ -86,9 +95,9 @@ def _sweep(
     summing, ranking = len(out.totals) > 0 and not out.update, out.n_ranks > 1
     stride = len(out.labels) // out.n_ranks
     measure_all = summing or len(out.distances) > 0
-    spare, middle = viewed(work.spare, flat.dtype), viewed(work.middle, flat.dtype)
+    spare = viewed(work.spare, flat.dtype)
     raw, row_words = viewed(flat, np.int32), n_features * flat.itemsize // 4
-    _prepare(work, n_centers)
+    _prepare(work, n_features, n_centers)
     start = ties = n_bounds = pause = next_pause = 0
     # A stretch of rows that suit the screen badly may use up a little of what the others save.
     credit, faults = max(8 * TILE, n_rows / 16) * allowance, 0.0
@@ -99,7 +108,11 @@ def _sweep(
             len(work.order) if summing else n_rows, n_rows - start - 1 - OVERRUN // n_features
         )
         length -= length % TILE
-        if length <= 0:  # Vector loads would run past the last rows: read them from a longer copy.
+        if len(order):
+            length = n_rows
+        elif (
+            length <= 0
+        ):  # Vector loads would run past the last rows: read them from a longer copy.
             length = min(TILE, n_rows - start)
             for i in range(TILE * n_features + OVERRUN):
                 spare[i] = window[i] if i < length * n_features else spare[i - length * n_features]
@@ -108,8 +121,6 @@ def _sweep(
         while done < length and credit >= 0:
             rows, size = window[done * n_features :], min(TILE, length - done)
             first, listed = offset + start + done, work.everyone
-            n_fetched = 0 if len(order) else TILE
-            rows = spare if len(order) else rows
             own = known.table[first // TILE] if len(known.table) else known.moves
             if len(own):
                 labels = out.labels[first : first + size]
@@ -119,15 +130,13 @@ def _sweep(
                 if not count:
                     done += size
                     continue
+            places = work.in_turn
+            if len(order):
+                rows, places = _find_rows(flat, n_features, order[done:], work)
             # Neighbouring rows are often alike. Where they are not, look again less and less often.
             pause -= 1
             if pause < 0 and screen.columns.size and not ranking and 2 * len(listed) > n_centers:
-                if not n_fetched:
-                    _fetch(flat, n_features, order[start + done :], np.int64(-1), spare)
-                    n_fetched = TILE
-                count = shortlist_tile(
-                    rows, n_centers, screen, middle, work.scores, own, work.shortlist
-                )
+                count = shortlist_tile(rows, places, n_centers, screen, own, work)
                 listed, futile = work.shortlist[:count], 4 * count > 3 * n_centers
                 pause, next_pause = (next_pause, min(2 * next_pause + 1, 31)) if futile else (0, 0)
             n_bounds, earned = n_bounds + size * len(listed), allowance
@@ -138,15 +147,12 @@ def _sweep(
                 bounds.copy_row_stats(words[-bounds.N_ROW_STATS :], work.stats)
                 upcoming = store[min(first // TILE + 1, len(store) - 1)]
             else:
-                if not n_fetched:
-                    _fetch(flat, n_features, order[start + done :], np.int64(-1), spare)
-                    n_fetched = TILE
-                pack_tile(rows, n_features, screen, words, work)
+                pack_tile(rows, places, n_features, screen, words, work)
                 if len(store):
                     bounds.copy_row_stats(work.stats, words[-bounds.N_ROW_STATS :])
-                upcoming = raw[(start + done + TILE) * row_words :][
-                    : 0 if len(order) else TILE * row_words
-                ]
+                n_lines = screen.n_words * len(listed) // PANEL
+                low, high = _upcoming(raw, row_words, start + done + TILE, order, n_lines)
+                upcoming = raw[low:high]
             # `thin_out` keeps at least one panel of centres for each row of the tile, so it pays
             # only on a list much longer than TILE panels.
             if (
@@ -161,12 +167,9 @@ def _sweep(
                 if rank:
                     pass_over(taken, stride, size, n_centers, work)
                 doubtful = -1 if measure_all else doubtful_rows(screen, work)
-                if not n_fetched:
-                    needed = doubtful | _changed_rows(out.labels[first:], size, work)
-                    _fetch(flat, n_features, order[start + done :], needed, spare)
                 n_doubtful, measured, tied, fault = settle_tile(
-                    rows, size, n_features, centers, screen, listed, work, doubtful, measure_all,
-                    taken, stride,
+                    rows, places, size, n_features, centers, screen, listed, work, doubtful,
+                    measure_all, taken, stride,
                 )  # fmt: skip
                 if len(own):  # Beside a short list, the rows in doubt count too.
                     measured += n_doubtful * (_FETCH if len(store) else 1)
@@ -175,15 +178,9 @@ def _sweep(
                 labels, distances = out.labels[stride * rank :], out.distances[stride * rank :]
                 if out.update:
                     _move_changed(
-                        rows,
-                        size,
-                        n_features,
-                        centers,
-                        weights[first:],
-                        labels[first:],
-                        work,
-                        out.totals,
-                    )
+                        rows, places, size, n_features, centers, weights[first:], labels[first:],
+                        work, out.totals,
+                    )  # fmt: skip
                 if len(own):
                     gaps.renew(own, listed, len(listed), work.scores, work.found, work.stats)
                 if len(out.gaps):
@@ -210,9 +207,10 @@ def _sweep(
 
 
 @inner
-def _prepare(work: Scratch, n_centers: int) -> None:
+def _prepare(work: Scratch, n_features: int, n_centers: int) -> None:
     for i in range(TILE):
         work.order[i] = work.counting[i] = i
+        work.in_turn[i] = i * n_features
     for i in range(len(work.order)):
         work.window_weights[i] = 1.0
     for j in range(len(work.everyone)):
@@ -221,37 +219,57 @@ def _prepare(work: Scratch, n_centers: int) -> None:
         work.totals[i] = 0.0
 
 
-@inner
-def _fetch(flat: Any, n_features: int, picks: Any, lanes: int, tile: Any) -> None:
-    """Copy the picked rows whose bits are in `lanes` to a `tile`, which the last row fills."""
-    for i in range(TILE if lanes else 0):
-        if lanes >> i & 1:
-            row, copy = flat[picks[min(i, len(picks) - 1)] * n_features :], tile[i * n_features :]
-            for t in range(n_features):
-                copy[t] = row[t]
+@inner(forceinline=True)
+def _find_rows(flat: Any, n_features: int, order: Any, work: Scratch) -> tuple[Any, Any]:
+    """The values and places of the first rows in `order`. The last one fills a short tile."""
+    places, size, last = work.places, min(len(order), TILE), 0
+    for i in range(size):
+        places[i] = order[i] * n_features
+        last = max(last, places[i])
+    for i in range(size, TILE):
+        places[i] = places[size - 1]
+    if last + n_features + OVERRUN <= len(flat):
+        return flat, places
+    spare = viewed(work.spare, flat.dtype)  # Vector loads would run past the last row.
+    for i in range(TILE):
+        for t in range(n_features):
+            spare[i * n_features + t] = flat[places[i] + t]
+    return spare, work.in_turn
 
 
 @inner(forceinline=True)
-def _changed_rows(labels: Any, size: int, work: Scratch) -> int:
-    """The bits of the rows of a tile whose centre is no longer the one in `labels`."""
-    exact.copy_tile(labels, work.window_labels, 0, size)
-    changed = 0
-    for first in range(0, size, LANES):
-        lanes = bounds.changed_rows(work.found, work.window_labels, first)
-        changed |= (lanes & first_bits(size - first)) << first
-    return changed
+def _upcoming(
+    raw: Any, row_words: int, first: int, order: Any, n_lines: int
+) -> tuple[int, int]:  # fmt: skip
+    """The words of the tile from row `first`, for a scan that can prefetch `n_lines`.
+
+    Rows that are too scattered for it are prefetched now, and give an empty range.
+    """
+    low, high = first, first + TILE
+    some = order[low:high]
+    if len(some):
+        low, high = some[0], some[-1] + 1
+        if not 0 < high - low <= min(_MOST_SPREAD * TILE, n_lines * bounds.LINE // row_words):
+            for place in some:
+                prefetch(raw, place * row_words, min(row_words + bounds.LINE - 1, _PREFETCHED))
+            high = low
+    return low * row_words, high * row_words
 
 
 @inner(forceinline=True)
 def _move_changed(
-    rows: Any, size: int, n_features: int, centers: Any, weights: Any, labels: Any, work: Scratch,
-    totals: Any,
+    rows: Any, places: Any, size: int, n_features: int, centers: Any, weights: Any, labels: Any,
+    work: Scratch, totals: Any,
 ) -> None:  # fmt: skip
     """Move the rows of a tile whose centre is no longer the one in `labels`."""
-    changed, width = _changed_rows(labels, size, work), centers.shape[1]
+    exact.copy_tile(labels, work.window_labels, 0, size)
+    changed, width = 0, centers.shape[1]
+    for first in range(0, size, LANES):
+        lanes = bounds.changed_rows(work.found, work.window_labels, first)
+        changed |= (lanes & first_bits(size - first)) << first
     while changed:
         i, changed = lowest_bit(changed), changed & changed - 1
-        row, weight = rows[i * n_features :], weights[i] if len(weights) else 1.0
+        row, weight = rows[places[i] :], weights[i] if len(weights) else 1.0
         exact.move_row(row, n_features, centers, width, labels[i], work.found[i], weight, totals)
 
 

@@ -119,7 +119,8 @@ class Index:
         projected, shape = self._axes.project(X, n_levels), (len(X), n_ranks)
         overrun = np.zeros(centers.wide.shape[1] - X.shape[1], X.dtype)
         rows = Rows(
-            frozen(np.append(X, overrun) if len(overrun) else X.ravel(), X.dtype), X.shape[1],
+            frozen(np.append(X, overrun) if len(overrun) else X.ravel(), X.dtype),
+            np.arange(0, X.size, X.shape[1]), X.shape[1],
             projected.squares, sketches.sketch(projected, centers.layout, n_levels),
             n_levels, np.zeros(shape, np.int32), np.empty(shape), np.full(shape, np.inf),
             np.full(len(X), np.nan),

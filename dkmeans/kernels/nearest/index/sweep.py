@@ -51,6 +51,7 @@ class Rows(NamedTuple):
     """Some rows, and the best centres found for them so far, with a column for each rank."""
 
     values: np.ndarray  # flat, with room to read past the end
+    places: np.ndarray  # where each row starts among them
     n_features: int
     squares: np.ndarray
     records: np.ndarray
@@ -245,7 +246,7 @@ def _measure(rows: Rows, centers: Sketched, count: int, work: Work) -> int:
     for pair in range(count, count + -count % DOUBLES):
         queue[0, pair], queue[1, pair] = queue[0, 0], queue[1, 0]
     exact.measure(
-        rows.values, rows.n_features, wide, wide.shape[1], count, queue[0], queue[1],
+        rows.values, rows.places, rows.n_features, wide, wide.shape[1], count, queue[0], queue[1],
         work.queue_distances,
     )  # fmt: skip
     work.counts[-1] += count
