@@ -26,7 +26,9 @@ from dkmeans.kernels.steps import move_centers
 _AUDITED_ROWS, _AUDITED_SHARE = 10_000, 1 / 64
 #: A step is taken, whatever it gains, if it moves a column by this share of its spread between the
 #: largest clusters. Training in int8 rounds away a column that is small beside another.
-_LARGE_STEP, _COMPARED_CENTERS = 0.1, 1024
+_LARGE_STEP = 0.1
+#: Those clusters are so many that their centres stay in the cache, and enough to show a spread.
+_COMPARED_VALUES, _FEWEST_COMPARED, _MOST_COMPARED = 2**18, 16, 1024
 #: A step of less than this share of a row's cost changes distances only by rounding, so no pass
 #: need measure it. Embeddings often have such a dead column.
 _UNFELT = 1e-13
@@ -134,7 +136,8 @@ class Lloyd:
         )
         # Inertia does not show a column that is small beside another, but one step puts it right.
         if len(history) == 1 and self.guessed:
-            if (abs(moved - centers) > 1e-12 * abs(centers)).any():
+            pairs = zip(moved, centers, strict=True)
+            if any((abs(new - old) > 1e-12 * abs(old)).any() for new, old in pairs):
                 settled, gain = False, inertia
         elif len(history) == 1 and len(columns := _changed_columns(centers, moved, fit.weights)):
             squares = np.square(moved[:, columns] - centers[:, columns]).sum(axis=1)
@@ -164,7 +167,8 @@ class Lloyd:
 @np.errstate(over="ignore", invalid="ignore")
 def _changed_columns(centers: np.ndarray, moved: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The columns in which the step is large beside the differences between the centres."""
-    some = np.argsort(-weights, kind="stable")[:_COMPARED_CENTERS]
+    count = min(max(_COMPARED_VALUES // centers.shape[1], _FEWEST_COMPARED), _MOST_COMPARED)
+    some = np.argsort(-weights, kind="stable")[:count]
     after, shares = moved[some], weights[some] / weights[some].sum()
     steps, spreads = after - centers[some], after - shares @ after
     return np.flatnonzero(shares @ steps**2 > _LARGE_STEP**2 * (shares @ spreads**2))

@@ -6,9 +6,11 @@ Algorithms", section 3.1). Where that could change a label, or where the terms n
 `_measure` takes differences instead. A row's indices may be in any order, but none may repeat.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import types
 
 from dkmeans.kernels.arrays import aligned, frozen, frozen_weights, working_dtype
 from dkmeans.kernels.codegen.cpu import DOUBLES
@@ -16,12 +18,15 @@ from dkmeans.kernels.codegen.exact import TALLIES
 from dkmeans.kernels.codegen.vectors import F64, Code, Memory, Value, Variable, vector_code
 from dkmeans.kernels.jit import inner, jit
 from dkmeans.kernels.lengths import square_length
+from dkmeans.kernels.nearest.sparse_table import COUNT, HIGH, LOW, Columns, two_sum
 from dkmeans.kernels.overflow import check_overflow
+from dkmeans.kernels.sorting import sort_by_label
 
 #: Below this share of |x|² + |c|², the expanded distance has lost too many digits.
 _CANCELLED = 2.0**-10
 _POINTS_AT_ONCE = 64
-_HIGH, _LOW, _COUNT = range(3)
+#: Vectors of running sums that the scan of a row keeps in registers, as many as fit first.
+_RUNS = (8, 4, 3, 2, 1)
 
 
 class Csr(NamedTuple):
@@ -40,44 +45,28 @@ class Csr(NamedTuple):
         )
 
 
-class Columns(NamedTuple):
-    """Points stored feature by feature, less the features that are zero in all of them."""
+class _Work(NamedTuple):
+    """One thread's working memory. All but `marks` have a place for each point, padding included."""
 
-    n_points: int
-    slots: np.ndarray  # each feature's row of `table`. Row 0 is zeros.
-    table: np.ndarray  # (n_slots, width)
-    squares: np.ndarray  # (3, width): |c|² as a high and a low part, and the count of non-zeros
+    expanded: np.ndarray
+    excess: np.ndarray
+    prices: np.ndarray  # infinite for the padding, and for the points that a row has taken
+    withheld: np.ndarray  # the true prices of those
+    marks: np.ndarray  # one for each slot
 
-
-def _columns(points: Any) -> Columns:
-    n_points, n_features = points.shape
-    if isinstance(points, np.ndarray):
-        points = frozen(points, np.float64)
-        slots = _number_slots(points)
-        table = _table(slots, n_points)
-        _transpose(points, slots, table)
-    else:
-        used = np.unique(points.indices)
-        slots = np.zeros(n_features, np.uint32)
-        slots[used] = np.arange(1, len(used) + 1)
-        table = _table(slots, n_points)
-        table.fill(0)
-        owners = np.repeat(np.arange(n_points), np.diff(points.indptr))
-        table[slots[points.indices], owners] = points.data
-    return Columns(n_points, slots, table, _sum_squares(table))
-
-
-def _table(slots: np.ndarray, n_points: int) -> np.ndarray:
-    """Room for the table, starting on a cache line."""
-    width = n_points + -n_points % DOUBLES
-    return aligned((int(slots.max()) + 1) * width).reshape(-1, width)
+    @classmethod
+    def of(cls, columns: Columns) -> "_Work":
+        n_slots, width = columns.table.shape
+        expanded, excess, prices, withheld = aligned(4 * width).reshape(4, width)
+        prices.fill(np.inf)
+        return cls(expanded, excess, prices, withheld, np.zeros(n_slots, bool))
 
 
 class SparseSearch:
     """The nearest-centre search of `Centers`, for CSR rows."""
 
     def __init__(self, values: np.ndarray) -> None:
-        self._values, self._columns = values, _columns(values)
+        self._values, self._columns = values, Columns.of(values)
 
     def search(
         self,
@@ -91,20 +80,21 @@ class SparseSearch:
 
         With `given`, the rows go to the centres that `outputs.labels` already names.
         """
-        weights = frozen_weights(weights)
-        # Only the centres that need their row of this clear it, which is seldom.
-        covered = np.empty(self._values.shape if len(outputs.totals) else (0, 0))
-        ties, faults = _search(
-            Csr.of(X),
-            weights,
-            self._values,
-            frozen_weights(prices),
-            self._columns,
-            covered,
-            outputs,
-            given,
-        )
+        rows, columns, distances = Csr.of(X), self._columns, outputs.distances
+        labels = outputs.labels if len(outputs.labels) else np.empty(X.shape[0], np.int32)
+        if len(outputs.totals):
+            distances = distances if len(distances) else np.empty(X.shape[0])
+        n_points, work = columns.n_points, _Work.of(columns)
+        work.prices[:n_points] = prices if prices is not None and len(prices) else 0
+        ties, faults = _search(rows, columns, labels, distances, outputs.n_ranks, given, work)
         check_overflow(faults)
+        if len(outputs.totals):
+            order, starts = np.empty(len(labels), np.int32), np.empty(n_points + 2, np.int64)
+            sort_by_label(labels[:, None], 1, order, starts)
+            _sum_clusters(
+                rows, frozen_weights(weights), distances, order, starts, self._values,
+                columns.squares[HIGH], np.zeros(X.shape[1]), outputs.totals.reshape(n_points, -1),
+            )  # fmt: skip
         return ties
 
 
@@ -113,7 +103,8 @@ def sparse_pairwise(X: Any, points: Any, out: np.ndarray, root: bool) -> np.ndar
     rows = Csr.of(X)
     for first in range(0, points.shape[0], _POINTS_AT_ONCE):
         some = slice(first, first + _POINTS_AT_ONCE)
-        _fill(rows, _columns(points[some]), root, out[:, some])
+        columns = Columns.of(points[some])
+        _fill(rows, columns, root, out[:, some], _Work.of(columns))
     return out
 
 
@@ -132,99 +123,77 @@ def has_repeats(indices: Any, indptr: Any, n_features: int) -> bool:
     return repeats
 
 
-@jit
-def _number_slots(points: Any) -> Any:
-    slots = np.zeros(points.shape[1], np.uint32)
-    for point in points:
-        for t in range(len(point)):
-            slots[t] |= np.uint32(point[t] != 0)
-    n_used = 0
-    for t in range(len(slots)):
-        n_used += slots[t]
-        slots[t] *= n_used
-    return slots
-
-
-@jit
-def _transpose(points: Any, slots: Any, table: Any) -> None:
-    """Fill all of `table`, a few cache lines of each point at a time. Unused features write row 0."""
-    flat, width = table.reshape(table.size), np.uint64(table.shape[1])
-    for first in range(0, len(slots), 64):
-        some = slots[first : first + 64]
-        for j in range(table.shape[1]):
-            values, column = points[min(j, len(points) - 1), first : first + 64], flat[j:]
-            for t in range(len(some)):
-                column[some[t] * width] = values[t] if j < len(points) else 0.0
-    flat[: table.shape[1]] = 0.0
-
-
-def _two_sum(high: Any, low: Any, term: Any) -> tuple[Any, Any]:
-    """Add `term` to `high`, and the rounding error of that sum to `low` (Knuth)."""
-    total = high + term
-    part = total - high
-    return total, low + ((high - (total - part)) + (term - part))
-
-
-_scalar_two_sum = inner(_two_sum)
+_scalar_two_sum = inner(two_sum)
 
 
 @vector_code()
-def _add_squares(code: Code, table: Memory, size: Value, width: Value, squares: Memory) -> None:
-    highs, lows, counts = (squares + width * row for row in (_HIGH, _LOW, _COUNT))
-    zero = code.constant(F64, [0] * DOUBLES)
-    with code.loop(size) as slot, code.loop(width, DOUBLES) as j:
-        value = table[slot * width + j, DOUBLES]
-        highs[j], lows[j] = _two_sum(highs[j, DOUBLES], lows[j, DOUBLES], value * value)
-        counts[j] = counts[j, DOUBLES] + (zero < value.math("fabs")).where(zero + 1, 0)
-
-
-@jit
-def _sum_squares(table: Any) -> Any:
-    squares = np.zeros((3, table.shape[1]))
-    _add_squares(table, len(table), table.shape[1], squares)
-    return squares
-
-
-@vector_code()
-def _dots(
-    code: Code, data: Memory, indices: Memory, n_stored: Value, slots: Memory, table: Memory,
-    width: Value, dots: Memory,
+def _expand_all(
+    code: Code, data: Memory, indices: Memory, n_stored: Value, square: Value, slots: Memory,
+    table: Memory, squares: Memory, width: Value, expanded: Memory,
 ) -> None:  # fmt: skip
-    """One row times every point, with the running sums of up to 4 vectors in registers."""
+    """One row against every point, with the running sums of a few vectors in registers."""
     done = width * 0
-    for n_vectors in (4, 3, 2, 1):
+    for n_vectors in _RUNS:
         step = n_vectors * DOUBLES
         span = (width - done) / step * step
         with code.loop(span, step) as offset:
             first = done + offset
-            sums = [Variable(code.constant(F64, [0] * DOUBLES)) for _ in range(n_vectors)]
+            zero = code.constant(F64, [0] * DOUBLES)
+            # Stored values take turns with two sets of sums, so that few wait for the last product.
+            sums, others = ([Variable(zero) for _ in range(n_vectors)] for _ in range(2))
             with code.loop(n_stored) as i:
                 value = data[i].to(F64)
                 column = table + slots[indices[i].widen()].widen() * width + first
-                for v, total in enumerate(sums):
-                    total.value = column[v * DOUBLES, DOUBLES].mul_add(value, total.value)
-            for v, total in enumerate(sums):
-                dots[first + v * DOUBLES] = total.value
+                for v, (total, other) in enumerate(zip(sums, others, strict=True)):
+                    added = column[v * DOUBLES, DOUBLES].mul_add(value, total.value)
+                    total.value, other.value = (
+                        (other.value, added) if n_vectors < 3 else (added, zero)
+                    )
+            for v, (total, other) in enumerate(zip(sums, others, strict=True)):
+                j = first + v * DOUBLES
+                high, low = (squares[width * row + j, DOUBLES] for row in (HIGH, LOW))
+                expanded[j] = high + low + square - (total.value + other.value) * 2
         done = done + span
 
 
 @inner(inline="always")
 def _expand(data: Any, indices: Any, columns: Columns, expanded: Any) -> float:
     """Write |x|² + |c|² - 2 x.c for every point. Returns |x|²."""
-    _dots(data, indices, len(data), columns.slots, columns.table, len(expanded), expanded)
-    square, squares = square_length(data), columns.squares
-    for j in range(len(expanded)):
-        expanded[j] = square + (squares[_HIGH, j] + squares[_LOW, j]) - 2 * expanded[j]
+    square, (_, slots, table, squares) = square_length(data), columns
+    _expand_all(data, indices, len(data), square, slots, table, squares, len(expanded), expanded)
     return square
+
+
+@vector_code(types.int64)
+def _bound_costs(
+    code: Code, expanded: Memory, square: Value, squares: Memory, margin: Value, prices: Memory,
+    width: Value, excess: Memory,
+) -> Value:  # fmt: skip
+    """Write at least how much more each point costs than the best.
+
+    Returns the one point whose `excess` is not above 0, or -1 if there are more.
+    """
+    ceiling = Variable(code.constant(F64, [math.inf] * DOUBLES))
+    with code.loop(width, DOUBLES) as j:
+        error, price = (squares[j, DOUBLES] + square) * margin, prices[j, DOUBLES]
+        excess[j] = expanded[j, DOUBLES] - error + price
+        ceiling.value = (expanded[j, DOUBLES] + error + price).min(ceiling.value)
+    lowest, best, n_open = ceiling.value.fold(Value.min), *map(Variable, [width.like(0)] * 2)
+    with code.loop(width, DOUBLES) as j:
+        excess[j] = above = excess[j, DOUBLES] - lowest
+        bits = (~(above.like(0) < above)).bits()
+        best.value = (bits.like(0) < bits).where(j + bits.lowest_bit(), best.value)
+        n_open.value += bits.call("llvm.ctpop.i64")
+    return (n_open.value < 2).where(best.value, -1)
 
 
 @inner
 def _measure(data: Any, indices: Any, columns: Columns, j: int, marks: Any) -> float:
     """The squared distance to point `j`: differences where the row has values, and the rest of |c|²."""
     high, low, n_left = (
-        columns.squares[_HIGH, j],
-        columns.squares[_LOW, j],
-        columns.squares[_COUNT, j],
+        columns.squares[HIGH, j],
+        columns.squares[LOW, j],
+        columns.squares[COUNT, j],
     )
     near = 0.0
     for i in range(len(data)):
@@ -234,7 +203,7 @@ def _measure(data: Any, indices: Any, columns: Columns, j: int, marks: Any) -> f
         n_left -= value != 0
     if not n_left:
         return near
-    if near + (high + low) > 2.0**-50 * columns.squares[_HIGH, j]:
+    if near + (high + low) > 2.0**-50 * columns.squares[HIGH, j]:
         return near + (high + low)
     # Even twice the digits have cancelled: add up the rest of the point.
     for feature in indices:
@@ -245,27 +214,19 @@ def _measure(data: Any, indices: Any, columns: Columns, j: int, marks: Any) -> f
     return near
 
 
-@inner
+@inner(forceinline=True)
 def _pick(
-    data: Any, indices: Any, columns: Columns, square: float, expanded: Any, prices: Any,
-    taken: Any, marks: Any,
-) -> tuple[int, float, int]:  # fmt: skip
-    """The nearest point that is not `taken`. Returns (point, squared distance, ties)."""
-    margin, squares = (len(data) + 8) * 2.0**-51, columns.squares[_HIGH]
-    best, lowest, second, unsure = 0, np.inf, np.inf, False
-    for j in range(columns.n_points):
-        bound = np.inf if taken[j] else expanded[j] - margin * (square + squares[j]) + prices[j]
-        unsure |= bound != bound
-        second = min(second, max(bound, lowest))
-        best = j if bound < lowest else best
-        lowest = min(lowest, bound)
-    size = square + squares[best]
-    ceiling = expanded[best] + margin * size + prices[best] if lowest < np.inf else np.inf
-    if second > ceiling and expanded[best] > _CANCELLED * size and not unsure:
+    data: Any, indices: Any, columns: Columns, square: float, work: _Work
+) -> tuple[int, float, int]:
+    """The nearest point whose price is finite. Returns (point, squared distance, ties)."""
+    expanded, excess, prices, _, marks = work
+    margin, squares = (len(data) + 8) * 2.0**-51, columns.squares[HIGH]
+    best = _bound_costs(expanded, square, squares, margin, prices, len(expanded), excess)
+    if best >= 0 and expanded[best] > _CANCELLED * (square + squares[best]):
         return best, expanded[best], 0
     best, distance, cost, ties = -1, np.inf, np.inf, 0
     for j in range(columns.n_points):
-        if not (taken[j] or expanded[j] - margin * (square + squares[j]) + prices[j] > ceiling):
+        if prices[j] < np.inf and not excess[j] > 0:
             measured = _measure(data, indices, columns, j, marks)
             ties += measured + prices[j] == cost
             if measured + prices[j] < cost or best < 0:
@@ -273,81 +234,79 @@ def _pick(
     return best, distance, ties
 
 
-@jit
+@inner
 def _search(
-    X: Csr, weights: Any, centers: Any, given_prices: Any, columns: Columns, covered: Any,
-    out: Any, given: bool,
-) -> tuple[int, float]:  # fmt: skip
-    (n_centers, n_features), n_rows = centers.shape, len(X.indptr) - 1
-    prices, taken = np.zeros(n_centers), np.zeros(n_centers, np.bool_)
-    for j in range(len(given_prices)):
-        prices[j] = given_prices[j]
-    expanded, marks = np.empty(columns.table.shape[1]), np.zeros(len(columns.table), np.bool_)
-    totals = out.totals.reshape(n_centers, len(out.totals) // n_centers)
-    tally = totals.shape[1] - TALLIES
-    # Most rows are added as they are, and the centre is taken off at the end. A row very near its
-    # centre is added as a difference instead, and `covered` has the weight that each feature got so.
-    plain_weights, near_weights = np.zeros(n_centers), np.zeros(n_centers)
-    is_near, n_ties, faults = np.zeros(n_centers, np.bool_), 0, 0.0
+    X: Csr, columns: Columns, labels: Any, distances: Any, n_ranks: int, given: bool, work: _Work
+) -> tuple[int, float]:
+    n_rows, n_ties, faults = len(X.indptr) - 1, 0, 0.0
     for i in range(n_rows):
         stored = slice(X.indptr[i], X.indptr[i + 1])
         data, indices = X.data[stored], X.indices[stored]
         if given:
-            j, square = out.labels[i], 0.0
-            distance = _measure(data, indices, columns, j, marks)
-        else:
-            square = _expand(data, indices, columns, expanded)
-            j, distance, ties = _pick(
-                data, indices, columns, square, expanded, prices, taken, marks
-            )
-            n_ties += ties
-        faults += 0 * distance
-        if len(out.labels):
-            out.labels[i] = j
-        if len(out.distances):
-            out.distances[i] = distance
-        later = range(i + n_rows, out.n_ranks * n_rows, n_rows)
-        for place in later:
-            taken[out.labels[place - n_rows]] = True
-            picked = _pick(data, indices, columns, square, expanded, prices, taken, marks)
-            out.labels[place], out.distances[place] = picked[0], picked[1]
-        for place in later:
-            taken[out.labels[place - n_rows]] = False
-        if not len(out.totals):
+            distances[i] = _measure(data, indices, columns, labels[i], work.marks)
+            faults += 0 * distances[i]
             continue
-        weight, total = weights[i] if len(weights) else 1.0, totals[j]
-        total[tally] += weight
-        total[tally + 1] += weight * distance
-        total[tally + 2] += 1
-        if distance >= _CANCELLED * columns.squares[_HIGH, j]:
-            plain_weights[j] += weight
-            for s in range(len(data)):
-                total[indices[s]] += weight * data[s]
-        else:
-            if not is_near[j]:
-                covered[j, :], is_near[j] = 0.0, True
-            near_weights[j] += weight
-            for s in range(len(data)):
-                total[indices[s]] += weight * (data[s] - centers[j, indices[s]])
-                covered[j, indices[s]] += weight
-    for j in range(n_centers):
-        total, center, plain, near = totals[j], centers[j], plain_weights[j], near_weights[j]
-        for t in range(n_features if plain else 0):
-            total[t] -= plain * center[t]
-        for t in range(n_features if near else 0):
-            total[t] -= (near - covered[j, t]) * center[t]
+        square = _expand(data, indices, columns, work.expanded)
+        for rank in range(n_ranks):
+            j, distance, ties = _pick(data, indices, columns, square, work)
+            labels[rank * n_rows + i] = j
+            if len(distances):
+                distances[rank * n_rows + i] = distance
+            if not rank:
+                n_ties, faults = n_ties + ties, faults + 0 * distance
+            if rank + 1 < n_ranks:
+                work.withheld[j], work.prices[j] = work.prices[j], np.inf
+        for rank in range(n_ranks - 1):
+            taken = labels[rank * n_rows + i]
+            work.prices[taken] = work.withheld[taken]
     return n_ties, faults
 
 
-@jit
-def _fill(X: Csr, columns: Columns, root: bool, out: Any) -> None:
-    expanded, marks = np.empty(columns.table.shape[1]), np.zeros(len(columns.table), np.bool_)
+@inner
+def _sum_clusters(
+    X: Csr, weights: Any, distances: Any, order: Any, starts: Any, centers: Any, squares: Any,
+    covered: Any, totals: Any,
+) -> None:  # fmt: skip
+    """Sum a cluster at a time, so that its totals stay in the cache.
+
+    Most rows are added as they are, and the centre is taken off for all at once. A row very near its
+    centre is added as a difference instead, and `covered` has the weight that each feature got so.
+    """
+    for j in range(len(centers)):
+        members, center, total = order[starts[j] : starts[j + 1]], centers[j], totals[j]
+        plain = near = cost = 0.0
+        for i in members:
+            weight = weights[i] if len(weights) else 1.0
+            is_near = distances[i] < _CANCELLED * squares[j]
+            plain, near = plain + weight * (not is_near), near + weight * is_near
+            cost += weight * distances[i]
+        for t in range(len(center) if plain else 0):
+            total[t] -= plain * center[t]
+        for i in members:
+            weight = weights[i] if len(weights) else 1.0
+            stored = slice(X.indptr[i], X.indptr[i + 1])
+            data, indices = X.data[stored], X.indices[stored]
+            if distances[i] < _CANCELLED * squares[j]:
+                for s in range(len(data)):
+                    total[indices[s]] += weight * (data[s] - center[indices[s]])
+                    covered[indices[s]] += weight
+            else:
+                for s in range(len(data)):
+                    total[indices[s]] += weight * data[s]
+        for t in range(len(center) if near else 0):
+            total[t] -= (near - covered[t]) * center[t]
+            covered[t] = 0.0
+        total[-TALLIES], total[1 - TALLIES], total[2 - TALLIES] = plain + near, cost, len(members)
+
+
+@inner
+def _fill(X: Csr, columns: Columns, root: bool, out: Any, work: _Work) -> None:
     for i in range(len(out)):
         stored = slice(X.indptr[i], X.indptr[i + 1])
         data, indices = X.data[stored], X.indices[stored]
-        square = _expand(data, indices, columns, expanded)
+        square = _expand(data, indices, columns, work.expanded)
         for j in range(columns.n_points):
-            distance = expanded[j]
-            if not distance > _CANCELLED * (square + columns.squares[_HIGH, j]):
-                distance = _measure(data, indices, columns, j, marks)
+            distance = work.expanded[j]
+            if not distance > _CANCELLED * (square + columns.squares[HIGH, j]):
+                distance = _measure(data, indices, columns, j, work.marks)
             out[i, j] = np.sqrt(distance) if root else distance

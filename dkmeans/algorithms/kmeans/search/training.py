@@ -104,7 +104,7 @@ class Training:
         pool, (centers, _, tallies, _, packed, *_) = self._pool, self._state
         if pool.packing:
             return PackedSearch(packed, count_words(pool.n_features, pool.int8))
-        centers = unit_length(centers)[0] if self._spherical else centers.copy()
+        centers = unit_length(centers)[0] if self._spherical else centers
         return ExactSearch.of(centers, tallies[:, averages.ERROR], self._unit)
 
     def _absorb(
