@@ -43,7 +43,6 @@ from dkmeans.kernels.codegen.products import finest_step, n_offsets, write_offse
 from dkmeans.kernels.codegen.vectors import viewed
 from dkmeans.kernels.jit import REORDER, inner
 from dkmeans.kernels.lengths import squared_distance
-from dkmeans.kernels.pairwise import squared_distances
 
 #: Scaled squares beyond this are too remote for bounds in float32.
 REMOTE_SQUARE = 1e30
@@ -135,7 +134,8 @@ class Frame:
     def _few_axes(self, centers: np.ndarray) -> np.ndarray:
         moved = self.moved(centers[:: 1 + len(centers) // 1024])
         axes, few = np.linalg.eigh(moved.T @ moved)[1].T, moved[:: 1 + len(moved) // 32]
-        spacings = np.partition(squared_distances(few, moved), 1, axis=1)[:, 1:2]
+        apart = (few**2).sum(axis=1)[:, None] + (moved**2).sum(axis=1) - 2 * few @ moved.T
+        spacings = np.partition(apart, 1, axis=1)[:, 1:2]
         tails = np.cumsum((few @ axes.T) ** 2, axis=1)[:, ::-1]
         shares = np.sqrt(tails / np.maximum(spacings, tails + TINY_SQUARE)).mean(axis=0)
         for n_axes in range(PANEL, most_axes(*centers.shape) + 1, PANEL):
