@@ -53,7 +53,7 @@ def _compile_here(everything: bool) -> None:
 
     def run(number: int) -> None:
         if n_processes:
-            _in_process(work[number])
+            _run_apart(work[number])
         else:
             work[number]()
         step.advance()
@@ -62,7 +62,7 @@ def _compile_here(everything: bool) -> None:
         reduce_on_threads(run, len(work), max(n_processes, 1))
 
 
-def _in_process(job: Callable[[], object]) -> None:
+def _run_apart(job: Callable[[], object]) -> None:
     with in_new_process(job) as process:
         errors = process.communicate()[1]
         if process.returncode:

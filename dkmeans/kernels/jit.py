@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import locket
+from numba import types
 from numba.core.caching import FunctionCache
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
@@ -75,6 +76,12 @@ class _CalleeCompiler(Compiler):
         return super().compile_extra(function)
 
 
+class _Callee(CPUDispatcher):
+    def get_call_template(self, args: Any, kws: Any) -> Any:
+        """Numba would compile once more for each constant, such as a count that starts at 0."""
+        return super().get_call_template(tuple(map(types.unliteral, args)), kws)
+
+
 def _with_deep_stack(call: Callable[[], Any]) -> Any:
     return call()
 
@@ -119,7 +126,7 @@ class Kernel(CPUDispatcher):
     @cached_property
     def _callee(self) -> Any:
         options = {**self.targetoptions, "no_cpython_wrapper": True}
-        return CPUDispatcher(self.py_func, {}, options, _CalleeCompiler)
+        return _Callee(self.py_func, {}, options, _CalleeCompiler)
 
     @property
     def _numba_type_(self) -> Any:

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from dkmeans.kernels.arrays import frozen_weights
 from dkmeans.kernels.codegen.cascade import PRECISIONS
 from dkmeans.kernels.nearest.centers import Centers
+from dkmeans.kernels.nearest.index.groups import group_centers
 from dkmeans.kernels.nearest.index.search import Index
 from dkmeans.kernels.nearest.outputs import Outputs
 from dkmeans.kernels.nearest.scan import Scan
@@ -100,3 +101,13 @@ def test_many_centres_use_the_index_and_hold_only_touched_sums(monkeypatch):
     X[1501, 3] = np.nan
     with pytest.raises(ValueError, match="overflow"):
         search.labels(X)
+
+
+def test_groups_depend_on_neither_the_order_of_the_centres_nor_the_rows_type():
+    rng = np.random.default_rng(20)
+    centers, order = rng.normal(size=(900, 5)) + 1e9, rng.permutation(900)
+    means, labels = group_centers(centers, np.dtype("f4"))
+    other_means, other_labels = group_centers(centers[order], np.dtype("f8"))
+    assert_array_equal(other_means, means)
+    assert_array_equal(other_labels, labels[order])
+    assert np.mean(labels == Centers(means).labels(centers)) > 0.99

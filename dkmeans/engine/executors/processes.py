@@ -19,9 +19,8 @@ _PROGRAM = "import pickle, sys; pickle.loads(bytes.fromhex(sys.argv[1]))()"
 def room_for_processes() -> int:
     """How many the cores allow, within half of the free memory."""
     # In a frozen or embedded Python, the executable is the application.
-    if hasattr(sys, "frozen") or not os.path.basename(sys.executable or "").lower().startswith(
-        "python"
-    ):
+    program = os.path.basename(sys.executable or "").lower()
+    if hasattr(sys, "frozen") or not program.startswith("python"):
         return 0
     return min(thread_count(), memory.free() // (2 * _PROCESS_BYTES))
 

@@ -234,7 +234,7 @@ def _search(
     while n_queued and distances[queue[0]] <= reach:
         node: Any = np.int64(queue[0])
         least, n_queued = distances[node], n_queued - 1
-        _sift(paths, n_queued, np.int64(queue[n_queued]), np.int64(0))
+        _sift(paths, n_queued, np.int64(queue[n_queued]), 0)
         paths.settled[n_settled], n_settled = node, n_settled + 1
         reach = min(reach, least + max(caps[node] - prices[node], 0.0))
         if excess[node] < -tol:

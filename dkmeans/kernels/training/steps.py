@@ -102,7 +102,7 @@ def take_steps(
             if stop == n_runs:
                 counters[_SIZE] = start + len(picks)
         elif phase == 0:
-            sort_by_label(shared.found[:size], np.int64(1), shared.order, shared.edges)
+            sort_by_label(shared.found[:size], 1, shared.order, shared.edges)
         elif part < n_slices:
             batch = Searched(
                 shared.picks, shared.found, shared.order[:size], shared.edges, 1.0, 1 / n_batches

@@ -18,9 +18,10 @@ from dkmeans.kernels.arrays import NO_VALUES, frozen_weights
 from dkmeans.kernels.codegen.bounds import TINY_LENGTH
 from dkmeans.kernels.codegen.cascade import WIDTH
 from dkmeans.kernels.jit import REORDER, jit
-from dkmeans.kernels.nearest.index.sketches import ROUNDOFF, Projected
+from dkmeans.kernels.nearest.index.sketches import ROUNDOFF, Projected, moved
 from dkmeans.kernels.nearest.outputs import Outputs, sum_by_label
 from dkmeans.kernels.nearest.scan import Scan
+from dkmeans.kernels.nearest.screens import frame_scale
 from dkmeans.kernels.pairwise import distances
 
 #: Smaller groups are ruled out more easily, but each costs every row a test.
@@ -31,21 +32,30 @@ _STEPS, _CENTERS_PER_GROUP = 3, 32
 GROUPS_AT_ONCE = 64
 
 
-def group_centers(centers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The groups' means, and each centre's group. Neither depends on the order of the centres."""
+def group_centers(centers: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
+    """The groups' means, and each centre's group. Neither depends on the order of the centres.
+
+    Nor on the `dtype` that they are searched in. That of the rows spares compiling for another.
+    """
     n_groups = math.ceil(min(len(centers) / _GROUP_SIZE, 2 * math.sqrt(len(centers))))
-    # A hash of the values, less their last digits, which depend on chunks and threads.
-    factors = np.random.default_rng(0).integers(2**64, size=centers.shape[1], dtype=np.uint64)
-    hashes = np.concatenate(
-        [(part.view(np.uint64) >> 44) @ factors for part in np.array_split(centers, n_groups)]
-    )
-    sample = centers[np.argsort(hashes, kind="stable")[: n_groups * _CENTERS_PER_GROUP]]
-    means = sample[:n_groups].copy()
+    drawn = _hash_order(centers, n_groups)[: n_groups * _CENTERS_PER_GROUP]
+    origin = np.median(centers[drawn[:_CENTERS_PER_GROUP]], axis=0)
+    scale = frame_scale(centers, origin)
+    points = moved(centers, origin, scale)[0].astype(dtype, copy=False)
+    sample = points[drawn]
+    means = sample[:n_groups].astype(np.float64)
     for _ in range(_STEPS):
         totals = sum_by_label(sample, None, _labels(means, sample), np.zeros(len(sample)), means)
         means += totals.residuals / np.maximum(totals.weights, 1)[:, None]
-    used, labels = np.unique(_labels(means, centers), return_inverse=True)
-    return means[used], labels
+    used, labels = np.unique(_labels(means, points), return_inverse=True)
+    return means[used] / scale + origin, labels
+
+
+def _hash_order(centers: np.ndarray, n_parts: int) -> np.ndarray:
+    """By a hash of the leading digits. The last ones depend on chunks and threads, so they only break ties."""
+    factors = np.random.default_rng(0).integers(2**64, size=centers.shape[1], dtype=np.uint64)
+    parts = np.array_split(centers.view(np.uint64), n_parts)
+    return np.lexsort([np.concatenate([(p >> cut) @ factors for p in parts]) for cut in (0, 44)])
 
 
 def _labels(means: np.ndarray, points: np.ndarray) -> np.ndarray:

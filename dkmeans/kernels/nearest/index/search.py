@@ -57,7 +57,7 @@ class Index:
         #: False where some centre or price is too remote for float32.
         self.usable = bool((centers.squares + self._prices).max() < REMOTE_SQUARE)
         if self.usable:
-            self.means, labels = group_centers(scan.values)
+            self.means, labels = group_centers(scan.values, working_dtype(X.dtype))
             self._groups = arrange(centers, labels, self._axes.error)
 
     def search(

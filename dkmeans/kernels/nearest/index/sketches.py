@@ -56,15 +56,16 @@ class Axes:
         n_centers, n_features = centers.shape
         self.origin = np.median(centers[:: 1 + n_centers // 256], axis=0)
         self.scale = frame_scale(centers, self.origin)
-        sample = self._moved(centers[:: 1 + n_centers // (_CENTERS_PER_FEATURE * n_features)])[0]
+        some = centers[:: 1 + n_centers // (_CENTERS_PER_FEATURE * n_features)]
+        sample, rows = (moved(points, self.origin, self.scale)[0] for points in (some, rows))
         vectors = np.linalg.eigh((sample.T @ sample).astype(np.float64))[1]
         self.vectors = np.zeros((n_features + -n_features % GRAIN, n_features), np.float32)
         self.vectors[:n_features] = vectors.T[::-1]
-        trial = self._moved(rows)[0], sample[:: 1 + len(sample) // _TRIAL_CENTERS]
+        trial = sample[:: 1 + len(sample) // _TRIAL_CENTERS]
         with np.errstate(over="ignore"):
             limits = distances * self.scale**2
         #: Where each level starts, and where the last one ends.
-        self.edges = _edges(trial[0] @ self.vectors.T, trial[1] @ self.vectors.T, limits)
+        self.edges = _edges(rows @ self.vectors.T, trial @ self.vectors.T, limits)
         self.n_levels = len(self.edges) - 1
         #: The most that a projected point is off, as a share of its length.
         self.error = (n_features + 8) * math.sqrt(n_features) * ROUNDOFF
@@ -74,14 +75,16 @@ class Axes:
         found = Projected(np.empty((len(points), len(vectors)), np.float32), np.empty(len(points)))
         for start in range(0, len(points), step):
             some = slice(start, start + step)
-            moved, found.squares[some] = self._moved(points[some])
-            np.matmul(moved, vectors.T, out=found.coordinates[some])
+            values, found.squares[some] = moved(points[some], self.origin, self.scale)
+            np.matmul(values, vectors.T, out=found.coordinates[some])
         return found
 
-    def _moved(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        moved, squares = np.empty(points.shape, np.float32), np.empty(len(points))
-        _move(frozen(points, working_dtype(points.dtype)), self.origin, self.scale, moved, squares)
-        return moved, squares
+
+def moved(points: np.ndarray, origin: np.ndarray, scale: float) -> tuple[np.ndarray, np.ndarray]:
+    """`(points - origin) * scale` in float32, and each square. Remote points give 0 and infinity."""
+    values, squares = np.empty(points.shape, np.float32), np.empty(len(points))
+    _move(frozen(points, working_dtype(points.dtype)), origin, scale, values, squares)
+    return values, squares
 
 
 def _edges(rows: np.ndarray, centers: np.ndarray, limits: np.ndarray) -> np.ndarray:
@@ -148,9 +151,9 @@ def fill_tiles(centers: Projected, prices: np.ndarray, layout: Layout, tiles: np
 
 
 @inner(fastmath=REORDER)
-def _move(points: Any, origin: Any, scale: float, moved: Any, squares: Any) -> None:
+def _move(points: Any, origin: Any, scale: float, values: Any, squares: Any) -> None:
     for i in range(len(points)):
-        point, target, square = points[i], moved[i], 0.0
+        point, target, square = points[i], values[i], 0.0
         for t in range(len(point)):
             value = (point[t] - origin[t]) * scale
             target[t] = value
