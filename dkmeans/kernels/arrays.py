@@ -4,8 +4,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-
-from dkmeans.kernels.jit import jit
+from numba.extending import register_jitable
 
 #: A kernel leaves out the work for an empty array.
 NO_LABELS, NO_VALUES, NO_TABLE = np.empty(0, np.int32), np.empty(0), np.empty((0, 0))
@@ -45,15 +44,18 @@ def slabs(X: np.ndarray) -> list[slice]:
     return [slice(start, start + step) for start in range(0, len(X), step)]
 
 
-@jit
+@register_jitable
 def aligned(size: int) -> Any:
-    """Room for `size` float64 values, starting on a cache line."""
+    """Room for `size` float64 values, starting on a cache line.
+
+    Called from Python, it is NumPy that allocates, which asks the system for huge pages.
+    """
     buffer = np.empty(size + 8)
     skip = -np.int64(buffer.ctypes.data) % 64 // 8
     return buffer[skip : skip + size]
 
 
-@jit
+@register_jitable
 def aligned_zeros(n_rows: int, n_columns: int) -> Any:
     zeros = aligned(n_rows * n_columns)
     zeros.fill(0)

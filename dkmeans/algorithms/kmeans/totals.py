@@ -14,7 +14,7 @@ from dkmeans.engine.runner import Labelled
 from dkmeans.kernels.nearest.centers import Centers, Nearest, Totals
 from dkmeans.kernels.nearest.grouping import is_copied, may_group
 from dkmeans.kernels.nearest.ledger import Ledger
-from dkmeans.kernels.nearest.rounded import FEWEST_STORED_FEATURES, RoundedRows
+from dkmeans.kernels.nearest.rounded import RoundedRows, is_wide
 from dkmeans.kernels.nearest.screens import ladder, most_axes
 
 #: Up to this many empty clusters among thousands are refilled without a read.
@@ -122,7 +122,7 @@ def _room_to_group(block: Block, n_clusters: int) -> bool:
 def _rounded_rows(block: Block, n_clusters: int, run: int) -> RoundedRows | None:
     """The block's rows as their screen reads them, if that saves much and the cache has room."""
     n_rows, n_features = block.X.shape
-    is_int8 = n_features >= FEWEST_STORED_FEATURES and ladder(n_clusters, n_features)[0][0] == 8
+    is_int8 = is_wide(n_features) and ladder(n_clusters, n_features)[0][0] == 8
     if not (is_int8 or most_axes(n_clusters, n_features)):
         return None
     state = block_state(block, "rounded", RoundedRows.size(n_rows, n_features, n_clusters))

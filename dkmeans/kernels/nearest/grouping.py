@@ -2,32 +2,37 @@
 
 import numpy as np
 
+from dkmeans.kernels.nearest.rounded import is_wide
 from dkmeans.kernels.nearest.tile_gaps import gaps_may_pay
 from dkmeans.kernels.pairwise import squared_distances
 
-#: Wider rows are not copied. Most passes read only their stored tiles.
-_MOST_FEATURES = 100
 #: A copy of rows this narrow is repaid by tile gaps alone, which the rows of one cluster share well.
 _NARROW = 32
 #: Otherwise it needs this many centres, of which a tile's shortlist keeps at most this share.
 _FEWEST_CENTERS, _MOST_SHORTLISTED = 96, 0.2
+#: Fewer centres than this are all scanned anyway.
+_FEWEST_LISTED = 32
+#: Rows for each cluster. A copy pays if they fill tiles, and an order if a tile has only a few clusters.
+_TO_COPY, _TO_ORDER = 64, 4
 
 
 def is_copied(shape: tuple[int, ...]) -> bool:
-    return shape[1] <= _MOST_FEATURES
+    """Whether a sorted block is a copy. Wide rows are only searched in another order."""
+    return not is_wide(shape[1])
 
 
 def may_group(shape: tuple[int, ...], n_centers: int) -> bool:
-    """Whether shortlists could pay for so many centres, and each cluster could fill a tile."""
-    return 32 <= n_centers <= shape[0] // 64
+    """Whether shortlists could pay for so many centres, and each cluster has enough rows."""
+    return _FEWEST_LISTED <= n_centers <= shape[0] // (_TO_COPY if is_copied(shape) else _TO_ORDER)
 
 
 def grouping_may_pay(centers: np.ndarray, weights: np.ndarray, costs: np.ndarray) -> bool:
     """Whether tiles of one cluster's rows would meet so few centres as to repay sorting the rows."""
     n_centers, n_features = centers.shape
-    if not _NARROW < n_features <= _MOST_FEATURES and gaps_may_pay(n_features, n_centers):
+    wide = is_wide(n_features)
+    if (wide or n_features <= _NARROW) and gaps_may_pay(n_features, n_centers):
         return True
-    may_pay = n_centers >= _FEWEST_CENTERS and n_features <= _MOST_FEATURES
+    may_pay = n_centers >= _FEWEST_CENTERS and not wide
     return may_pay and _shortlisted_share(centers, weights, costs) < _MOST_SHORTLISTED
 
 

@@ -11,8 +11,13 @@ from dkmeans.kernels.codegen.cpu import TILE, VECTORS
 from dkmeans.kernels.nearest.labelling import strip_size_for
 from dkmeans.kernels.nearest.screens import Frame, most_axes
 
-#: Narrower rows are packed about as fast as their integers are fetched.
-FEWEST_STORED_FEATURES = 128
+#: Up to this many features, rows are packed about as fast as their integers are fetched.
+_MOST_REPACKED = 100
+
+
+def is_wide(n_features: int) -> bool:
+    """Whether stored integer tiles pay, so that most passes do not read the rows themselves."""
+    return n_features > _MOST_REPACKED
 
 
 def _store_shape(n_rows: int, n_words: int) -> tuple[int, int]:

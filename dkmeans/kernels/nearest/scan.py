@@ -14,7 +14,7 @@ from dkmeans.kernels.arrays import frozen, frozen_weights, is_ready, padded, sla
 from dkmeans.kernels.codegen.exact import ALIGNMENT
 from dkmeans.kernels.nearest import costs
 from dkmeans.kernels.nearest.outputs import Outputs
-from dkmeans.kernels.nearest.rounded import FEWEST_STORED_FEATURES, Kept, RoundedRows, new_store
+from dkmeans.kernels.nearest.rounded import Kept, RoundedRows, is_wide, new_store
 from dkmeans.kernels.nearest.screens import PROJECTED, Frame, Screen, build_screen, ladder
 from dkmeans.kernels.nearest.tile_gaps import NO_GAPS, TileGaps
 from dkmeans.kernels.nearest.tiles import measure_all, search_tiles
@@ -82,8 +82,8 @@ class Scan:
         frame = kept.frame if kept else self._frame(dtype, n_rows)
         (bits, allowance), *rungs = self._rungs(frame, rounded, tile_gaps)
         kept = kept if kept and kept.bits == bits and kept.order is order else None
-        store, is_wide = kept.store if kept else _NO_STORE, X.shape[1] >= FEWEST_STORED_FEATURES
-        pays = bits in (8, PROJECTED) or (bits == 16 and is_wide)
+        store = kept.store if kept else _NO_STORE
+        pays = bits in (8, PROJECTED) or (bits == 16 and is_wide(X.shape[1]))
         if rounded is not None and rounded.may_store and pays and not kept:
             store = new_store(n_rows, self._screen(frame, bits).n_words)
         X, known = X[start:], tile_gaps.in_units(frame.scale) if tile_gaps else NO_GAPS
@@ -119,7 +119,7 @@ class Scan:
         if tile_gaps:
             failed |= tile_gaps.too_coarse
             n_centers = tile_gaps.n_listed
-            stored = rounded is not None and n_features >= FEWEST_STORED_FEATURES
+            stored = rounded is not None and is_wide(n_features)
         rungs = ladder(n_centers, n_features, len(frame.axes), stored)
         return [rung for rung in rungs if rung[0] not in failed]
 
