@@ -7,10 +7,12 @@ from functools import partial
 
 import numpy as np
 
+from dkmeans.algorithms.kmeans.greedy import greedy_centers
 from dkmeans.algorithms.kmeans.lloyd import Lloyd
 from dkmeans.algorithms.kmeans.search.packing import FEWEST_INT8_FEATURES, Packing, Pool
 from dkmeans.algorithms.kmeans.search.schedule import plan_steps
 from dkmeans.algorithms.kmeans.search.training import Training
+from dkmeans.algorithms.sampling import Sample
 from dkmeans.engine import progress
 from dkmeans.engine.blocks import Blocks
 from dkmeans.engine.executors.processes import in_new_process, room_for_processes
@@ -56,6 +58,9 @@ def _train(dtype: np.dtype, n_features: int) -> None:
     with progress.phase("Training") as phase:
         training.run(plan_steps(pool, _N_CLUSTERS, warm=False), 0, 1, None, phase)
     training.cost()
+    # While the fit compiles its small kernels, there is time for those that only larger inputs need.
+    sample = Sample(rows, np.ones(_N_ROWS), np.arange(_N_ROWS), complete=False)
+    greedy_centers(sample, _N_CLUSTERS, np.random.default_rng(0))
 
 
 def _refine(dtype: np.dtype, n_features: int) -> None:

@@ -52,7 +52,7 @@ def group_centers(centers: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.
 
 
 def _hash_order(centers: np.ndarray, n_parts: int) -> np.ndarray:
-    """By a hash of the leading digits. The last ones depend on chunks and threads, so they only break ties."""
+    """By a hash of the leading digits. The last ones vary with chunks, so they only break ties."""
     factors = np.random.default_rng(0).integers(2**64, size=centers.shape[1], dtype=np.uint64)
     parts = np.array_split(centers.view(np.uint64), n_parts)
     return np.lexsort([np.concatenate([(p >> cut) @ factors for p in parts]) for cut in (0, 44)])
