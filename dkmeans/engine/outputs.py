@@ -193,13 +193,13 @@ def _lazy_array(blocks: Blocks, function: RowFunction) -> Any:
     lengths: list[float] = []
     known: Sequence[int | None] = blocks.lengths or cast(list[int | None], [None] * blocks.n_pieces)
     # A lone task carries the model itself, which spares a round trip to the scheduler.
+    model: DataNode | TaskRef = job
     if len(known) > 1 or function.n_chunks(blocks, known[0]) > 1:
-        graph[shared] = job
+        graph[shared], model = job, TaskRef(shared)
     for source, start, length in zip(blocks.keys, blocks.starts, known, strict=True):
         for chunk in range(count := function.n_chunks(blocks, length)):
             key: Any = (name, len(lengths), *[0] * (meta.ndim - 1))
-            own = TaskRef(shared) if shared in graph else job
-            graph[key] = Task(key, _on_piece, own, TaskRef(source), start, chunk, count)
+            graph[key] = Task(key, _on_piece, model, TaskRef(source), start, chunk, count)
             lengths.append(
                 np.nan
                 if length is None

@@ -9,8 +9,8 @@ from dkmeans.algorithms.assignment import Euclidean
 from dkmeans.algorithms.balanced.fit import Balancing, Sizes
 from dkmeans.engine.outputs import row_array
 from dkmeans.estimators.base import CenterClusterer, label_function
-from dkmeans.estimators.kmeans import checked_init
-from dkmeans.estimators.params import check_choice, check_flag, check_integer, check_number, is_auto
+from dkmeans.estimators.kmeans import check_kmeans_params, checked_init
+from dkmeans.estimators.params import check_number, is_auto
 from dkmeans.kernels.nearest.centers import Centers
 from dkmeans.kernels.nearest.shortlist import Shortlist
 from dkmeans.messages import Message, Option
@@ -106,12 +106,7 @@ class BalancedKMeans(CenterClusterer):
         self.random_state = random_state
 
     def _check_params(self) -> None:
-        check_integer("n_clusters", self.n_clusters)
-        check_integer("n_init", self.n_init, auto=True)
-        check_integer("max_iter", self.max_iter)
-        check_number("tol", self.tol, auto=True)
-        check_flag("exact", self.exact)
-        check_choice("metric", self.metric, ("euclidean", "cosine"))
+        check_kmeans_params(self)
         if self.size_min is not None:
             check_number("size_min", self.size_min, most=1e300)
         if self.size_max is not None:

@@ -125,12 +125,7 @@ class KMeans(CenterClusterer):
         sample_weight : array of shape (n_samples,), optional
             Not negative. May be lazy, and chunked differently from `X`.
         """
-        check_integer("n_clusters", self.n_clusters)
-        check_integer("n_init", self.n_init, auto=True)
-        check_integer("max_iter", self.max_iter)
-        check_number("tol", self.tol, auto=True)
-        check_choice("metric", self.metric, ("euclidean", "cosine"))
-        check_flag("exact", self.exact)
+        check_kmeans_params(self)
         with self._fitting(X, sample_weight) as (runner, rng):
             blocks = runner.blocks
             init = checked_init(self.init, self.n_clusters, blocks, self.metric)
@@ -163,6 +158,16 @@ class KMeans(CenterClusterer):
     def _assigner(self) -> Euclidean:
         centers = self.cluster_centers_
         return Euclidean(centers, None if self.exact else Shortlist(centers))
+
+
+def check_kmeans_params(model: Any) -> None:
+    """Those that `KMeans` and `BalancedKMeans` share, apart from `init`, which needs the input."""
+    check_integer("n_clusters", model.n_clusters)
+    check_integer("n_init", model.n_init, auto=True)
+    check_integer("max_iter", model.max_iter)
+    check_number("tol", model.tol, auto=True)
+    check_choice("metric", model.metric, ("euclidean", "cosine"))
+    check_flag("exact", model.exact)
 
 
 def checked_init(init: Any, n_clusters: int, blocks: Blocks, metric: str) -> str | np.ndarray:
