@@ -110,4 +110,6 @@ def test_groups_depend_on_neither_the_order_of_the_centres_nor_the_rows_type():
     other_means, other_labels = group_centers(centers[order], np.dtype("f8"))
     assert_array_equal(other_means, means)
     assert_array_equal(other_labels, labels[order])
+    nudged = np.where(rng.random(centers.shape) < 0.1, np.nextafter(centers, 0), centers)
+    assert_array_equal(group_centers(nudged, np.dtype("f4"))[1], labels)
     assert np.mean(labels == Centers(means).labels(centers)) > 0.99

@@ -300,3 +300,19 @@ def test_narrower_cpus_give_the_same_labels(tmp_path, features, lanes):
     assert_array_equal(labels, search.labels(X))
     assert_array_equal(seconds, search.two_nearest(X)[1].labels)
     assert_allclose(table, search.totals(X).table, atol=1e-9)
+
+
+@pytest.mark.parametrize("counted", [False, True])
+def test_sparse_rows_rank_every_centre_whatever_its_price(counted, monkeypatch):
+    monkeypatch.setattr(
+        "dkmeans.kernels.nearest.sparse_table._MOST_UNCOUNTED", 2**23 * (not counted)
+    )
+    rng = np.random.default_rng(15)
+    X = rng.normal(size=(200, 70)) * (rng.random((200, 70)) < 0.2)
+    centers, prices = X[:8] * (np.arange(70) % 3 > 0), np.r_[np.inf, np.inf, rng.random(6)]
+    squares = naive.squared_distances(X, centers)
+
+    labels, distances = Centers(centers, prices).ranked(sp.csr_array(X), 8)
+
+    assert_array_equal(labels, np.argsort(squares + prices, axis=1, kind="stable"))
+    assert_allclose(distances, np.take_along_axis(squares, labels, axis=1), rtol=1e-12)

@@ -124,7 +124,7 @@ class Centers:
 
         `gaps` gets at least how much farther each row is from any other centre, or NaN. Or it has
         the gaps of whole tiles, which shorten the search and are renewed.
-        With an `order`, all the other arrays describe `X[order]`.
+        With an `order`, which is no longer than `X`, all the other arrays describe `X[order]`.
         """
         of_rows, of_tiles = (NO_VALUES, gaps) if isinstance(gaps, TileGaps) else (gaps, None)
         outputs = Outputs(labels, NO_VALUES, table.ravel(), update=True, gaps=of_rows)

@@ -21,9 +21,9 @@ from dkmeans.kernels.nearest.tile_gaps import TileGaps
 #: Updating subtracts. Once a weight or a cost falls below this share of its peak, so much
 #: may have cancelled that the block is summed afresh.
 _LEAST_SHARE = 1e-5
-#: Gathering the rows whose gaps have closed pays if they are at most this share, as a sample shows.
-#: It is lower for a block that has its tiles ready.
-_MOST_GATHERED, _MOST_REPACKED, _SAMPLED_ROWS = 0.55, 0.3, 256
+#: Searching only the rows whose gaps have closed pays if they are at most this share, as a sample
+#: shows. It is lower for a block that has its tiles ready.
+_MOST_PICKED, _MOST_REPACKED, _SAMPLED_ROWS = 0.55, 0.3, 256
 #: Clusters are well apart if most gaps exceed this share of their radius.
 _WIDE_GAP = 0.2
 #: Rows that are searched in one call, whose labels and gaps stay in the cache.
@@ -33,7 +33,7 @@ _PICKED_ROWS = 2**16
 class _Copy(NamedTuple):
     """A block's rows in another order."""
 
-    X: np.ndarray | None  # None for wide rows, which are fetched from the block
+    X: np.ndarray | None  # None for wide rows, which are searched where they lie
     weights: np.ndarray | None
     labels: np.ndarray
     order: np.ndarray
@@ -112,7 +112,7 @@ class Ledger:
         table, gaps, step = self._totals.table, self._gaps, 1 + len(X) // _SAMPLED_ROWS
         was_priced, self._priced = self._priced, len(centers.prices) > 0
         n_safe = np.count_nonzero(gaps[::step] > self._losses[labels[::step]])
-        most = _MOST_REPACKED if rounded and rounded.kept else _MOST_GATHERED
+        most = _MOST_REPACKED if rounded and rounded.kept else _MOST_PICKED
         if was_priced or self._priced:
             self._tile_gaps = None
             return centers.update(X, weights, labels, table, gaps, rounded, order)

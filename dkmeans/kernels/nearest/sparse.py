@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import types
 
-from dkmeans.kernels.arrays import aligned, frozen, frozen_weights, working_dtype
+from dkmeans.kernels.arrays import NO_VALUES, aligned, frozen, frozen_weights, working_dtype
 from dkmeans.kernels.codegen.cpu import DOUBLES
 from dkmeans.kernels.codegen.exact import TALLIES
 from dkmeans.kernels.codegen.vectors import F64, Code, Memory, Value, Variable, vector_code
@@ -74,7 +74,7 @@ class SparseSearch:
         weights: np.ndarray | None,
         outputs: Any,
         given: bool = False,
-        prices: np.ndarray | None = None,
+        prices: np.ndarray = NO_VALUES,
     ) -> int:
         """Fill the arrays of `outputs` that are not empty. Returns the number of ties.
 
@@ -85,7 +85,7 @@ class SparseSearch:
         if len(outputs.totals):
             distances = distances if len(distances) else np.empty(X.shape[0])
         n_points, work = columns.n_points, _Work.of(columns)
-        work.prices[:n_points] = prices if prices is not None and len(prices) else 0
+        work.prices[:n_points] = np.minimum(prices, np.finfo(float).max) if len(prices) else 0
         ties, faults = _search(rows, columns, labels, distances, outputs.n_ranks, given, work)
         check_overflow(faults)
         if len(outputs.totals):

@@ -22,6 +22,8 @@ from dkmeans.kernels.jit import inner, jit
 HIGH, LOW, COUNT = range(3)
 #: Features that are handled together: a few cache lines of each point.
 _STRIP = 64
+#: A table of up to so many values gets room for every feature, which spares counting the used ones.
+_MOST_UNCOUNTED = 2**23
 
 
 class Columns(NamedTuple):
@@ -40,8 +42,9 @@ class Columns(NamedTuple):
         slots, squares = np.zeros(max(n_features, DOUBLES), np.uint32), np.zeros((3, width))
         if isinstance(points, np.ndarray):
             points = points if n_features >= DOUBLES else padded(points, n_points, DOUBLES)
-            # Pages beyond the last slot are never touched, and so take no memory.
-            table = aligned((len(slots) + 1) * width).reshape(-1, width)
+            is_large = len(slots) * width > _MOST_UNCOUNTED
+            most_used = np.count_nonzero(points.any(axis=0)) if is_large else len(slots)
+            table = aligned((most_used + 1) * width).reshape(-1, width)
             table[0] = 0
             table = table[: _fill(frozen(points, np.float64), slots, table, squares)]
         else:

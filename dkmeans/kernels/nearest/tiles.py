@@ -110,9 +110,8 @@ def _sweep(
         length -= length % TILE
         if len(order):
             length = n_rows
-        elif (
-            length <= 0
-        ):  # Vector loads would run past the last rows: read them from a longer copy.
+        elif length <= 0:
+            # Vector loads would run past the last rows: read them from a longer copy.
             length = min(TILE, n_rows - start)
             for i in range(TILE * n_features + OVERRUN):
                 spare[i] = window[i] if i < length * n_features else spare[i - length * n_features]

@@ -38,7 +38,7 @@ def group_centers(centers: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.
     Nor on the `dtype` that they are searched in. That of the rows spares compiling for another.
     """
     n_groups = math.ceil(min(len(centers) / _GROUP_SIZE, 2 * math.sqrt(len(centers))))
-    drawn = _hash_order(centers, n_groups)[: n_groups * _CENTERS_PER_GROUP]
+    drawn = _shuffled(centers)[: n_groups * _CENTERS_PER_GROUP]
     origin = np.median(centers[drawn[:_CENTERS_PER_GROUP]], axis=0)
     scale = frame_scale(centers, origin)
     points = moved(centers, origin, scale)[0].astype(dtype, copy=False)
@@ -51,11 +51,11 @@ def group_centers(centers: np.ndarray, dtype: np.dtype) -> tuple[np.ndarray, np.
     return means[used] / scale + origin, labels
 
 
-def _hash_order(centers: np.ndarray, n_parts: int) -> np.ndarray:
-    """By a hash of the leading digits. The last ones vary with chunks, so they only break ties."""
-    factors = np.random.default_rng(0).integers(2**64, size=centers.shape[1], dtype=np.uint64)
-    parts = np.array_split(centers.view(np.uint64), n_parts)
-    return np.lexsort([np.concatenate([(p >> cut) @ factors for p in parts]) for cut in (0, 44)])
+def _shuffled(centers: np.ndarray) -> np.ndarray:
+    """A random order that follows from the values, and seldom from their rounding."""
+    rng = np.random.default_rng(0)
+    along = np.einsum("ij,j->i", centers, rng.normal(size=centers.shape[1]))
+    return rng.permutation(np.argsort(along, kind="stable"))
 
 
 def _labels(means: np.ndarray, points: np.ndarray) -> np.ndarray:
