@@ -94,6 +94,7 @@ def _kmeans(dtype: type, n_features: int) -> None:
             dkmeans.evaluate(model, rows), dkmeans.describe(model, rows)
         dkmeans.KMeans(8, init="k-means++", random_state=0).fit(X)
         dkmeans.StandardScaler().fit_transform(X)
+        model.predict(X.astype(np.float16))
         dkmeans.choose_k(X[:500], range(2, 5), random_state=0)
 
 

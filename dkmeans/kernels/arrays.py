@@ -6,6 +6,10 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
+from dkmeans.kernels.jit import inner
+
+#: Fewer float16 values than this are left to NumPy, which has nothing to compile.
+_FEWEST_WIDENED = 2**14
 #: A kernel leaves out the work for an empty array.
 NO_LABELS, NO_VALUES, NO_TABLE = np.empty(0, np.int32), np.empty(0), np.empty((0, 0))
 
@@ -18,9 +22,23 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
 
 def frozen(array: np.ndarray, dtype: Any) -> np.ndarray:
     """A C-ordered, read-only view or copy, so that a kernel compiles once per dtype."""
+    if array.dtype == np.float16 and dtype == np.float32 and array.size >= _FEWEST_WIDENED:
+        halves, array = frozen(array.view(np.uint16), np.uint16), np.empty(array.shape, np.float32)
+        _widen(halves.ravel(), array.view(np.uint32).ravel())
     view = np.ascontiguousarray(array, dtype).view()
     view.flags.writeable = False
     return view
+
+
+@inner
+def _widen(halves: Any, floats: Any) -> None:
+    """From the bits of float16 to those of float32. NumPy converts one value at a time."""
+    for i in range(len(halves)):
+        sign, size = np.uint32(halves[i] & 0x8000), np.int32(halves[i] & 0x7FFF)
+        # The exponent's bias grows by 112. That of infinity and NaN stays all ones.
+        normal = np.uint32((size << 13) + ((224 if size >= 0x7C00 else 112) << 23))
+        subnormal = np.float32(np.float32(size) * np.float32(2.0**-24)).view(np.uint32)
+        floats[i] = sign << 16 | (subnormal if size < 0x400 else normal)
 
 
 _NO_WEIGHTS = frozen(NO_VALUES, np.float64)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dkmeans.kernels.arrays import is_ready
 from dkmeans.kernels.codegen.exact import TALLIES
 from dkmeans.kernels.jit import REORDER, inner
 from dkmeans.kernels.nearest.centers import Centers, Totals
@@ -65,7 +66,9 @@ class Ledger:
         return 12 * n_rows + tile_gaps + values + 16 * TALLIES * n_centers
 
     def group(self, X: np.ndarray, weights: np.ndarray | None) -> None:
-        """From now on, search the block with each cluster's rows together."""
+        """From now on, search each cluster's rows together, unless every pass would gather them."""
+        if not (is_copied(X.shape) or is_ready(X)):
+            return
         order = grouped_order(self.labels)
         weights = None if weights is None else weights[order]
         rows = X.take(order, axis=0) if is_copied(X.shape) else None
