@@ -25,3 +25,10 @@ def sort_by_label(found: Any, n_ranks: int, order: Any, starts: Any) -> None:
             slot = np.uint32(found[i, rank]) + 1
             order[starts[slot]] = i
             starts[slot] += 1
+
+
+def by_label(found: np.ndarray, n_clusters: int) -> tuple[np.ndarray, np.ndarray]:
+    """The `order` and `starts` of `sort_by_label`, for the first rank."""
+    order, starts = np.empty(len(found), np.int32), np.empty(n_clusters + 2, np.int64)
+    sort_by_label(found, 1, order, starts)
+    return order, starts

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 from numba import types
 
-from dkmeans.kernels.codegen.cpu import INTEGER_BITS, LANES, PANEL, TILE, VECTORS, VNNI
+from dkmeans.kernels.codegen.cpu import INTEGER_BITS, LANES, LINE, PANEL, TILE, VECTORS, VNNI
 from dkmeans.kernels.codegen.products import (
     MOST_LENGTH,
     SEGMENT,
@@ -54,8 +54,6 @@ FLOOR, ROW_SQUARE, ROW_STEP, ROW_ERROR, ROW_SLACK, LOWEST, SECOND, LIMIT, CEILIN
 #: The stats before LOWEST depend on the rows alone.
 N_ROW_STATS = LOWEST
 
-#: Words in a cache line. A scan prefetches at most one line for each word of each panel.
-LINE = 16
 #: The length of a vector in int16 steps. A dot product of two then fits in int32.
 INT16_LENGTH = 32_000.0
 #: Added to lengths and taken from squares, to cover what underflows in float32.

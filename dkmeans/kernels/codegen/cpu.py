@@ -11,6 +11,8 @@ _FEATURES = set((codegen.get_host_cpu_features() if _CHOSEN is None else _CHOSEN
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 #: float64 values in a vector register.
 DOUBLES = LANES // 2
+#: 32-bit words in a cache line.
+LINE = 16
 # Every 64-bit Arm CPU has NEON, though LLVM lists it only where /proc/cpuinfo does.
 _IS_ARM = platform.machine().lower() in ("aarch64", "arm64")
 _REGISTERS = 32 if _IS_ARM or "+avx512f" in _FEATURES else 16

@@ -12,12 +12,12 @@ from dkmeans.kernels.nearest.labelling import strip_size_for
 from dkmeans.kernels.nearest.screens import Frame, most_axes
 
 #: Up to this many features, rows are packed about as fast as their integers are fetched.
-_MOST_REPACKED = 100
+_MOST_NARROW = 100
 
 
 def is_wide(n_features: int) -> bool:
     """Whether stored integer tiles pay, so that most passes do not read the rows themselves."""
-    return n_features > _MOST_REPACKED
+    return n_features > _MOST_NARROW
 
 
 def _store_shape(n_rows: int, n_words: int) -> tuple[int, int]:

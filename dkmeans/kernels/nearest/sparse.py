@@ -20,7 +20,7 @@ from dkmeans.kernels.jit import inner, jit
 from dkmeans.kernels.lengths import square_length
 from dkmeans.kernels.nearest.sparse_table import COUNT, HIGH, LOW, Columns, two_sum
 from dkmeans.kernels.overflow import check_overflow
-from dkmeans.kernels.sorting import sort_by_label
+from dkmeans.kernels.sorting import by_label
 
 #: Below this share of |x|² + |c|², the expanded distance has lost too many digits.
 _CANCELLED = 2.0**-10
@@ -89,8 +89,7 @@ class SparseSearch:
         ties, faults = _search(rows, columns, labels, distances, outputs.n_ranks, given, work)
         check_overflow(faults)
         if len(outputs.totals):
-            order, starts = np.empty(len(labels), np.int32), np.empty(n_points + 2, np.int64)
-            sort_by_label(labels[:, None], 1, order, starts)
+            order, starts = by_label(labels[:, None], n_points)
             _sum_clusters(
                 rows, frozen_weights(weights), distances, order, starts, self._values,
                 columns.squares[HIGH], np.zeros(X.shape[1]), outputs.totals.reshape(n_points, -1),
@@ -178,7 +177,8 @@ def _bound_costs(
         error, price = (squares[j, DOUBLES] + square) * margin, prices[j, DOUBLES]
         excess[j] = expanded[j, DOUBLES] - error + price
         ceiling.value = (expanded[j, DOUBLES] + error + price).min(ceiling.value)
-    lowest, best, n_open = ceiling.value.fold(Value.min), *map(Variable, [width.like(0)] * 2)
+    lowest = ceiling.value.fold(Value.min)
+    best, n_open = Variable(width.like(0)), Variable(width.like(0))
     with code.loop(width, DOUBLES) as j:
         excess[j] = above = excess[j, DOUBLES] - lowest
         bits = (~(above.like(0) < above)).bits()

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dkmeans.kernels.codegen import bounds, exact, gaps
-from dkmeans.kernels.codegen.cpu import DOUBLES, LANES, PANEL, TILE
+from dkmeans.kernels.codegen.cpu import DOUBLES, LANES, LINE, PANEL, TILE
 from dkmeans.kernels.codegen.exact import COPIES, TALLIES
 from dkmeans.kernels.codegen.ranks import prefetch
 from dkmeans.kernels.codegen.vectors import viewed
@@ -248,9 +248,9 @@ def _upcoming(
     some = order[low:high]
     if len(some):
         low, high = some[0], some[-1] + 1
-        if not 0 < high - low <= min(_MOST_SPREAD * TILE, n_lines * bounds.LINE // row_words):
+        if not 0 < high - low <= min(_MOST_SPREAD * TILE, n_lines * LINE // row_words):
             for place in some:
-                prefetch(raw, place * row_words, min(row_words + bounds.LINE - 1, _PREFETCHED))
+                prefetch(raw, place * row_words, min(row_words + LINE - 1, _PREFETCHED))
             high = low
     return low * row_words, high * row_words
 

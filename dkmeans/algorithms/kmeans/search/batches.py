@@ -11,7 +11,6 @@ from dkmeans.engine.executors.threads import share_out
 from dkmeans.engine.rows import take
 from dkmeans.kernels.arrays import frozen
 from dkmeans.kernels.nearest.centers import Centers
-from dkmeans.kernels.sorting import sort_by_label
 from dkmeans.kernels.training.searching import pick_batch, search_lists
 
 #: Rows that are sorted by group together: enough to fill tiles, few enough to stay in the cache.
@@ -103,12 +102,6 @@ def search_block(
     search: PackedSearch | ExactSearch, batch: Batch, block: Block
 ) -> list[np.ndarray]:
     return [search(block.X, batch.picks(block.start, block.n_rows))]
-
-
-def by_label(found: np.ndarray, n_clusters: int) -> tuple[np.ndarray, np.ndarray]:
-    order, edges = np.empty(len(found), np.int32), np.empty(n_clusters + 2, np.int64)
-    sort_by_label(found, 1, order, edges)
-    return order, edges
 
 
 def labels_of(found: np.ndarray) -> np.ndarray:

@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 
-from dkmeans.algorithms.kmeans.search.batches import PackedSearch, Shortlists, by_label, labels_of
+from dkmeans.algorithms.kmeans.search.batches import PackedSearch, Shortlists, labels_of
 from dkmeans.engine.executors.threads import share_out
 from dkmeans.kernels.arrays import frozen
 from dkmeans.kernels.codegen.ranks import N_TERMS
+from dkmeans.kernels.sorting import by_label
 from dkmeans.kernels.training.packing import count_words, empty_centers, pack_centers, pack_rows
 
 #: Below this many centres, a shortlist saves less than its bookkeeping costs.

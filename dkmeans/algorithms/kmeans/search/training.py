@@ -16,7 +16,6 @@ from dkmeans.algorithms.kmeans.search.batches import (
     Batch,
     ExactSearch,
     PackedSearch,
-    by_label,
     search_block,
 )
 from dkmeans.algorithms.kmeans.search.groups import FEWEST_GROUPED, RunningGroups
@@ -26,6 +25,7 @@ from dkmeans.engine.block import Block
 from dkmeans.engine.executors.threads import reduce_on_threads
 from dkmeans.engine.progress import Phase
 from dkmeans.kernels.arrays import NO_VALUES
+from dkmeans.kernels.sorting import by_label
 from dkmeans.kernels.training import averages
 from dkmeans.kernels.training.packing import count_words, empty_centers
 from dkmeans.kernels.training.relocation import relocate
